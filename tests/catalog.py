@@ -194,6 +194,7 @@ def row(id, name, prediction, target=None, **options):
 
 VARIANTS = [
     row("bce", BCE, probabilities, soft),
+    row("bce_hard", BCE, probabilities, hard),
     row("bcel", BCEL, logits, hard),
     row("bcel_soft", BCEL, logits, soft, pos_weight=column_weights),
     row("focal", FOCAL, logits, hard),

@@ -44,7 +44,7 @@ DTYPES = [np.float16, *PRECISIONS]
 @each_variant(DENSE_ELEMENTWISE)
 @each_dtype(DTYPES)
 def test_elementwise_lengths(device, variant, dtype):
-    for length in [*range(1, 19), *around(32, 64, 1024, 2048)]:
+    for length in [*range(1, 19), *around(32, 64, 256, 512, 1024, 2048)]:
         check_with_weights(device, variant, (length,), dtype)
 
 
@@ -53,6 +53,20 @@ def test_elementwise_lengths(device, variant, dtype):
 def test_elementwise_rows_that_straddle_tiles(device, variant, shape):
     check(device, variant.make(shape, sample_weight=weights(shape[0])))
     check(device, variant.make(shape, np.float64, weight=weights(shape[1]), reduction="none"))
+
+
+@each_variant([VARIANT[id] for id in ("bce_hard", "bcel", "focal")])
+@each_dtype(PRECISIONS)
+@pytest.mark.parametrize("at", [0, 31, 32, 511, 512, 1099])
+def test_one_soft_target_among_hard_ones(device, variant, dtype, at):
+    call = variant.make((1100,), dtype, reduction="none")
+    for target in (0.5, 1e-3, 1 - 2**-24):
+        call.target[at] = target
+        check(device, call)
+    for target in (-1e-45, -1, 1 + 2**-23, 2, np.inf, np.nan):
+        call.target[at] = target
+        with pytest.raises(ValueError, match="targets"):
+            call.run(device)
 
 
 @each_variant(ALONG_AXIS)

@@ -15,6 +15,9 @@ static vec apply(const char *name, vec x, real high, real low) {
     if (IS(expm1_nonpositive)) return expm1_nonpositive(x);
     if (IS(exp_any)) return exp_any(x);
     if (IS(log_nonnegative)) return log_nonnegative(x);
+    if (IS(log_probability)) return log_probability(x);
+    if (IS(likelihood_of_0)) return log_likelihood(x, splat(0));
+    if (IS(likelihood_of_1)) return log_likelihood(x, splat(1));
     if (IS(log_one_plus)) return log_one_plus(x);
     if (IS(log1p_unit)) return log1p_unit(x);
     if (IS(power_unit)) return power_unit(x, splat(high), splat(low));

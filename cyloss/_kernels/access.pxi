@@ -1,5 +1,8 @@
 # Moves operands of any dtype and strides to and from contiguous `real`s.
-# Every buffer has a spare vector at its end, which reads may overwrite.
+# Every buffer holds whole batches and a spare vector, which reads may overwrite.
+
+cdef enum:
+    CACHE_LINE = 64
 
 ctypedef long double longdouble
 
@@ -46,6 +49,16 @@ cdef inline void fill(real* target, Py_ssize_t count, real value) noexcept nogil
     cdef Py_ssize_t i
     for i in range(divide_up(count, LANES)):
         store(target + i * LANES, splat(value))
+
+
+cdef inline void pad_batch(real* target, Py_ssize_t count) noexcept nogil:
+    fill(target + count, <size_t>-count % BATCH, 0)
+
+
+cdef inline void prefetch_batch(const char* batch) noexcept nogil:
+    cdef int line
+    for line in range(BATCH * sizeof(real) // CACHE_LINE):
+        prefetch(batch + line * CACHE_LINE)
 
 
 cdef inline Block block_at(
@@ -216,14 +229,14 @@ cdef void write_block(Block block, const real* source) noexcept nogil:
 cdef void read_positions(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, Domain domain, real* target
 ) noexcept nogil:
-    """Also zeroes the rest of the last vector."""
+    """Also zeroes the rest of the last batch."""
     cdef Py_ssize_t done = 0
     cdef Block block
     while done < count:
         block = block_at(operand, first + done, count - done)
         read_block(block, domain, target + done)
         done += block.rows * block.length
-    store(target + count, splat(0))
+    pad_batch(target, count)
 
 
 cdef void write_positions(
@@ -240,9 +253,9 @@ cdef void write_positions(
 cdef inline real* in_place(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, real* otherwise
 ) noexcept nogil:
-    """The operand's own memory, if these positions are whole vectors there."""
+    """The operand's own memory, if these positions are whole batches there."""
     cdef Block block
-    if is_working_dtype(operand.dtype) and count % LANES == 0:
+    if is_working_dtype(operand.dtype) and count % BATCH == 0:
         block = block_at(operand, first, count)
         if block.length == count and block.stride == sizeof(real):
             return <real*>block.data

@@ -33,14 +33,10 @@ ctypedef void (*Finish)(const Constants* k, Sample* s) noexcept nogil
 ctypedef vec (*Emit)(const Constants* k, Entry entry, const vec* factors) noexcept nogil
 
 
-cdef inline vec count_if(mask where) noexcept nogil:
-    return only(where, splat(1))
-
-
 # Cross entropy of probabilities, and of log-probabilities (nll).
 
 cdef inline vec surprise(const Constants* k, vec p) noexcept nogil:
-    return splat(0) - maximum(splat(k.floor), log_nonnegative(magnitude(p)))
+    return splat(0) - maximum(splat(k.floor), log_probability(magnitude(p)))
 
 
 cdef inline mask not_probability(vec p) noexcept nogil:
@@ -51,7 +47,7 @@ cdef inline vec cross_entropy_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
     terms[0] = term(entry.w * entry.t, surprise(k, entry.x))
-    terms[1] = count_if(outside(entry.t, 0, REAL_MAX) | not_probability(entry.x))
+    terms[1] = nan_if(outside(entry.t, 0, REAL_MAX) | not_probability(entry.x))
     return entry.x
 
 
@@ -79,7 +75,7 @@ cdef inline void labelled_cross_entropy_finish(const Constants* k, Sample* s) no
 
 cdef inline vec nll_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
     terms[0] = term(entry.w * entry.t, -entry.x)
-    terms[1] = count_if(outside(entry.t, 0, REAL_MAX))
+    terms[1] = nan_if(outside(entry.t, 0, REAL_MAX))
     return entry.x
 
 

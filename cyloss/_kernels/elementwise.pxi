@@ -1,86 +1,84 @@
 # The loop over the elements of an elementwise loss, a tile at a time.
 
 cdef enum:
-    ELEMENT_TILE = PAGE_REALS
-    # Vectors computed side by side, since one chain of instructions leaves the core idle.
-    ELEMENTS_IN_FLIGHT = 4
+    ELEMENT_TILE = PAGE_REALS // 2  # all of its buffers and the next tile fit the first cache
     ELEMENT_BUFFER = ELEMENT_TILE + 2 * LANES
 
 ctypedef struct ElementBuffers:
-    real[ELEMENT_BUFFER] x, t, pos_weights, weights, scales, first, second
+    real[ELEMENT_BUFFER] x, t, pos_weights, weights, scales, first, second, third
 
 ctypedef struct ElementTile:
-    Py_ssize_t vectors
+    Py_ssize_t length  # whole batches
     const real* x
     const real* t
-    real* first  # the two stages' results
+    real* first  # the stages' results; the values then replace the first
     real* second
+    real* third
     const real* pos_weights
     Py_ssize_t weight_mask  # 0 if `pos_weights` is just one vector of ones
     const real* weights  # or NULL, and then `scales` is unused too
     const real* scales
-    real* values  # or NULL, to sum them
     real* gradient  # or NULL
     real* hessian  # or NULL
-    real value_scale, gradient_scale
-    const char* next_x
-    const char* next_t
-    const char* next_out
-    const char* next_hessian
-
-ctypedef struct Tally:
-    wide_sum total
-    mask bad
+    real gradient_scale
+    const char* upcoming[4]  # the next tile of x, t, the gradient and the Hessian
 
 
-cdef inline void prefetch_line(const char* tile, Py_ssize_t first, int vector) noexcept nogil:
-    """Once for each cache line, among vectors in flight."""
-    if vector * sizeof(vec) % CACHE_LINE == 0:
-        prefetch(tile + (first + vector) * sizeof(vec))
+cdef inline Operands operands_at(const ElementTile* tile, Py_ssize_t at) noexcept nogil:
+    return Operands(
+        load(tile.x + at), load(tile.t + at), load(tile.pos_weights + (at & tile.weight_mask)),
+        load(tile.first + at), load(tile.second + at), load(tile.third + at),
+    )
+
+
+cdef inline void fetch_upcoming(
+    const ElementTile* tile, int operands, int half, Py_ssize_t at
+) noexcept nogil:
+    """The first stage fetches half of the next tile, and the formula the rest."""
+    cdef Py_ssize_t offset = (half * ELEMENT_TILE + at) * (sizeof(real) // 2)
+    cdef int operand, line
+    for operand in range(operands):
+        for line in range(divide_up(BATCH * sizeof(real) // 2, CACHE_LINE)):
+            prefetch(tile.upcoming[operand] + offset + line * CACHE_LINE)
 
 
 cdef inline void run_stage(
-    Stage stage, const real* source, real* target, Py_ssize_t vectors, const char* upcoming
+    Constants k, ElementTile tile, Stage stage, real* target, bint fetches
 ) noexcept nogil:
-    """Each stage also fetches one operand of the next tile, so that memory is never idle."""
-    cdef vec[ELEMENTS_IN_FLIGHT] results
-    cdef Py_ssize_t done = 0
+    cdef vec[IN_FLIGHT] results
+    cdef Py_ssize_t at = 0
     cdef int i
-    while done + ELEMENTS_IN_FLIGHT <= vectors:
-        for i in range(ELEMENTS_IN_FLIGHT):
-            prefetch_line(upcoming, done, i)
-            results[i] = stage(load(source + (done + i) * LANES))
-        for i in range(ELEMENTS_IN_FLIGHT):
-            store(target + (done + i) * LANES, results[i])
-        done += ELEMENTS_IN_FLIGHT
-    for done in range(done, vectors):
-        store(target + done * LANES, stage(load(source + done * LANES)))
+    while at < tile.length:
+        if fetches:
+            fetch_upcoming(&tile, 3, 0, at)
+        for i in range(IN_FLIGHT):
+            results[i] = stage(&k, operands_at(&tile, at + i * LANES))
+        for i in range(IN_FLIGHT):
+            store(target + at + i * LANES, results[i])
+        at += BATCH
 
 
-cdef inline void evaluate_vectors(
-    const Constants* k, const ElementTile* tile, Py_ssize_t first, int vectors,
-    ElementFormula formula, int derivatives, Tally* tally,
+cdef inline mask evaluate_batch(
+    const Constants* k, const ElementTile* tile, Py_ssize_t first, ElementFormula formula,
+    bint hard, int derivatives,
 ) noexcept nogil:
     """All loads and formulas come before any store or branch, so the compiler interleaves them."""
-    cdef Element[ELEMENTS_IN_FLIGHT] elements
+    cdef Element[IN_FLIGHT] elements
+    cdef mask bad = no_lanes()
     cdef Py_ssize_t at
     cdef Operands v
     cdef int i
-    for i in range(vectors):
-        at = (first + i) * LANES
-        prefetch_line(tile.next_out, first, i)
-        if derivatives == 2:
-            prefetch_line(tile.next_t, first, i)
-            prefetch_line(tile.next_hessian, first, i)
-        v = Operands(
-            load(tile.x + at), load(tile.t + at), load(tile.pos_weights + (at & tile.weight_mask)),
-            load(tile.first + at), load(tile.second + at),
-        )
+    fetch_upcoming(tile, 3, 1, first)
+    if derivatives == 2:
+        prefetch_batch(tile.upcoming[3] + first * sizeof(real))
+    for i in range(IN_FLIGHT):
+        v = operands_at(tile, first + i * LANES)
         elements[i] = formula(k, v)
-        elements[i].bad |= outside(v.t, 0, 1)
+        if not hard:
+            elements[i].bad |= outside(v.t, 0, 1)
     if tile.weights != NULL:
-        for i in range(vectors):
-            at = (first + i) * LANES
+        for i in range(IN_FLIGHT):
+            at = first + i * LANES
             elements[i].bad &= nonzero(load(tile.weights + at))
             elements[i].value = term(load(tile.weights + at), elements[i].value)
             if derivatives:
@@ -88,68 +86,105 @@ cdef inline void evaluate_vectors(
             if derivatives == 2:
                 store(tile.hessian + at, term(load(tile.scales + at), elements[i].hessian))
     elif derivatives:
-        for i in range(vectors):
-            at = (first + i) * LANES
+        for i in range(IN_FLIGHT):
+            at = first + i * LANES
             store(tile.gradient + at, splat(tile.gradient_scale) * elements[i].gradient)
             if derivatives == 2:
                 store(tile.hessian + at, splat(tile.gradient_scale) * elements[i].hessian)
-    for i in range(vectors):
-        tally.bad |= elements[i].bad
-        if derivatives == 2:
-            continue  # no call asks for the value as well
-        if tile.values != NULL:
-            store(tile.values + (first + i) * LANES, elements[i].value * splat(tile.value_scale))
-        else:
-            wide_add(&tally.total, elements[i].value)
+    for i in range(IN_FLIGHT):
+        bad |= elements[i].bad
+        if derivatives < 2:  # no call asks for the value and the Hessian
+            store(tile.first + first + i * LANES, elements[i].value)
+    return bad
 
 
-cdef inline void evaluate_tile(
-    const Job* job, ElementTile tile, ElementFormula formula, int derivatives, Outcome* outcome
+cdef inline bint evaluate_tile(
+    Constants k, ElementTile tile, ElementFormula formula, bint hard, int derivatives
 ) noexcept nogil:
-    cdef Constants k = job.constants
-    cdef Py_ssize_t done = 0
-    cdef Tally tally
-    tally.bad = no_lanes()
-    wide_clear(&tally.total)
-    while done + ELEMENTS_IN_FLIGHT <= tile.vectors:
-        evaluate_vectors(&k, &tile, done, ELEMENTS_IN_FLIGHT, formula, derivatives, &tally)
-        done += ELEMENTS_IN_FLIGHT
-    for done in range(done, tile.vectors):
-        evaluate_vectors(&k, &tile, done, 1, formula, derivatives, &tally)
-    outcome.bad |= any_lane(tally.bad)
-    accumulate(outcome, wide_total(&tally.total))
+    cdef mask bad = no_lanes()
+    cdef Py_ssize_t at = 0
+    while at < tile.length:
+        bad |= evaluate_batch(&k, &tile, at, formula, hard, derivatives)
+        at += BATCH
+    return any_lane(bad)
 
 
-cdef inline void evaluate_with(
-    const Job* job, const ElementTile* tile, ElementFormula formula, Outcome* outcome
+cdef inline bint evaluate_with(
+    const Constants* k, const ElementTile* tile, ElementFormula formula, bint hard
 ) noexcept nogil:
     if tile.hessian != NULL:
-        evaluate_tile(job, tile[0], formula, 2, outcome)
-    elif tile.gradient != NULL:
-        evaluate_tile(job, tile[0], formula, 1, outcome)
-    else:
-        evaluate_tile(job, tile[0], formula, 0, outcome)
+        return evaluate_tile(k[0], tile[0], formula, hard, 2)
+    if tile.gradient != NULL:
+        return evaluate_tile(k[0], tile[0], formula, hard, 1)
+    return evaluate_tile(k[0], tile[0], formula, hard, 0)
 
 
-cdef void evaluate_elements(
-    const Job* job, const ElementTile* tile, Outcome* outcome
+cdef inline bint has_hard_targets(const ElementTile* tile) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    cdef mask soft
+    cdef vec t
+    cdef int i
+    while at < tile.length:
+        soft = no_lanes()
+        for i in range(IN_FLIGHT):
+            t = load(tile.t + at + i * LANES)
+            soft |= ~equal(t, only(less(splat(0), t), splat(1)))
+        if any_lane(soft):
+            return False
+        at += BATCH
+    return True
+
+
+cdef bint evaluate_probabilities(
+    const Constants* k, const ElementTile* tile, bint hard
 ) noexcept nogil:
-    if job.problem.operation == BINARY_CROSS_ENTROPY:
-        run_stage(log_of_probability, tile.x, tile.first, tile.vectors, tile.next_x)
-        run_stage(log_of_complement, tile.x, tile.second, tile.vectors, tile.next_t)
-        evaluate_with(job, tile, binary_cross_entropy, outcome)
-        return
-    run_stage(unlikely_odds, tile.x, tile.first, tile.vectors, tile.next_x)
-    if tile.hessian == NULL or job.problem.operation == SIGMOID_FOCAL_LOSS:
-        run_stage(log1p_unit, tile.first, tile.second, tile.vectors, tile.next_t)
-    if job.problem.operation == BINARY_CROSS_ENTROPY_WITH_LOGITS:
-        evaluate_with(job, tile, binary_cross_entropy_with_logits, outcome)
-    elif job.constants.gamma != 2 or job.constants.floor > -INFINITY:
-        evaluate_with(job, tile, sigmoid_focal_loss, outcome)
-    elif job.problem.options.has_labels:
-        evaluate_with(job, tile, labelled_squared_focal_loss, outcome)
-    else:
-        evaluate_with(job, tile, squared_focal_loss, outcome)
+    assume(tile.hessian == NULL)
+    if hard:
+        run_stage(k[0], tile[0], log_of_target, tile.first, True)
+        return evaluate_with(k, tile, hard_binary_cross_entropy, True)
+    run_stage(k[0], tile[0], log_of_one, tile.first, True)
+    run_stage(k[0], tile[0], log_of_zero, tile.second, False)
+    return evaluate_with(k, tile, binary_cross_entropy, False)
+
+
+cdef bint evaluate_logits(
+    const Constants* k, const ElementTile* tile, bint hard, bint focal
+) noexcept nogil:
+    run_stage(k[0], tile[0], unlikely_odds, tile.first, True)
+    if focal or tile.hessian == NULL:
+        run_stage(k[0], tile[0], likely_surprise, tile.second, False)
+    if not focal:
+        if hard and tile.weight_mask == 0:
+            return evaluate_with(k, tile, hard_binary_cross_entropy_with_logits, True)
+        return evaluate_with(k, tile, binary_cross_entropy_with_logits, False)
+    if k.gamma != 2 or k.floor > -INFINITY:
+        run_stage(k[0], tile[0], focus_of, tile.third, False)
+    if k.floor > -INFINITY or (k.gamma != 2 and not hard):
+        return evaluate_with(k, tile, sigmoid_focal_loss, False)
+    if not hard:
+        return evaluate_with(k, tile, squared_focal_loss, False)
+    if k.gamma == 2:
+        return evaluate_with(k, tile, hard_squared_focal_loss, True)
+    return evaluate_with(k, tile, hard_focal_loss, True)
+
+
+cdef inline double sum_of_batches(const real* terms, Py_ssize_t length) noexcept nogil:
+    """Widening is slow, so each batch is first added up as it is, unless that overflows."""
+    cdef Py_ssize_t i, at = 0
+    cdef wide_sum total
+    cdef vec batch
+    wide_clear(&total)
+    while at < length:
+        batch = load(terms + at)
+        for i in range(1, IN_FLIGHT):
+            batch += load(terms + at + i * LANES)
+        wide_add(&total, batch)
+        at += BATCH
+    if isinf(wide_total(&total)):
+        wide_clear(&total)
+        for i in range(length // LANES):
+            wide_add(&total, load(terms + i * LANES))
+    return wide_total(&total)
 
 
 cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noexcept nogil:
@@ -158,18 +193,19 @@ cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noex
 
 
 cdef inline void expand_label(
-    int64_t label, int64_t first_label, Py_ssize_t count, real* targets, real* weights
+    int64_t label, int64_t first_label, Py_ssize_t at, Py_ssize_t count, real* targets, real* weights
 ) noexcept nogil:
-    """Marks a sample's label among `count` zeroed targets, which begin at `first_label`."""
+    """Marks a sample's label among `count` zeroed targets, of which `at` is `first_label`'s."""
     cdef Py_ssize_t i
     if label == IGNORED:
-        memset(weights, 0, count * sizeof(real))
+        if weights != NULL:
+            memset(weights + at, 0, count * sizeof(real))
     elif label == BAD_LABEL:
         # The formula's loop then reports it, unless its weight is 0.
         for i in range(count):
-            targets[i] = NAN
+            targets[at + i] = NAN
     elif 0 <= label - first_label < count:
-        targets[label - first_label] = 1
+        targets[at + label - first_label] = 1
 
 
 cdef bint expand_labels(
@@ -177,14 +213,14 @@ cdef bint expand_labels(
 ) noexcept nogil:
     """Turns focal labels into this tile's one-hot targets, and zeroes ignored rows' weights.
 
-    False if no row was ignored.
+    True if a label is ignored or bad. `weights` may be NULL.
     """
     cdef bint ignores = False
     cdef Py_ssize_t classes = problem.classes, inner = problem.inner
     cdef Py_ssize_t i, samples, length, line, done = 0
     cdef int64_t[WEIGHT_TILE] labels
     cdef int64_t label
-    fill(targets, count, 0)
+    fill(targets, round_up(count, BATCH), 0)
     while done < count:
         line = (first + done) // inner
         label = problem.options.first_label + line % classes
@@ -195,7 +231,7 @@ cdef bint expand_labels(
             ignores |= read_labels(problem, line // classes, samples, labels)
             for i in range(samples):
                 length = min(count - done, classes - (label - problem.options.first_label))
-                expand_label(labels[i], label, length, targets + done, weights + done)
+                expand_label(labels[i], label, done, length, targets, weights)
                 label = problem.options.first_label
                 done += length
         else:
@@ -203,7 +239,7 @@ cdef bint expand_labels(
             samples = min(<Py_ssize_t>WEIGHT_TILE, count - done, inner - i)
             ignores |= read_labels(problem, line // classes * inner + i, samples, labels)
             for i in range(samples):
-                expand_label(labels[i], label, 1, targets + done + i, weights + done + i)
+                expand_label(labels[i], label, done + i, 1, targets, weights)
             done += samples
     return ignores
 
@@ -218,52 +254,59 @@ cdef void element_loop(
         or job.unit != 1 or job.gradient_scale == 0
     )
     cdef ElementTile tile
-    cdef bint ignores
+    cdef bint hard, has_odd_labels
     cdef Py_ssize_t count
-    tile.value_scale, tile.gradient_scale = job.value_scale, job.gradient_scale
+    tile.gradient_scale, tile.scales = job.gradient_scale, buffers.scales
     tile.pos_weights, tile.weight_mask = buffers.pos_weights, -(problem.class_weight.data != NULL)
-    tile.first, tile.second, tile.scales = buffers.first, buffers.second, buffers.scales
+    tile.first, tile.second, tile.third = buffers.first, buffers.second, buffers.third
     fill(buffers.pos_weights, LANES, 1)
     while first < last:
         count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
-        tile.weights, tile.values, tile.gradient, tile.hessian = NULL, NULL, NULL, NULL
-        tile.next_x = next_tile(&problem.prediction, first)
-        tile.next_t = tile.next_out = tile.next_hessian = tile.next_x
-        tile.vectors = divide_up(count, LANES)
+        tile.length = round_up(count, BATCH)
+        tile.weights, tile.gradient, tile.hessian = NULL, NULL, NULL
+        tile.upcoming[0] = next_tile(&problem.prediction, first)
+        tile.upcoming[1] = tile.upcoming[2] = tile.upcoming[3] = tile.upcoming[0]
         tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
-        # Zero weights also keep the spare lanes of the last vector out of the sum.
-        if weighted or count % LANES or problem.options.has_labels:
-            outcome.bad |= read_weights(&problem.weight, first, count, job.unit, buffers.weights)
-            tile.weights = buffers.weights
         if problem.options.has_labels:
-            ignores = expand_labels(problem, first, count, buffers.t, buffers.weights)
-            tile.t = buffers.t
-            if not (ignores or weighted or count % LANES):
-                tile.weights = NULL
+            tile.t, hard = buffers.t, not expand_labels(problem, first, count, buffers.t, NULL)
         else:
             tile.t = view_positions(&problem.target, first, count, UNIT_INTERVAL, buffers.t)
-            tile.next_t = next_tile(&problem.target, first)
+            tile.upcoming[1], hard = next_tile(&problem.target, first), False
+        has_odd_labels = problem.options.has_labels and not hard
+        # Zero weights also keep the spare lanes of the last batch out of the sum.
+        if weighted or count % BATCH or has_odd_labels:
+            outcome.bad |= read_weights(&problem.weight, first, count, job.unit, buffers.weights)
+            tile.weights = buffers.weights
+        if has_odd_labels:
+            expand_labels(problem, first, count, buffers.t, buffers.weights)
         if problem.class_weight.data != NULL:
             outcome.bad |= read_weights(&problem.class_weight, first, count, 1, buffers.pos_weights)
-        # An output that needs a buffer takes that of an input, which the loop has read by then.
         if problem.values.data != NULL:
-            tile.values = in_place(&problem.values, first, count, buffers.t)
-            tile.next_out = next_tile(&problem.values, first)
+            tile.upcoming[2] = next_tile(&problem.values, first)
+        # An output that needs a buffer takes that of an input, which the loop has read by then.
         if problem.result.data != NULL:
             tile.gradient = in_place(&problem.result, first, count, buffers.x)
-            tile.next_out = next_tile(&problem.result, first)
+            tile.upcoming[2] = next_tile(&problem.result, first)
             if tile.weights != NULL:
                 gradient_scales(job, first, count, tile.weights, buffers.scales)
         if problem.hessian.data != NULL:
             tile.hessian = in_place(&problem.hessian, first, count, buffers.second)
-            tile.next_hessian = next_tile(&problem.hessian, first)
-        evaluate_elements(job, &tile, outcome)
-        if tile.hessian == buffers.second:
-            write_positions(&problem.hessian, first, count, tile.hessian)
-        if tile.values == buffers.t:
-            write_positions(&problem.values, first, count, tile.values)
+            tile.upcoming[3] = next_tile(&problem.hessian, first)
+        hard = hard or has_hard_targets(&tile)
+        if problem.operation == BINARY_CROSS_ENTROPY:
+            outcome.bad |= evaluate_probabilities(&job.constants, &tile, hard)
+        else:
+            outcome.bad |= evaluate_logits(
+                &job.constants, &tile, hard, problem.operation == SIGMOID_FOCAL_LOSS
+            )
         if tile.gradient == buffers.x:
             write_positions(&problem.result, first, count, tile.gradient)
+        if tile.hessian == buffers.second:
+            write_positions(&problem.hessian, first, count, tile.hessian)
+        elif problem.values.data != NULL:
+            write_values(job, first, count, tile.first)
+        elif tile.hessian == NULL:
+            accumulate(outcome, sum_of_batches(tile.first, tile.length))
         first += count
 
 
@@ -271,15 +314,11 @@ cdef void sum_element_weights(
     const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
 ) noexcept nogil:
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
-    cdef Py_ssize_t i, count
-    cdef wide_sum total
+    cdef Py_ssize_t count
     while first < last:
         count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
         outcome.bad |= read_weights(&job.problem.weight, first, count, job.unit, buffers.weights)
         if job.problem.options.has_labels:
             expand_labels(job.problem, first, count, buffers.t, buffers.weights)
-        wide_clear(&total)
-        for i in range(divide_up(count, LANES)):
-            wide_add(&total, load(&buffers.weights[i * LANES]))
-        accumulate(outcome, wide_total(&total))
+        accumulate(outcome, sum_of_batches(buffers.weights, round_up(count, BATCH)))
         first += count

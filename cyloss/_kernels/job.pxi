@@ -6,7 +6,6 @@
 cdef enum:
     MAX_TASKS = 1024
     TASK_ELEMENTS = 16384  # at least; enough to make scheduling cheap
-    CACHE_LINE = 64
 
 # The options, as the formulas use them.
 ctypedef struct Constants:

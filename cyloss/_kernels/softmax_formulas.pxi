@@ -3,14 +3,13 @@
 
 cdef inline vec exponential_terms(vec z, vec* terms) noexcept nogil:
     cdef vec e = exp_nonpositive(z)
-    cdef mask is_top = is_positive_zero(z)
-    terms[0] = unless(is_top, e)
-    terms[1] = only(is_top, splat(1))
+    terms[0], terms[1] = only_if_negative(z, e), e
     return e
 
 
 cdef inline vec rest_of(const Sample* s) noexcept nogil:
-    return s.sums[0] + maximum(splat(0), s.sums[1] - splat(1))
+    """The first sum leaves out every class that ties for the top, so it serves only if none do."""
+    return choose(less(s.sums[1], splat(1.75)), s.sums[0], s.sums[1] - splat(1))
 
 
 cdef inline vec softmax_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
@@ -142,7 +141,7 @@ cdef inline vec shared_terms(
 ) noexcept nogil:
     terms[2] = share_of(k, entry)
     terms[3] = term(terms[2], half_distance)
-    terms[4] = count_if(outside(entry.t, 0, REAL_MAX))
+    terms[4] = nan_if(outside(entry.t, 0, REAL_MAX))
     return exponential_terms(z_of(half_distance), terms)
 
 

@@ -40,7 +40,7 @@ cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept 
     )
     cdef Py_ssize_t spare = PIECE_LANES * LANES
     cdef Py_ssize_t panel = round_up(tiling.samples * classes, LANES) + spare
-    tiling.state_pitch = round_up(tiling.samples, LANES) + LANES
+    tiling.state_pitch = round_up(tiling.samples, BATCH) + LANES
     tiling.labels = STATE_ROWS * tiling.state_pitch
     tiling.x = tiling.t = tiling.labels + tiling.state_pitch * sizeof(int64_t) // sizeof(real)
     if needs_buffer(&problem.prediction, across) or needs_buffer(&problem.result, across):

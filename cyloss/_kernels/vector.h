@@ -33,6 +33,9 @@ typedef uint64_t unsigned_lane;
 #define REAL_MIN BY_PRECISION(FLT_MIN, DBL_MIN)
 #define LANES (CYLOSS_VECTOR_BYTES / CYLOSS_REAL_BYTES)
 #define PAGE_REALS (4096 / CYLOSS_REAL_BYTES)
+#define IN_FLIGHT 4 /* vectors computed side by side, since one chain leaves the core idle */
+#define BATCH (IN_FLIGHT * LANES)
+#define MANTISSA_BITS BY_PRECISION(23, 52)
 #define PIECE_LANES (16 / CYLOSS_REAL_BYTES)
 #define PIECES (CYLOSS_VECTOR_BYTES / 16)
 
@@ -77,8 +80,6 @@ PRIMITIVE mask no_lanes(void) { return (mask){0}; }
 PRIMITIVE mask less(vec a, vec b) { return COMPARE(a, <, _CMP_LT_OQ, b); }
 PRIMITIVE mask at_most(vec a, vec b) { return COMPARE(a, <=, _CMP_LE_OQ, b); }
 PRIMITIVE mask equal(vec a, vec b) { return COMPARE(a, ==, _CMP_EQ_OQ, b); }
-/* Compared as integers, which leaves the multipliers' ports to the multiplications. */
-PRIMITIVE mask is_positive_zero(vec a) { return (mask)a == 0; }
 PRIMITIVE mask nonzero(vec a) { return (mask)(a != 0); }
 
 /* The last `count` lanes. */
@@ -112,6 +113,18 @@ PRIMITIVE vec choose_by_sign(vec of, vec negative, vec positive) {
 #endif
 }
 
+/* `v` where `of` has its sign bit, and 0 where `of` is +0. For `v` >= 0 and `of` <= 0. */
+PRIMITIVE vec only_if_negative(vec of, vec v) {
+#if defined(X86) && CYLOSS_VECTOR_BYTES == 32 && CYLOSS_REAL_BYTES == 4
+    /* An integer minimum leaves the multipliers' ports to the multiplications. */
+    return (vec)_mm256_min_epu32((__m256i)of, (__m256i)v);
+#else
+    return choose_by_sign(of, v, splat(0));
+#endif
+}
+
+PRIMITIVE vec nan_if(mask where) { return (vec)where; }
+
 PRIMITIVE int any_lane(mask m) {
 #if defined(X86) && CYLOSS_VECTOR_BYTES < 64
     return X86(movemask)((vec)m) != 0;
@@ -134,6 +147,11 @@ PRIMITIVE vec minimum(vec bound, vec v) { return choose(less(bound, v), bound, v
 PRIMITIVE vec magnitude(vec v) { return unless((mask)splat(-0.0), v); }
 PRIMITIVE vec times_sign_of(vec v, vec of) {
     return (vec)((mask)v ^ ((mask)of & (mask)splat(-0.0)));
+}
+
+/* `flag` is 0 or 1, and only 1 has an odd exponent. */
+PRIMITIVE vec negated_if(vec flag, vec v) {
+    return (vec)((bits)v ^ (bits)flag << (8 * CYLOSS_REAL_BYTES - 1 - MANTISSA_BITS));
 }
 
 /* The only fused operation: the build forbids contraction, so a formula rounds the same way

@@ -17,6 +17,8 @@ cdef extern from "vector.h" nogil:
 
     enum:
         LANES
+        IN_FLIGHT
+        BATCH
         PAGE_REALS
         PIECE_LANES
     const real REAL_MAX
@@ -33,18 +35,20 @@ cdef extern from "vector.h" nogil:
     mask less(vec a, vec b)
     mask at_most(vec a, vec b)
     mask equal(vec a, vec b)
-    mask is_positive_zero(vec a)
     mask nonzero(vec a)
     bint any_lane(mask m)
     vec only(mask where, vec v)
     vec unless(mask where, vec v)
     vec choose(mask where, vec yes, vec no)
     vec choose_by_sign(vec of, vec negative, vec positive)
+    vec only_if_negative(vec of, vec v)
+    vec nan_if(mask where)
 
     vec maximum(vec bound, vec v)
     vec minimum(vec bound, vec v)
     vec magnitude(vec v)
     vec times_sign_of(vec v, vec of)
+    vec negated_if(vec flag, vec v)
     vec mul_add(vec a, vec b, vec c)
 
     real first_lane(vec v)
@@ -60,6 +64,8 @@ cdef extern from "vector_math.h" nogil:
     vec expm1_nonpositive(vec x)
     vec exp_any(vec x)
     vec log_nonnegative(vec x)
+    vec log_probability(vec x)
+    vec log_likelihood(vec p, vec outcome)
     vec log_one_plus(vec x)
     vec log1p_unit(vec x)
     vec power_unit(vec x, vec high, vec low)

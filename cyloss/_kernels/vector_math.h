@@ -8,7 +8,6 @@
 
 #include "vector.h"
 
-#define MANTISSA_BITS BY_PRECISION(23, 52)
 #define EXPONENT_BIAS BY_PRECISION(127, 1023)
 #define LOG2_E 0x1.71547652b82fep0
 #define LN_2 0x1.62e42fefa39efp-1
@@ -17,6 +16,8 @@
 #define LN_2_LOW BY_PRECISION(0x1.7f7d1cp-20, 0x1.ef35793c7673p-45)
 /* Adding this rounds to an integer, and leaves it, biased, in the low bits. */
 #define ROUNDER (BY_PRECISION(0x1.8p23, 0x1.8p52) + EXPONENT_BIAS)
+/* 2^MANTISSA_BITS, which makes a subnormal normal. */
+#define NORMALISER BY_PRECISION(0x1p23, 0x1p52)
 
 #if CYLOSS_REAL_BYTES == 4
 /* (exp(r) - 1) / r for |r| <= ln(2) / 2 */
@@ -102,38 +103,56 @@ PRIMITIVE vec log1p_series(const real *terms, int count, vec f) {
 /* log(1 + x) for 0 <= x <= 1. Within 3 ULP. */
 PRIMITIVE vec log1p_unit(vec x) { return LOG1P_SERIES(WIDE_LOG_TERMS, x); }
 
-/* For normal x > 0, the k that puts x / 2^k in [sqrt(1/2), sqrt(2)), and 2^-k. */
-PRIMITIVE vec binary_exponent(vec x, vec *inverse_power) {
+/* For normal x > 0, the k that puts x / 2^k in [sqrt(1/2), sqrt(2)), less `shift`; and 2^-k. */
+PRIMITIVE vec binary_exponent(vec x, int shift, vec *inverse_power) {
     bits one = (bits)splat(1);
     bits biased = ((bits)x + (one - (bits)splat(0x1.6a09e667f3bcdp-1))) >> MANTISSA_BITS;
     *inverse_power = (vec)(one + one - (biased << MANTISSA_BITS));
-    return (vec)(biased | (bits)splat(ROUNDER - EXPONENT_BIAS)) - splat(ROUNDER);
+    return (vec)(biased | (bits)splat(ROUNDER - EXPONENT_BIAS)) - splat(ROUNDER + shift);
 }
 
-/* log(x) for 0 <= x < REAL_MAX / 4, subnormals included. Within 3 ULP. */
-PRIMITIVE vec log_nonnegative(vec x) {
-    /* Scaling by the mantissa's width makes a subnormal normal. */
-    mask tiny = less(x, splat(REAL_MIN));
-    vec inverse_power, normal = x * choose(tiny, splat(BY_PRECISION(0x1p23, 0x1p52)), splat(1));
-    vec k = binary_exponent(normal, &inverse_power) - only(tiny, splat(MANTISSA_BITS));
-    vec f = mul_add(normal, inverse_power, splat(-1));
+/* log(x), where x = 2^k (1 + f) unless it is 0. */
+PRIMITIVE vec log_from_parts(vec x, vec k, vec f) {
     k = choose(nonzero(x), k, splat(-__builtin_inf()));
     return mul_add(k, splat(LN_2), LOG1P_SERIES(NARROW_LOG_TERMS, f));
 }
 
+/* log(x) for 0 <= x < REAL_MAX / 4, subnormals included. Within 3 ULP. */
+PRIMITIVE vec log_nonnegative(vec x) {
+    mask tiny = less(x, splat(REAL_MIN));
+    vec inverse_power, normal = x * choose(tiny, splat(NORMALISER), splat(1));
+    vec k = binary_exponent(normal, 0, &inverse_power) - only(tiny, splat(MANTISSA_BITS));
+    vec f = mul_add(normal, inverse_power, splat(-1));
+    return log_from_parts(x, k, f);
+}
+
+/* The same for x <= 2, which can all be scaled alike. */
+PRIMITIVE vec log_probability(vec x) {
+    vec inverse_power, normal = x * splat(NORMALISER);
+    vec k = binary_exponent(normal, MANTISSA_BITS, &inverse_power);
+    return log_from_parts(x, k, mul_add(normal, inverse_power, splat(-1)));
+}
+
+/* log(p) where `outcome` is 1, and log(1 - p) where it is 0, for 0 <= p <= 1. Within 3 ULP. */
+PRIMITIVE vec log_likelihood(vec p, vec outcome) {
+    vec whole = splat(1) - outcome, part = p * mul_add(outcome, splat(NORMALISER + 1), splat(-1));
+    vec inverse_power, sum = whole + part, k = binary_exponent(sum, 0, &inverse_power);
+    vec f = mul_add(part, inverse_power, mul_add(whole, inverse_power, splat(-1)));
+    return log_from_parts(sum, mul_add(outcome, splat(-MANTISSA_BITS), k), f);
+}
+
 /* log(1 + x) for -1 <= x < REAL_MAX / 4. Within 3 ULP. */
 PRIMITIVE vec log_one_plus(vec x) {
-    vec inverse_power, sum = x + splat(1), k = binary_exponent(sum, &inverse_power);
+    vec inverse_power, sum = x + splat(1), k = binary_exponent(sum, 0, &inverse_power);
     /* From x and not from the rounded sum, which has lost the low bits of a small x. */
     vec f = mul_add(x, inverse_power, inverse_power - splat(1));
-    k = choose(nonzero(sum), k, splat(-__builtin_inf()));
-    return mul_add(k, splat(LN_2), LOG1P_SERIES(NARROW_LOG_TERMS, f));
+    return log_from_parts(sum, k, f);
 }
 
 /* x^(high + low) for normal x <= 1 and a power >= 0. Within 4 + 2 power ULP, however small
  * the result, if `high` has at most 12 bits: its product with x's exponent is then exact. */
 PRIMITIVE vec power_unit(vec x, vec high, vec low) {
-    vec inverse_power, k = binary_exponent(x, &inverse_power);
+    vec inverse_power, k = binary_exponent(x, 0, &inverse_power);
     vec log_mantissa = LOG1P_SERIES(NARROW_LOG_TERMS, mul_add(x, inverse_power, splat(-1)));
     vec exact = high * k, rest = mul_add(log_mantissa, (high + low) * splat(LOG2_E), low * k);
     vec rounded = maximum(splat(-EXPONENT_BIAS), exact + rest) + splat(ROUNDER);

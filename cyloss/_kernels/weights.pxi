@@ -132,15 +132,13 @@ cdef inline mask outside(vec v, real lowest, real highest) noexcept nogil:
 cdef inline bint read_weights(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, real unit, real* weights
 ) noexcept nogil:
-    """The weights (1 if absent) times `unit`, then 0 to a whole vector. True if one is bad."""
+    """The weights (1 if absent) times `unit`, then 0 to a whole batch. True if one is bad."""
     cdef const real* source
     cdef mask bad = no_lanes()
     cdef Py_ssize_t i
     if operand.data == NULL:
         fill(weights, count, unit)
-        store(
-            weights + count // LANES * LANES, unless(last_lanes(LANES - count % LANES), splat(unit))
-        )
+        pad_batch(weights, count)
         return False
     source = view_positions(operand, first, count, NONNEGATIVE, weights)
     for i in range(divide_up(count, LANES)):
@@ -226,3 +224,15 @@ cdef inline void gradient_scales(
         if upstream != NULL:
             scale *= load(upstream + i * LANES)
         store(scales + i * LANES, only(nonzero(weight), scale))
+
+
+cdef inline void write_values(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, real* values
+) noexcept nogil:
+    cdef real* scaled = in_place(&job.problem.values, first, count, values)
+    cdef vec scale = splat(job.value_scale)
+    cdef Py_ssize_t i
+    for i in range(divide_up(count, LANES)):
+        store(scaled + i * LANES, load(values + i * LANES) * scale)
+    if scaled == values:
+        write_positions(&job.problem.values, first, count, values)
