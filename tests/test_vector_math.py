@@ -115,7 +115,7 @@ def test_power_error_in_ulp(probe, power):
         ("exp_nonpositive", [0, -0.0, -1e30, -np.inf, np.nan], [1, 1, 0, 0, np.nan]),
         ("exp_any", [0, -np.inf, 1e3, 1e30, np.inf, np.nan], [1, 0, *[np.inf] * 3, np.nan]),
         ("log_nonnegative", [1, 0, np.nan], [0, -np.inf, np.nan]),
-        ("log_probability", [1, 0, np.nan], [0, -np.inf, np.nan]),
+        ("log_probability", [1, 0, -0.0, np.nan], [0, -np.inf, -np.inf, np.nan]),
         ("likelihood_of_0", [0, -0.0, 1, np.nan], [0, 0, -np.inf, np.nan]),
         ("likelihood_of_1", [0, -0.0, 1, np.nan], [-np.inf, -np.inf, 0, np.nan]),
         ("log_one_plus", [0, -1, np.nan], [0, -np.inf, np.nan]),
@@ -148,3 +148,11 @@ def test_folding_lanes(probe, name, fold):
 def test_transposing(probe, name):
     x = np.arange(256).reshape(-1, probe.lanes, probe.lanes)
     np.testing.assert_array_equal(probe(name, x.ravel()), x.transpose(0, 2, 1).ravel())
+
+
+def test_transposing_rows_narrower_than_16_bytes(probe):
+    for width in range(1, 16 // probe.dtype.itemsize):
+        rows = np.arange(probe.lanes * width).reshape(-1, width)
+        flat, columns = rows.ravel(), rows.T.ravel()
+        np.testing.assert_array_equal(probe("short_rows_to_vectors", flat, width), columns)
+        np.testing.assert_array_equal(probe("vectors_to_short_rows", columns, width), flat)

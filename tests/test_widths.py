@@ -109,12 +109,49 @@ def test_a_few_huge_rows(device, variant, shape):
 @each_variant(ALONG_AXIS)
 @each_dtype(PRECISIONS)
 def test_sample_counts(device, variant, dtype):
-    for samples in [1, 2, *around(4, 8, 16, 48, 128, 256), 513]:
+    for samples in [1, 2, *around(4, 8, 16, 32, 64, 128, 512)]:
         check_with_weights(device, variant, (samples, 3), dtype)
 
 
+@each_variant([VARIANT[id] for id in ("sce", "softmax", "softmax_grad")])
+@each_dtype(PRECISIONS)
+@pytest.mark.parametrize("classes", [1, 2, 3, 4, 5])
+def test_whole_batches_of_short_rows(device, variant, dtype, classes):
+    """Packed rows are transposed where they lie, and others by way of a copy."""
+    call = variant.make((576, classes), dtype)
+    check(device, call)
+    check(device, call.but(prediction=np.tile(call.prediction, 2)[:, :classes]))
+
+
+@each_variant([VARIANT[id] for id in ("sce", "ce", "nll")])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("classes", [3, 40])
+def test_one_ignored_label_among_many_tiles(device, variant, order, classes):
+    """Tiles in which every sample counts share their weights, which no other may inherit."""
+    call = variant.make((3300, classes), class_weight=None)
+    labels = np.abs(call.target) % classes
+    labels[1100] = -100
+    check(device, call.but(prediction=np.asarray(call.prediction, order=order), target=labels))
+
+
+@each_variant([VARIANT[id] for id in ("log_softmax", "softmax_grad", "ce_dense", "nll")])
+@pytest.mark.parametrize(("classes", "dtype"), [(1004, np.float32), (502, np.float64)])
+def test_results_too_large_for_the_caches(cpu, variant, classes, dtype):
+    """From 32 MB on they are written another way, if their rows are aligned."""
+    few = variant.make((8, classes), dtype, **{"reduction": "sum"} if variant.is_loss else {})
+    expected = check(cpu, few)[variant.is_loss]
+    repeated = [np.concatenate([array] * 1100) for array in few.arrays]
+    many = few.but(**dict(zip(("prediction", "target"), repeated)))
+    memory = np.empty(repeated[0].size + 1, dtype)
+    for out in (memory[:-1], memory[1:]):
+        out = out.reshape(-1, classes)
+        out.fill(np.nan)
+        many.but(out=out).run(cpu, "grad" if variant.is_loss else "__call__")
+        assert (out.reshape(-1, 8, classes) == expected).all()
+
+
 @each_variant(ALONG_AXIS)
-@pytest.mark.parametrize("inner", [2, 3, 7, 8, 9, 17, 300])
+@pytest.mark.parametrize("inner", [2, 3, 7, 8, 9, 17, 64, 300])
 def test_inner_lengths(device, variant, inner):
     check_with_weights(device, variant, (5, 3, inner), np.float32, axis=1)
     check_with_weights(device, variant, (2, 21, inner), np.float64, axis=1)

@@ -32,15 +32,20 @@ static vec apply(const char *name, vec x, real high, real low) {
 int main(int count, char **arguments) {
     const char *name = arguments[1];
     real high = count > 2 ? atof(arguments[2]) : 0, low = count > 3 ? atof(arguments[3]) : 0;
-    real in[BLOCK], out[BLOCK];
+    real in[BLOCK], out[BLOCK] = {0};
+    int width = (unsigned)high % PIECE_LANES;
     while (fread(in, sizeof in, 1, stdin) == 1) {
         for (int i = 0; i < LANES; i++) {
-            if (!IS(rows_to_vectors) && !IS(vectors_to_rows))
+            if (IS(short_rows_to_vectors))
+                short_rows_to_vectors(out, LANES, in, width);
+            else if (IS(vectors_to_short_rows))
+                vectors_to_short_rows(in, LANES, out, width);
+            else if (!IS(rows_to_vectors) && !IS(vectors_to_rows))
                 store(out + i * LANES, apply(name, load(in + i * LANES), high, low));
             else if (i % PIECE_LANES == 0 && IS(rows_to_vectors))
-                rows_to_vectors(out + i * LANES, in + i, LANES);
+                rows_to_vectors(out + i * LANES, LANES, in + i, LANES);
             else if (i % PIECE_LANES == 0)
-                vectors_to_rows(in + i * LANES, out + i, LANES);
+                vectors_to_rows(in + i * LANES, LANES, out + i, LANES);
         }
         fwrite(out, sizeof out, 1, stdout);
     }

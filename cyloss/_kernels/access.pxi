@@ -56,7 +56,7 @@ cdef inline void pad_batch(real* target, Py_ssize_t count) noexcept nogil:
 
 
 cdef inline void prefetch_batch(const char* batch) noexcept nogil:
-    cdef int line
+    cdef size_t line
     for line in range(BATCH * sizeof(real) // CACHE_LINE):
         prefetch(batch + line * CACHE_LINE)
 

@@ -35,8 +35,8 @@ ctypedef vec (*Emit)(const Constants* k, Entry entry, const vec* factors) noexce
 
 # Cross entropy of probabilities, and of log-probabilities (nll).
 
-cdef inline vec surprise(const Constants* k, vec p) noexcept nogil:
-    return splat(0) - maximum(splat(k.floor), log_probability(magnitude(p)))
+cdef inline vec floored_log(const Constants* k, vec p) noexcept nogil:
+    return maximum(splat(k.floor), log_probability(p))
 
 
 cdef inline mask not_probability(vec p) noexcept nogil:
@@ -46,13 +46,13 @@ cdef inline mask not_probability(vec p) noexcept nogil:
 cdef inline vec cross_entropy_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
-    terms[0] = term(entry.w * entry.t, surprise(k, entry.x))
-    terms[1] = nan_if(outside(entry.t, 0, REAL_MAX) | not_probability(entry.x))
+    terms[0] = term(entry.w * entry.t, floored_log(k, entry.x))
+    terms[1] = nan_if(outside(entry.t, 0, REAL_MAX) | not_probability(entry.x), splat(0))
     return entry.x
 
 
 cdef inline void weighted_sum_finish(const Constants* k, Sample* s) noexcept nogil:
-    s.value = s.sums[0]
+    s.value = splat(0) - s.sums[0]
     s.bad = nonzero(s.sums[1])
     s.factors[0] = -s.scale
 
@@ -66,7 +66,7 @@ cdef inline vec cross_entropy_emit(
 
 cdef inline void labelled_cross_entropy_finish(const Constants* k, Sample* s) noexcept nogil:
     cdef vec negated_scale = -s.scale
-    s.value = term(s.label_weight, surprise(k, s.picked))
+    s.value = term(s.label_weight, splat(0) - floored_log(k, s.picked))
     s.bad = not_probability(s.picked)
     s.label_gradient = cross_entropy_emit(
         k, Entry(s.picked, splat(1), s.label_weight), &negated_scale
@@ -74,8 +74,8 @@ cdef inline void labelled_cross_entropy_finish(const Constants* k, Sample* s) no
 
 
 cdef inline vec nll_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
-    terms[0] = term(entry.w * entry.t, -entry.x)
-    terms[1] = nan_if(outside(entry.t, 0, REAL_MAX))
+    terms[0] = term(entry.w * entry.t, entry.x)
+    terms[1] = nan_if(outside(entry.t, 0, REAL_MAX), splat(0))
     return entry.x
 
 

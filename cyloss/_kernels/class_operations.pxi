@@ -3,6 +3,30 @@
 ctypedef bint (*Phases)(const Sweep* sweep, Phase phase, Traits* report) noexcept nogil
 
 
+cdef inline bint run_phase(
+    const Sweep* sweep, Phase phase, Traits* report,
+    Traits traits, Terms terms, Finish finish, Emit emit,
+) noexcept nogil:
+    """Instantiates the loops for one operation. With `report`, it only tells its traits."""
+    if report != NULL:
+        report[0] = traits
+    elif phase == LONE_ROW:
+        return run_lone_row(sweep.constants, sweep.lone_row, traits, terms, finish, emit)
+    elif phase == FINISH:
+        return finish_samples(sweep[0], traits, finish)
+    elif phase == EMIT and sweep.across:
+        emit_across(sweep[0], traits, emit)
+    elif phase == EMIT and not traits.keeps and sweep.streams:
+        emit_along(sweep, traits, emit, True)
+    elif phase == EMIT:
+        emit_along(sweep, traits, emit, False)
+    elif traits.sums and sweep.across:
+        add_terms_across(sweep[0], traits, terms)
+    elif traits.sums:
+        add_terms_along(sweep, traits, terms)
+    return False
+
+
 cdef bint softmax_phases(const Sweep* s, Phase phase, Traits* report) noexcept nogil:
     return run_phase(
         s, phase, report, Traits(needs_top=True, sums=2, keeps=True, dense=False),

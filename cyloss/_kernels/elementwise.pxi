@@ -193,7 +193,8 @@ cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noex
 
 
 cdef inline void expand_label(
-    int64_t label, int64_t first_label, Py_ssize_t at, Py_ssize_t count, real* targets, real* weights
+    int64_t label, int64_t first_label, Py_ssize_t at, Py_ssize_t count,
+    real* targets, real* weights,
 ) noexcept nogil:
     """Marks a sample's label among `count` zeroed targets, of which `at` is `first_label`'s."""
     cdef Py_ssize_t i

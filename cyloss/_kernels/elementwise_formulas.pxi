@@ -23,7 +23,7 @@ cdef inline vec term(vec coefficient, vec v) noexcept nogil:
 
 
 cdef inline vec log_of_one(const Constants* k, Operands v) noexcept nogil:
-    return log_probability(magnitude(v.x))
+    return log_probability(v.x)
 
 
 cdef inline vec log_of_zero(const Constants* k, Operands v) noexcept nogil:

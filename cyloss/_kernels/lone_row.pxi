@@ -6,38 +6,38 @@ cdef inline bint run_as_lone_row(const Problem* problem, double* loss, bint* bad
     cdef const Operand* target = &problem.target
     cdef Py_ssize_t classes = problem.classes
     cdef Constants constants
-    cdef LoneRow row
+    cdef LoneRow lone
     cdef Sweep sweep
     if not (
         problem.count == 1 and LANES <= classes <= 2 * PAGE_REALS
         and not is_elementwise(problem.operation) and options.normalizer == 0
         and problem.weight.data == NULL and problem.class_weight.data == NULL
         and problem.grad_output.data == NULL and has_plain_rows(&problem.prediction)
-        and not needs_buffer(&problem.result, False) and problem.hessian.data == NULL
+        and not needs_row_buffer(&problem.result) and problem.hessian.data == NULL
     ):
         return False
-    row.strip = Strip(
+    lone.row = Row(
         <const real*>problem.prediction.data, NULL, NULL, <real*>problem.result.data, classes
     )
-    row.label, row.scale = IGNORED, <real>options.grad_output
+    lone.label, lone.scale = IGNORED, <real>options.grad_output
     if options.has_labels:
         if target.dtype == INT64:
-            row.label = integer_label(
+            lone.label = integer_label(
                 (<const int64_t*>target.data)[0], classes - 1, options.has_ignore_index,
                 options.ignore_index,
             )
-        if row.label < 0:
+        if lone.label < 0:
             return False
-    elif needs_buffer(target, False):
+    elif needs_row_buffer(target):
         return False
     else:
-        row.strip.t = <real*>target.data
+        lone.row.t = <real*>target.data
     if overwrites_unchecked_input(problem):
         return False
     constants = constants_of(problem)
-    sweep.constants, sweep.lone_row = &constants, &row
+    sweep.constants, sweep.lone_row = &constants, &lone
     bad[0] = phases_of(problem)(&sweep, LONE_ROW, NULL)
-    loss[0] = row.value
+    loss[0] = lone.value
     if problem.values.data != NULL:
-        (<real*>problem.values.data)[0] = row.value
+        (<real*>problem.values.data)[0] = lone.value
     return True

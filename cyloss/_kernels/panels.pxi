@@ -1,4 +1,4 @@
-# Lays a tile of a class-axis operand out as strips, and writes results back.
+# Lays a tile of a class-axis operand out as a panel, and writes results back.
 
 cdef enum:
     SHORTEST_COLUMN = 8  # below this, walking along the samples costs more than it saves
@@ -62,102 +62,125 @@ cdef void write_rows(const Operand* operand, Window window, const real* source) 
 cdef inline Panel rows_to_transpose(
     const Operand* operand, Window window, real* staging
 ) noexcept nogil:
-    # Transposing moves whole pieces of whole groups, which only `staging` has room to overrun.
-    if window.samples % LANES == 0 and window.classes >= PIECE_LANES:
-        return rows_in_place(operand, window, staging)
-    return Panel(staging, window.classes)
+    """Transposing moves whole batches, which only `staging` has room to overrun."""
+    cdef Panel rows = rows_in_place(operand, window, staging)
+    if window.samples % BATCH or (window.classes < PIECE_LANES and rows.pitch != window.classes):
+        return Panel(staging, window.classes)
+    return rows
 
 
-cdef inline void transpose(Panel rows, real* strips, Window window, bint to_strips) noexcept nogil:
-    cdef Py_ssize_t group, column, classes = window.classes
-    cdef Py_ssize_t last = max(classes - PIECE_LANES, 0)
-    for group in range(divide_up(window.samples, LANES)):
-        column = 0
-        while column < classes:
-            column = min(column, last)
-            if to_strips:
-                rows_to_vectors(strips + column * LANES, rows.data + column, rows.pitch)
+cdef inline void transpose_piece(
+    Panel rows, Panel columns, Py_ssize_t samples, int width, bint to_columns
+) noexcept nogil:
+    """PIECE_LANES columns of the rows, or all of them if the rows are narrower and packed."""
+    cdef real* end = columns.data + round_up(samples, BATCH)
+    cdef int _vector
+    while columns.data < end:
+        for _vector in range(2):
+            if width < PIECE_LANES and to_columns:
+                short_rows_to_vectors(columns.data, columns.pitch, rows.data, width)
+            elif width < PIECE_LANES:
+                vectors_to_short_rows(columns.data, columns.pitch, rows.data, width)
+            elif to_columns:
+                rows_to_vectors(columns.data, columns.pitch, rows.data, rows.pitch)
             else:
-                vectors_to_rows(strips + column * LANES, rows.data + column, rows.pitch)
+                vectors_to_rows(columns.data, columns.pitch, rows.data, rows.pitch)
+            columns.data += LANES
+            rows.data += LANES * rows.pitch
+
+
+cdef inline void transpose(
+    Panel rows, Panel columns, Window window, bint to_columns
+) noexcept nogil:
+    cdef Py_ssize_t column = 0
+    # Each width is a constant to its loop.
+    if window.classes >= PIECE_LANES:
+        while column < window.classes:
+            column = min(column, window.classes - PIECE_LANES)
+            transpose_piece(
+                Panel(rows.data + column, rows.pitch),
+                Panel(columns.data + column * columns.pitch, columns.pitch),
+                window.samples, PIECE_LANES, to_columns,
+            )
             column += PIECE_LANES
-        rows.data += LANES * rows.pitch
-        strips += LANES * classes
+    elif window.classes == 3:
+        transpose_piece(rows, columns, window.samples, 3, to_columns)
+    elif window.classes == 2:
+        transpose_piece(rows, columns, window.samples, 2, to_columns)
+    elif window.classes == 1:
+        transpose_piece(rows, columns, window.samples, 1, to_columns)
 
 
-cdef void read_across(
-    const Operand* operand, Window window, Domain domain, real* strips, real* staging
-) noexcept nogil:
-    cdef Py_ssize_t column, group, groups = divide_up(window.samples, LANES)
-    cdef Py_ssize_t size = window.samples * window.classes
+cdef inline Operand column_of(const Operand* operand, Py_ssize_t column) noexcept nogil:
     cdef Operand line = operand[0]
-    cdef const real* source
+    line.data += column * operand.class_stride
+    return line
+
+
+cdef inline Panel columns_in_place(
+    const Operand* operand, Window window, Panel otherwise
+) noexcept nogil:
+    cdef Operand line = column_of(operand, window.first_class)
+    cdef real* data = in_place(&line, window.first, window.samples, NULL)
+    if data == NULL:
+        return otherwise
+    return Panel(data, operand.class_stride // <Py_ssize_t>sizeof(real))
+
+
+cdef void read_columns(
+    const Operand* operand, Window window, Domain domain, Panel columns, real* staging
+) noexcept nogil:
+    cdef Py_ssize_t column, at, size = window.samples * window.classes
+    cdef Panel source = columns_in_place(operand, window, Panel(NULL, 0))
+    cdef Operand line
+    cdef int i
+    if source.data != NULL:
+        for column in range(window.classes):
+            at = 0
+            while at < window.samples:
+                prefetch_batch(<char*>(source.data + (column + COLUMNS_AHEAD) * source.pitch + at))
+                for i in range(IN_FLIGHT):
+                    store(
+                        columns.data + column * columns.pitch + at + i * LANES,
+                        load(source.data + column * source.pitch + at + i * LANES),
+                    )
+                at += BATCH
+    elif lies_in_columns(operand):
+        for column in range(window.classes):
+            line = column_of(operand, window.first_class + column)
+            read_positions(&line, window.first, window.samples, domain, line_of(columns, column))
+    else:
+        source = rows_to_transpose(operand, window, staging)
+        if source.data == staging:
+            read_rows(operand, window, domain, staging)
+            fill(staging + size, round_up(window.samples, BATCH) * window.classes - size, 0)
+        transpose(source, columns, window, True)
+
+
+cdef void write_columns(
+    const Operand* operand, Window window, Panel columns, real* staging
+) noexcept nogil:
+    cdef Py_ssize_t column
+    cdef Operand line
     cdef Panel rows
     if lies_in_columns(operand):
         for column in range(window.classes):
-            line.data = operand.data + (window.first_class + column) * operand.class_stride
-            source = view_positions(&line, window.first, window.samples, domain, staging)
-            for group in range(groups):
-                store(
-                    strips + (group * window.classes + column) * LANES, load(source + group * LANES)
-                )
+            line = column_of(operand, window.first_class + column)
+            write_positions(&line, window.first, window.samples, line_of(columns, column))
         return
     rows = rows_to_transpose(operand, window, staging)
-    if rows.data == staging:
-        read_rows(operand, window, domain, staging)
-        fill(staging + size, groups * LANES * window.classes - size, 0)
-    transpose(rows, strips, window, True)
-
-
-cdef void write_across(
-    const Operand* operand, Window window, real* strips, real* staging
-) noexcept nogil:
-    cdef Py_ssize_t column, group, groups = divide_up(window.samples, LANES)
-    cdef Operand line = operand[0]
-    cdef real* target
-    cdef Panel rows
-    if lies_in_columns(operand):
-        for column in range(window.classes):
-            line.data = operand.data + (window.first_class + column) * operand.class_stride
-            target = in_place(&line, window.first, window.samples, staging)
-            for group in range(groups):
-                store(
-                    target + group * LANES, load(strips + (group * window.classes + column) * LANES)
-                )
-            if target == staging:
-                write_positions(&line, window.first, window.samples, staging)
-        return
-    rows = rows_to_transpose(operand, window, staging)
-    transpose(rows, strips, window, False)
+    transpose(rows, columns, window, False)
     if rows.data == staging:
         write_rows(operand, window, staging)
 
 
-cdef inline Panel panel_for(
-    const Operand* operand, Window window, bint across, real* buffer
-) noexcept nogil:
-    if across:
-        return Panel(buffer, window.classes * LANES)
-    return rows_in_place(operand, window, buffer)
-
-
-cdef inline Panel read_panel(
-    const Operand* operand, Window window, bint across, Domain domain, real* buffer, real* staging
-) noexcept nogil:
-    cdef Panel panel = panel_for(operand, window, across, buffer)
-    if across:
-        read_across(operand, window, domain, buffer, staging)
-    elif panel.data == buffer:
-        read_rows(operand, window, domain, buffer)
-    return panel
-
-
 cdef inline Lookahead lookahead_for(
-    const Operand* operand, Window window, bint across, bint next_samples
+    const Operand* operand, Window window, bint across, Py_ssize_t samples, Py_ssize_t classes
 ) noexcept nogil:
-    """Walks the next window, of other samples or of other classes, in step with this one."""
+    """Walks in step with a sweep of the window, that many samples and classes further on."""
     cdef Py_ssize_t sample_stride = operand.axes[0].stride, class_stride = operand.class_stride
-    cdef const char* data = address_of(operand, window.first) + window.first_class * class_stride
-    data += window.samples * sample_stride if next_samples else window.classes * class_stride
-    if across and lies_in_columns(operand):
-        return Lookahead(data, LANES * sample_stride, class_stride)
-    return Lookahead(data, (LANES if across else 1) * sample_stride, LANES * class_stride)
+    cdef const char* data = address_of(operand, window.first)
+    data += samples * sample_stride + (window.first_class + classes) * class_stride
+    if across and not lies_in_columns(operand):
+        class_stride *= SIDE_BY_SIDE * LANES  # these rows are one run of memory, fetched in order
+    return Lookahead(data, sample_stride, class_stride)

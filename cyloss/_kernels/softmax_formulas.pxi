@@ -141,7 +141,7 @@ cdef inline vec shared_terms(
 ) noexcept nogil:
     terms[2] = share_of(k, entry)
     terms[3] = term(terms[2], half_distance)
-    terms[4] = nan_if(outside(entry.t, 0, REAL_MAX))
+    terms[4] = nan_if(outside(entry.t, 0, REAL_MAX), splat(0))
     return exponential_terms(z_of(half_distance), terms)
 
 

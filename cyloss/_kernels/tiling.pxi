@@ -7,9 +7,12 @@ cdef enum:
     NARROW_CLASSES = 32  # shorter rows are transposed
     ALONG_CHUNK_BYTES = 8192
     ACROSS_CHUNK = 32
-    TILE_BYTES = 8192  # of each operand, so that a tile stays in the first-level cache
-    SAMPLE_STEP = 16  # an across tile is a multiple of this: whole vectors at every width
-    ROW_TILE = 256  # samples, at most
+    TILE_BYTES = 8192  # of each operand, so that its buffer stays in the first-level cache
+    PLAIN_TILE_BYTES = 24576  # for rows that need no buffer
+    LONG_ROW_BYTES = 1 << 19  # fetched a whole row ahead, a longer one would leave the cache again
+    MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals
+    STREAMED_BYTES = 32 << 20  # so large a result would not stay in any cache
+    ROW_TILE = 512  # samples, at most
     SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
     WAVE_CHUNKS = 256  # chunks shared out at a time
 
@@ -21,13 +24,17 @@ ctypedef struct Tiling:
     bint shared  # threads share each tile's chunks, and not the tiles
     Py_ssize_t samples  # in a tile
     Py_ssize_t chunk, chunks
-    Py_ssize_t state_pitch
+    Py_ssize_t state_pitch, column_pitch
     # Where each part of a workspace begins, in reals. The state comes first.
     Py_ssize_t labels, x, t, w, hessian, staging, end
 
 
+cdef inline bint needs_row_buffer(const Operand* operand) noexcept nogil:
+    return operand.data != NULL and (operand.ndim > 1 or not has_plain_rows(operand))
+
+
 cdef inline bint needs_buffer(const Operand* operand, bint across) noexcept nogil:
-    return operand.data != NULL and (across or operand.ndim > 1 or not has_plain_rows(operand))
+    return operand.data != NULL if across else needs_row_buffer(operand)
 
 
 cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept nogil:
@@ -38,9 +45,11 @@ cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept 
             problem.classes, tiling.chunk + LANES * (not across)
         )
     )
-    cdef Py_ssize_t spare = PIECE_LANES * LANES
-    cdef Py_ssize_t panel = round_up(tiling.samples * classes, LANES) + spare
+    cdef Py_ssize_t panel
     tiling.state_pitch = round_up(tiling.samples, BATCH) + LANES
+    # A spare vector keeps long columns from sharing the cache's sets.
+    tiling.column_pitch = tiling.samples + LANES * (across and tiling.samples > BATCH)
+    panel = round_up(tiling.column_pitch * classes, LANES) + LANES
     tiling.labels = STATE_ROWS * tiling.state_pitch
     tiling.x = tiling.t = tiling.labels + tiling.state_pitch * sizeof(int64_t) // sizeof(real)
     if needs_buffer(&problem.prediction, across) or needs_buffer(&problem.result, across):
@@ -49,12 +58,10 @@ cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept 
     if dense and not problem.options.has_labels and needs_buffer(&problem.target, across):
         tiling.w += panel
     tiling.hessian = tiling.w
-    if dense and needs_buffer(&problem.class_weight, across):
-        tiling.hessian += (classes * LANES if across else round_up(classes, LANES)) + spare
+    if dense and needs_row_buffer(&problem.class_weight):
+        tiling.hessian += round_up(classes, LANES) + LANES
     tiling.staging = tiling.hessian + (panel if needs_buffer(&problem.hessian, across) else 0)
-    tiling.end = tiling.staging
-    if across:
-        tiling.end += panel if transposes(problem, dense) else tiling.state_pitch
+    tiling.end = tiling.staging + (panel if across and transposes(problem, dense) else 0)
     return round_up(tiling.end * sizeof(real), CACHE_LINE)
 
 
@@ -63,8 +70,20 @@ cdef inline bint transposes(const Problem* problem, bint dense) noexcept nogil:
         not lies_in_columns(&problem.prediction)
         or (problem.result.data != NULL and not lies_in_columns(&problem.result))
         or (problem.hessian.data != NULL and not lies_in_columns(&problem.hessian))
-        or (dense and problem.class_weight.data != NULL)
         or (dense and not problem.options.has_labels and not lies_in_columns(&problem.target))
+    )
+
+
+cdef inline bint streams_result(const Problem* problem, const Tiling* tiling) noexcept nogil:
+    """Only memory that is written once and never read, in rows that start and end on a piece."""
+    cdef const Operand* result = &problem.result
+    cdef Py_ssize_t row_bytes = problem.classes * sizeof(real)
+    return (
+        problem.count * row_bytes >= STREAMED_BYTES and row_bytes >= 1024
+        and not tiling.across and not tiling.traits.keeps and not tiling.shared
+        and result.data != NULL and result.data != problem.prediction.data
+        and not needs_row_buffer(result)
+        and (<size_t>result.data | result.axes[0].stride | row_bytes) % 16 == 0
     )
 
 
@@ -73,24 +92,28 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
     cdef const Problem* problem = job.problem
     cdef Py_ssize_t count = problem.count, classes = problem.classes
     cdef bint columns = lies_in_columns(&problem.prediction)
-    cdef Py_ssize_t step, fitting = 1
+    cdef Py_ssize_t step, fitting = 1, tile_bytes = TILE_BYTES
     tiling.phases = phases_of(problem)
     tiling.phases(NULL, FINISH, &tiling.traits)
-    tiling.across = columns or classes < LANES or (classes < NARROW_CLASSES and count >= LANES)
+    tiling.across = classes < LANES or (
+        2 * count >= BATCH and classes <= (MOST_COLUMNS if columns else NARROW_CLASSES - 1)
+    )
+    if not tiling.across and not needs_row_buffer(&problem.prediction):
+        tile_bytes = PLAIN_TILE_BYTES
     if count > 1:
-        fitting = TILE_BYTES // <Py_ssize_t>sizeof(real) // max(classes, 1)
+        fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
     if tiling.across:
         tiling.chunk = ACROSS_CHUNK
         tiling.chunks = divide_up(classes, ACROSS_CHUNK)
         # Long columns read fastest, and few classes leave room for them.
         step = 1024 if columns and classes <= 64 else 256 if classes <= 256 else 64
         tiling.samples = step if columns else min(fitting, <Py_ssize_t>ROW_TILE)
-        tiling.samples = min(round_up(tiling.samples, SAMPLE_STEP), round_up(count, LANES))
+        tiling.samples = round_up(max(1, min(tiling.samples, count)), BATCH)
     else:
         # The last chunk takes a remainder that is shorter than a vector.
         tiling.chunk = ALONG_CHUNK_BYTES // sizeof(real)
         tiling.chunks = (classes - LANES) // (ALONG_CHUNK_BYTES // <Py_ssize_t>sizeof(real)) + 1
-        step = tiling.samples = max(1, min(fitting, <Py_ssize_t>ROW_TILE // 8, count))
+        step = tiling.samples = max(1, min(fitting, <Py_ssize_t>ROW_TILE // 16, count))
     job.task_size = task_size_for(count, classes, step)
     tiling.shared = (
         job.threads > 1
@@ -101,8 +124,8 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
     tiling.resident = not tiling.shared and tiling.traits.sums != 0 and classes != 0
     job.workspace_bytes = lay_out(problem, tiling)
     while job.workspace_bytes > budget:
-        if tiling.across and tiling.samples > (4 if tiling.resident else 1) * SAMPLE_STEP:
-            tiling.samples = round_up(tiling.samples // 2, SAMPLE_STEP)
+        if tiling.across and tiling.samples > BATCH:
+            tiling.samples = round_up(tiling.samples // 2, BATCH)
         elif tiling.resident:
             tiling.resident = False
         else:

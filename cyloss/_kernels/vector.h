@@ -82,6 +82,14 @@ PRIMITIVE mask at_most(vec a, vec b) { return COMPARE(a, <=, _CMP_LE_OQ, b); }
 PRIMITIVE mask equal(vec a, vec b) { return COMPARE(a, ==, _CMP_EQ_OQ, b); }
 PRIMITIVE mask nonzero(vec a) { return (mask)(a != 0); }
 
+#if defined(X86) && CYLOSS_VECTOR_BYTES == 32
+PRIMITIVE mask equal_or_nan(vec a, vec b) { return (mask)X86(cmp)(a, b, _CMP_EQ_UQ); }
+PRIMITIVE mask above_or_nan(vec a, vec b) { return (mask)X86(cmp)(a, b, _CMP_NLE_UQ); }
+#else
+PRIMITIVE mask equal_or_nan(vec a, vec b) { return ~(less(a, b) | less(b, a)); }
+PRIMITIVE mask above_or_nan(vec a, vec b) { return ~at_most(a, b); }
+#endif
+
 /* The last `count` lanes. */
 PRIMITIVE mask last_lanes(ptrdiff_t count) {
     static const real index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -123,7 +131,7 @@ PRIMITIVE vec only_if_negative(vec of, vec v) {
 #endif
 }
 
-PRIMITIVE vec nan_if(mask where) { return (vec)where; }
+PRIMITIVE vec nan_if(mask where, vec v) { return (vec)(where | (mask)v); }
 
 PRIMITIVE int any_lane(mask m) {
 #if defined(X86) && CYLOSS_VECTOR_BYTES < 64

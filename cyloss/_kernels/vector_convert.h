@@ -108,24 +108,78 @@ PRIMITIVE vec load_pieces(const real *first, ptrdiff_t step) {
 #endif
 }
 
-/* PIECE_LANES columns of LANES rows, `pitch` apart, become that many vectors. */
-PRIMITIVE void rows_to_vectors(real *vectors, const real *rows, ptrdiff_t pitch) {
+/* Stores to a 16-byte boundary past the caches, which spares reading the line first. Another
+ * thread may not see it until `end_streaming`. */
+#ifdef __SSE2__
+PRIMITIVE void stream(real *to, vec v) {
+#pragma GCC unroll 4
+    for (int i = 0; i < PIECES; i++) X86_128(stream)(to + i * PIECE_LANES, (split_vec){v}.pieces[i]);
+}
+#define end_streaming _mm_sfence
+#else
+#define stream store
+#define end_streaming()
+#endif
+
+/* PIECE_LANES columns of LANES rows, `pitch` apart, become that many vectors, `step` apart. */
+PRIMITIVE void rows_to_vectors(real *vectors, ptrdiff_t step, const real *rows, ptrdiff_t pitch) {
     vec v[PIECE_LANES];
 #pragma GCC unroll 4
     for (int i = 0; i < PIECE_LANES; i++) v[i] = load_pieces(rows + i * pitch, PIECE_LANES * pitch);
     transpose_pieces(v);
 #pragma GCC unroll 4
-    for (int i = 0; i < PIECE_LANES; i++) store(vectors + i * LANES, v[i]);
+    for (int i = 0; i < PIECE_LANES; i++) store(vectors + i * step, v[i]);
 }
 
-PRIMITIVE void vectors_to_rows(const real *vectors, real *rows, ptrdiff_t pitch) {
+PRIMITIVE void vectors_to_rows(const real *vectors, ptrdiff_t step, real *rows, ptrdiff_t pitch) {
     vec v[PIECE_LANES];
 #pragma GCC unroll 4
-    for (int i = 0; i < PIECE_LANES; i++) v[i] = load(vectors + i * LANES);
+    for (int i = 0; i < PIECE_LANES; i++) v[i] = load(vectors + i * step);
     transpose_pieces(v);
 #pragma GCC unroll 16
     for (int row = 0; row < LANES; row++)
         PIECE_AT(rows, pitch, row) = (split_vec){v[row % PIECE_LANES]}.pieces[row / PIECE_LANES];
+}
+
+/* Lanes a, b, c and d of each piece: the first two from `low`, and the others from `high`. */
+#define PICKED(lane, from) \
+    ((lane / 4 * 4 + (from >> 2 * (lane % 4) & 3) + (lane % 4 > 1) * LANES) % (2 * LANES))
+#define PICK(low, high, a, b, c, d) \
+    SHUFFLE(low, high, EACH_LANE(PICKED, (a | b << 2 | c << 4 | d << 6)))
+
+/* LANES packed rows that are narrower than a piece become `width` vectors, `step` apart. */
+PRIMITIVE void short_rows_to_vectors(real *vectors, ptrdiff_t step, const real *rows, int width) {
+    vec v[3];
+#pragma GCC unroll 3
+    for (int i = 0; i < width; i++) v[i] = load_pieces(rows + i * PIECE_LANES, width * PIECE_LANES);
+    if (width == 1) {
+        store(vectors, v[0]);
+    } else if (width == 2) {
+        store(vectors, PICK(v[0], v[1], 0, 2, 0, 2));
+        store(vectors + step, PICK(v[0], v[1], 1, 3, 1, 3));
+    } else { /* xyzx yzxy zxyz */
+        vec yzyz = PICK(v[0], v[1], 1, 2, 0, 1), xyxy = PICK(v[1], v[2], 2, 3, 1, 2);
+        store(vectors, PICK(v[0], xyxy, 0, 3, 0, 2));
+        store(vectors + step, PICK(yzyz, xyxy, 0, 2, 1, 3));
+        store(vectors + 2 * step, PICK(yzyz, v[2], 1, 3, 0, 3));
+    }
+}
+
+PRIMITIVE void vectors_to_short_rows(const real *vectors, ptrdiff_t step, real *rows, int width) {
+    vec x = load(vectors), v[3] = {x};
+    if (width == 2) {
+        vec y = load(vectors + step);
+        v[0] = ZIP(x, y, 0), v[1] = ZIP(x, y, 1);
+    } else if (width == 3) {
+        vec y = load(vectors + step), z = load(vectors + 2 * step), xxyy = PICK(x, y, 0, 2, 0, 2);
+        vec yyzz = PICK(y, z, 1, 3, 1, 3), zzxx = PICK(z, x, 0, 2, 1, 3);
+        v[0] = PICK(xxyy, zzxx, 0, 2, 0, 2);
+        v[1] = PICK(yyzz, xxyy, 0, 2, 1, 3);
+        v[2] = PICK(zzxx, yyzz, 1, 3, 1, 3);
+    }
+#pragma GCC unroll 12
+    for (int i = 0; i < width * PIECES; i++)
+        PIECE_AT(rows, PIECE_LANES, i) = (split_vec){v[i % width]}.pieces[i / width];
 }
 
 #endif

@@ -37,18 +37,23 @@ cdef void read_label_items(
 
 
 cdef inline bint copy_plain_labels(
-    const Problem* problem, Block block, int64_t* labels
+    const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
 ) noexcept nogil:
-    """The usual case, in few operations: contiguous int64 labels, all of them classes."""
+    """The usual case, in few operations: contiguous int64 labels, all of them classes.
+
+    Without `labels`, it only tells whether they are.
+    """
+    cdef Block block = block_at(&problem.target, first, count)
     cdef const int64_t* source = <const int64_t*>block.data
     cdef uint64_t highest = highest_label(problem), signs = 0
     cdef Py_ssize_t i
-    if block.dtype != INT64 or block.stride != sizeof(int64_t) or (
+    if block.dtype != INT64 or block.stride != sizeof(int64_t) or block.length < count or (
         problem.options.has_ignore_index and <uint64_t>problem.options.ignore_index <= highest
     ):
         return False
-    for i in range(block.length):
-        labels[i] = source[i]
+    for i in range(count):
+        if labels != NULL:
+            labels[i] = source[i]
         signs |= <uint64_t>source[i] | (highest - <uint64_t>source[i])
     return signs >> 63 == 0
 
@@ -57,11 +62,11 @@ cdef bint read_labels(
     const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
 ) noexcept nogil:
     """Each becomes its value, IGNORED or BAD_LABEL. True if one is either of those."""
-    cdef Block block = block_at(&problem.target, first, count)
+    cdef Block block
     cdef Py_ssize_t i, left = count
     cdef int64_t signs = 0
     cdef double label
-    if block.length == count and copy_plain_labels(problem, block, labels):
+    if copy_plain_labels(problem, first, count, labels):
         return False
     while left > 0:
         block = block_at(&problem.target, first, left)
@@ -126,7 +131,7 @@ cdef void gather_labelled(
 
 cdef inline mask outside(vec v, real lowest, real highest) noexcept nogil:
     """NaN is outside too."""
-    return ~(at_most(splat(lowest), v) & at_most(v, splat(highest)))
+    return less(v, splat(lowest)) | above_or_nan(v, splat(highest))
 
 
 cdef inline bint read_weights(
@@ -166,22 +171,24 @@ cdef real largest_class_weight(const Problem* problem) noexcept nogil:
     return max_of_lanes(largest)
 
 
-cdef inline bint read_samples(
-    const Job* job, Py_ssize_t first, Py_ssize_t count,
-    real* weights, int64_t* labels, real* label_weights,
+cdef inline bint is_unweighted(const Problem* problem) noexcept nogil:
+    return problem.weight.data == NULL and problem.class_weight.data == NULL
+
+
+cdef inline bint weigh_samples(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, bint odd_labels,
+    real* weights, real* label_weights,
 ) noexcept nogil:
-    """A sample that does not count gets weight 0 and a negative label. True on bad input."""
+    """An ignored sample gets weight 0. `odd_labels` is from `read_labels`. True on bad input."""
     cdef const Problem* problem = job.problem
     cdef bint bad = read_weights(&problem.weight, first, count, job.unit, weights)
     cdef Py_ssize_t i
     fill(label_weights, count, 1)
-    if not problem.options.has_labels:
-        return bad
-    if read_labels(problem, first, count, labels):
+    if odd_labels:
         for i in range(count):
             bad |= (labels[i] == BAD_LABEL) & (weights[i] != 0)
             weights[i] = 0 if labels[i] == IGNORED else weights[i]
-    if problem.class_weight.data != NULL:
+    if problem.options.has_labels and problem.class_weight.data != NULL:
         gather_labelled(&problem.class_weight, first, count, labels, label_weights)
         for i in range(count):
             label_weights[i] *= job.constants.class_unit
@@ -191,17 +198,22 @@ cdef inline bint read_samples(
 cdef void sum_sample_weights(
     const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
 ) noexcept nogil:
+    cdef const Problem* problem = job.problem
     cdef real[WEIGHT_TILE + LANES] weights, label_weights
     cdef int64_t[WEIGHT_TILE] labels
-    cdef bint unweighted = job.problem.weight.data == NULL and job.problem.class_weight.data == NULL
     cdef Py_ssize_t i, count
     cdef wide_sum total
+    cdef bint odd
+    if is_unweighted(problem) and copy_plain_labels(problem, first, last - first, NULL):
+        outcome.total += (last - first) * <double>job.unit
+        return
     while first < last:
         count = min(<Py_ssize_t>WEIGHT_TILE, last - first)
-        if unweighted and not read_labels(job.problem, first, count, labels):
+        odd = problem.options.has_labels and read_labels(problem, first, count, labels)
+        if is_unweighted(problem) and not odd:
             outcome.total += count * <double>job.unit
         else:
-            outcome.bad |= read_samples(job, first, count, weights, labels, label_weights)
+            outcome.bad |= weigh_samples(job, first, count, labels, odd, weights, label_weights)
             wide_clear(&total)
             for i in range(divide_up(count, LANES)):
                 wide_add(&total, load(weights + i * LANES) * load(label_weights + i * LANES))
