@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 OUTPUT = ROOT / "build" / "bench"
 DOCS = ROOT / "docs"
 CHARTED_SUITE = "losses"
-TURN_SECONDS, TOY_TURN_SECONDS = 0.1, 0.002
+TURN_SECONDS, TOY_TURN_SECONDS = 0.05, 0.002
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("suite", nargs="?", choices=SUITES, default="losses", help="default: %(default)s")
     add("--cases", nargs="+", metavar="TEXT", help="those whose name holds a TEXT; * is a wildcard")
     add("--peers", nargs="*", metavar="PEER", help="only these; with no PEER, cyloss alone")
-    add("--rounds", type=int, default=5, help="turns for each contender (default: %(default)s)")
+    add("--rounds", type=int, default=15, help="turns for each contender (default: %(default)s)")
     add("--toy", action="store_true", help="tiny inputs, to test the benchmark itself")
     add("--publish", action="store_true", help="also write the results into docs/")
     arguments = parser.parse_args()

@@ -39,7 +39,7 @@ def measure(case: Case, workers: Sequence[Worker], rounds: int, turn_seconds: fl
     for round_number in range(min(rounds, MOST_SLOW_ROUNDS) if case.takes_seconds else rounds):
         first = round_number % len(workers)
         for worker in [*workers[first:], *workers[:first]]:
-            turns[worker.contender].append(worker.run(Bench.time, turn_seconds))
+            turns[worker.contender].append(worker.run(Bench.time, turn_seconds, round_number))
     medians = {contender: statistics.median(times) for contender, times in turns.items()}
     return Measurement(medians, disagreements, scratch_bytes)
 

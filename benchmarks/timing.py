@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from timeit import Timer
@@ -23,6 +24,13 @@ def seconds_per_call(call: Callable[[], object], duration: float) -> float:
         calls = max(1, int(BATCH_SECONDS / samples[-1]))
         samples.append(timer.timeit(calls) / calls)
     return statistics.median(samples)
+
+
+def move_to_core(number: int) -> None:
+    """Move this thread without pinning it. Virtual cores differ in speed, so all share each one."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[number % len(cores)]])
+    os.sched_setaffinity(0, cores)
 
 
 def wait_until_idle() -> None:

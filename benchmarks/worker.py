@@ -65,8 +65,9 @@ class Bench:
         tracemalloc.stop()
         return peak - sum(result.nbytes for result in results)
 
-    def time(self, duration: float) -> float:
+    def time(self, duration: float, round_number: int) -> float:
         assert self._call is not None
+        timing.move_to_core(round_number)
         return timing.seconds_per_call(self._call, duration)
 
     def _result(self) -> list[np.ndarray]:

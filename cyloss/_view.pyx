@@ -22,6 +22,7 @@ cdef dict CODES = {
 
 @cython.final
 @cython.no_gc
+@cython.freelist(8)
 cdef class View:
     """An argument's memory.
 

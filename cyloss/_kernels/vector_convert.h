@@ -149,7 +149,7 @@ PRIMITIVE void vectors_to_rows(const real *vectors, ptrdiff_t step, real *rows, 
 
 /* LANES packed rows that are narrower than a piece become `width` vectors, `step` apart. */
 PRIMITIVE void short_rows_to_vectors(real *vectors, ptrdiff_t step, const real *rows, int width) {
-    vec v[3];
+    vec v[3] = {{0}};
 #pragma GCC unroll 3
     for (int i = 0; i < width; i++) v[i] = load_pieces(rows + i * PIECE_LANES, width * PIECE_LANES);
     if (width == 1) {
