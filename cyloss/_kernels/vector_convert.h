@@ -152,7 +152,7 @@ PRIMITIVE void short_rows_to_vectors(real *vectors, ptrdiff_t step, const real *
     vec v[3] = {{0}};
 #pragma GCC unroll 3
     for (int i = 0; i < width; i++) v[i] = load_pieces(rows + i * PIECE_LANES, width * PIECE_LANES);
-    if (width == 1) {
+    if (width == 1 || PIECE_LANES == 2) {
         store(vectors, v[0]);
     } else if (width == 2) {
         store(vectors, PICK(v[0], v[1], 0, 2, 0, 2));
@@ -170,7 +170,7 @@ PRIMITIVE void vectors_to_short_rows(const real *vectors, ptrdiff_t step, real *
     if (width == 2) {
         vec y = load(vectors + step);
         v[0] = ZIP(x, y, 0), v[1] = ZIP(x, y, 1);
-    } else if (width == 3) {
+    } else if (width == 3 && PIECE_LANES == 4) {
         vec y = load(vectors + step), z = load(vectors + 2 * step), xxyy = PICK(x, y, 0, 2, 0, 2);
         vec yyzz = PICK(y, z, 1, 3, 1, 3), zzxx = PICK(z, x, 0, 2, 1, 3);
         v[0] = PICK(xxyy, zzxx, 0, 2, 0, 2);
