@@ -46,9 +46,15 @@ cdef inline Py_ssize_t round_up(Py_ssize_t count, Py_ssize_t step) noexcept nogi
 
 
 cdef inline void fill(real* target, Py_ssize_t count, real value) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(divide_up(count, LANES)):
-        store(target + i * LANES, splat(value))
+    cdef real* end = target + count
+    cdef int i
+    while target + BATCH <= end:
+        for i in range(IN_FLIGHT):
+            store(target + i * LANES, splat(value))
+        target += BATCH
+    while target < end:
+        store(target, splat(value))
+        target += LANES
 
 
 cdef inline void pad_batch(real* target, Py_ssize_t count) noexcept nogil:

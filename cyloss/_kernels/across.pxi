@@ -126,7 +126,8 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
     cdef vec[FACTORS + 1] factors
     cdef Py_ssize_t column, first, at
     cdef const real* t
-    cdef vec index, w, result
+    cdef vec[IN_FLIGHT] results
+    cdef vec index, w
     cdef int i, j
     for column in range(sweep.classes):
         t = line_of(sweep.t, column) if traits.dense else NULL
@@ -138,8 +139,12 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
                 at = first + i * LANES
                 for j in range(FACTORS + 1):
                     factors[j] = load(state_row(&sweep, FIRST_FACTOR + j) + at)
-                result = formula(&k, entry_across(x, t, w, at), factors)
-                store(out + at, unless_exception(&sweep, index, at, LABEL_GRADIENT, result))
+                results[i] = unless_exception(
+                    &sweep, index, at, LABEL_GRADIENT,
+                    formula(&k, entry_across(x, t, w, at), factors),
+                )
+            for i in range(IN_FLIGHT):
+                store(out + first + i * LANES, results[i])
             first += BATCH
         x += sweep.x.pitch
         out += sweep.out.pitch

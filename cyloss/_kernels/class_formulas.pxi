@@ -23,7 +23,7 @@ ctypedef struct Sample:
     vec scale  # multiplies the gradient; where it is 0, the result is 0
     # Set by `finish`:
     vec value, label_gradient
-    vec[FACTORS + 1] factors  # the loops add `top` as the last
+    vec[FACTORS + 1] factors  # the last is `top`, unless a formula that keeps nothing sets it
     vec label_hessian  # this and the next only if the loss has a Hessian
     vec[CURVATURES] curvatures
     mask bad

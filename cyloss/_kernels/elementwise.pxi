@@ -193,20 +193,18 @@ cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noex
 
 
 cdef inline void expand_label(
-    int64_t label, int64_t first_label, Py_ssize_t at, Py_ssize_t count,
-    real* targets, real* weights,
+    int64_t label, int64_t first_label, Py_ssize_t count, real* targets, real* weights
 ) noexcept nogil:
-    """Marks a sample's label among `count` zeroed targets, of which `at` is `first_label`'s."""
+    """Marks a sample's label among `count` zeroed targets, which begin at `first_label`."""
     cdef Py_ssize_t i
     if label == IGNORED:
-        if weights != NULL:
-            memset(weights + at, 0, count * sizeof(real))
+        memset(weights, 0, count * sizeof(real))
     elif label == BAD_LABEL:
         # The formula's loop then reports it, unless its weight is 0.
         for i in range(count):
-            targets[at + i] = NAN
+            targets[i] = NAN
     elif 0 <= label - first_label < count:
-        targets[at + label - first_label] = 1
+        targets[label - first_label] = 1
 
 
 cdef bint expand_labels(
@@ -214,9 +212,9 @@ cdef bint expand_labels(
 ) noexcept nogil:
     """Turns focal labels into this tile's one-hot targets, and zeroes ignored rows' weights.
 
-    True if a label is ignored or bad. `weights` may be NULL.
+    True if a label is ignored or bad.
     """
-    cdef bint ignores = False
+    cdef bint odd = False
     cdef Py_ssize_t classes = problem.classes, inner = problem.inner
     cdef Py_ssize_t i, samples, length, line, done = 0
     cdef int64_t[WEIGHT_TILE] labels
@@ -229,20 +227,20 @@ cdef bint expand_labels(
             samples = min(
                 <Py_ssize_t>WEIGHT_TILE, divide_up(line % classes + count - done, classes)
             )
-            ignores |= read_labels(problem, line // classes, samples, labels)
+            odd |= read_labels(problem, line // classes, samples, labels)
             for i in range(samples):
                 length = min(count - done, classes - (label - problem.options.first_label))
-                expand_label(labels[i], label, done, length, targets, weights)
+                expand_label(labels[i], label, length, targets + done, weights + done)
                 label = problem.options.first_label
                 done += length
         else:
             i = (first + done) % inner
             samples = min(<Py_ssize_t>WEIGHT_TILE, count - done, inner - i)
-            ignores |= read_labels(problem, line // classes * inner + i, samples, labels)
+            odd |= read_labels(problem, line // classes * inner + i, samples, labels)
             for i in range(samples):
-                expand_label(labels[i], label, done + i, 1, targets, weights)
+                expand_label(labels[i], label, 1, targets + done + i, weights + done + i)
             done += samples
-    return ignores
+    return odd
 
 
 cdef void element_loop(
@@ -255,7 +253,7 @@ cdef void element_loop(
         or job.unit != 1 or job.gradient_scale == 0
     )
     cdef ElementTile tile
-    cdef bint hard, has_odd_labels
+    cdef bint hard
     cdef Py_ssize_t count
     tile.gradient_scale, tile.scales = job.gradient_scale, buffers.scales
     tile.pos_weights, tile.weight_mask = buffers.pos_weights, -(problem.class_weight.data != NULL)
@@ -268,18 +266,18 @@ cdef void element_loop(
         tile.upcoming[0] = next_tile(&problem.prediction, first)
         tile.upcoming[1] = tile.upcoming[2] = tile.upcoming[3] = tile.upcoming[0]
         tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
+        # Zero weights also keep the spare lanes of the last batch out of the sum.
+        if weighted or count % BATCH or problem.options.has_labels:
+            outcome.bad |= read_weights(&problem.weight, first, count, job.unit, buffers.weights)
+            tile.weights = buffers.weights
         if problem.options.has_labels:
-            tile.t, hard = buffers.t, not expand_labels(problem, first, count, buffers.t, NULL)
+            hard = not expand_labels(problem, first, count, buffers.t, buffers.weights)
+            tile.t = buffers.t
+            if hard and not (weighted or count % BATCH):
+                tile.weights = NULL
         else:
             tile.t = view_positions(&problem.target, first, count, UNIT_INTERVAL, buffers.t)
             tile.upcoming[1], hard = next_tile(&problem.target, first), False
-        has_odd_labels = problem.options.has_labels and not hard
-        # Zero weights also keep the spare lanes of the last batch out of the sum.
-        if weighted or count % BATCH or has_odd_labels:
-            outcome.bad |= read_weights(&problem.weight, first, count, job.unit, buffers.weights)
-            tile.weights = buffers.weights
-        if has_odd_labels:
-            expand_labels(problem, first, count, buffers.t, buffers.weights)
         if problem.class_weight.data != NULL:
             outcome.bad |= read_weights(&problem.class_weight, first, count, 1, buffers.pos_weights)
         if problem.values.data != NULL:

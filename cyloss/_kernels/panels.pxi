@@ -127,24 +127,59 @@ cdef inline Panel columns_in_place(
     return Panel(data, operand.class_stride // <Py_ssize_t>sizeof(real))
 
 
+cdef inline bint has_plain_columns(const Operand* operand) noexcept nogil:
+    return is_working_dtype(operand.dtype) and operand.axes[0].stride == sizeof(real)
+
+
+cdef inline void copy_lines(
+    Panel source, Panel target, Py_ssize_t lines, Py_ssize_t length
+) noexcept nogil:
+    cdef Py_ssize_t _line, at
+    cdef int i
+    for _line in range(lines):
+        at = 0
+        while at + BATCH <= length:
+            prefetch_batch(<char*>(source.data + COLUMNS_AHEAD * source.pitch + at))
+            for i in range(IN_FLIGHT):
+                store(target.data + at + i * LANES, load(source.data + at + i * LANES))
+            at += BATCH
+        while at < length and length >= LANES:
+            at = min(at, length - LANES)
+            store(target.data + at, load(source.data + at))
+            at += LANES
+        while at < length:
+            target.data[at] = source.data[at]
+            at += 1
+        source.data += source.pitch
+        target.data += target.pitch
+
+
+cdef void copy_plain_columns(
+    const Operand* operand, Window window, Panel columns, bint to_columns
+) noexcept nogil:
+    cdef Py_ssize_t done = 0
+    cdef Block rows
+    cdef Panel own
+    while done < window.samples:
+        rows = rows_at(operand, window, done)
+        own = Panel(<real*>rows.data, rows.stride // <Py_ssize_t>sizeof(real))
+        copy_lines(
+            own if to_columns else columns, columns if to_columns else own, rows.length, rows.rows
+        )
+        columns.data += rows.rows
+        done += rows.rows
+
+
 cdef void read_columns(
     const Operand* operand, Window window, Domain domain, Panel columns, real* staging
 ) noexcept nogil:
-    cdef Py_ssize_t column, at, size = window.samples * window.classes
-    cdef Panel source = columns_in_place(operand, window, Panel(NULL, 0))
+    cdef Py_ssize_t column, size = window.samples * window.classes
     cdef Operand line
-    cdef int i
-    if source.data != NULL:
-        for column in range(window.classes):
-            at = 0
-            while at < window.samples:
-                prefetch_batch(<char*>(source.data + (column + COLUMNS_AHEAD) * source.pitch + at))
-                for i in range(IN_FLIGHT):
-                    store(
-                        columns.data + column * columns.pitch + at + i * LANES,
-                        load(source.data + column * source.pitch + at + i * LANES),
-                    )
-                at += BATCH
+    cdef Panel source
+    if lies_in_columns(operand) and has_plain_columns(operand):
+        for column in range(window.classes if window.samples % BATCH else 0):
+            fill(line_of(columns, column) + window.samples // BATCH * BATCH, BATCH, 0)
+        copy_plain_columns(operand, window, columns, True)
     elif lies_in_columns(operand):
         for column in range(window.classes):
             line = column_of(operand, window.first_class + column)
@@ -163,15 +198,17 @@ cdef void write_columns(
     cdef Py_ssize_t column
     cdef Operand line
     cdef Panel rows
-    if lies_in_columns(operand):
+    if lies_in_columns(operand) and has_plain_columns(operand):
+        copy_plain_columns(operand, window, columns, False)
+    elif lies_in_columns(operand):
         for column in range(window.classes):
             line = column_of(operand, window.first_class + column)
             write_positions(&line, window.first, window.samples, line_of(columns, column))
-        return
-    rows = rows_to_transpose(operand, window, staging)
-    transpose(rows, columns, window, False)
-    if rows.data == staging:
-        write_rows(operand, window, staging)
+    else:
+        rows = rows_to_transpose(operand, window, staging)
+        transpose(rows, columns, window, False)
+        if rows.data == staging:
+            write_rows(operand, window, staging)
 
 
 cdef inline Lookahead lookahead_for(

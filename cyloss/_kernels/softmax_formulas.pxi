@@ -124,8 +124,12 @@ cdef inline vec capped(const Constants* k, vec x) noexcept nogil:
     return choose(equal(magnitude(x), splat(INFINITY)), x, times_sign_of(size, x))
 
 
+cdef inline vec distance_below_cap(const Constants* k, vec x, vec capped_top) noexcept nogil:
+    return maximum(splat(0), plain_distance(k, capped(k, x), capped_top))
+
+
 cdef inline vec capped_distance(const Constants* k, vec x, vec top) noexcept nogil:
-    return maximum(splat(0), plain_distance(k, capped(k, x), capped(k, top)))
+    return distance_below_cap(k, x, capped(k, top))
 
 
 cdef inline vec z_of(vec half_distance) noexcept nogil:
@@ -218,10 +222,11 @@ cdef inline vec times_cap_slope(const Constants* k, vec gradient, vec x) noexcep
 
 
 cdef inline void capped_finish(const Constants* k, Sample* s) noexcept nogil:
-    shared_finish(k, s, capped_distance, capped(k, s.top))
+    s.factors[FACTORS] = capped(k, s.top)
+    shared_finish(k, s, capped_distance, s.factors[FACTORS])
     s.label_gradient = times_cap_slope(k, s.label_gradient, s.picked)
 
 
 cdef inline vec capped_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
-    cdef vec e = exp_nonpositive(z_of(capped_distance(k, entry.x, factors[FACTORS])))
+    cdef vec e = exp_nonpositive(z_of(distance_below_cap(k, entry.x, factors[FACTORS])))
     return times_cap_slope(k, shared_gradient(e, share_of(k, entry), factors), entry.x)

@@ -118,7 +118,7 @@ cdef inline void store_sample(
     store(state + VALUE * pitch, s.value)
     store(state + EXCEPTION * pitch, nan_if(equal(s.scale, splat(0)), load(state + LABEL * pitch)))
     store(state + LABEL_GRADIENT * pitch, s.label_gradient)
-    for i in range(FACTORS):
+    for i in range(FACTORS + 1):
         store(state + (FIRST_FACTOR + i) * pitch, s.factors[i])
     if with_hessian:
         store(state + LABEL_HESSIAN * pitch, only(nonzero(s.scale), s.label_hessian))
