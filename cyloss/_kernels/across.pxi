@@ -134,7 +134,8 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
         w, index = weight_of_class(&k, &sweep, traits, column), splat(sweep.first_class + column)
         first = 0
         while first < sweep.samples:
-            prefetch_batch(<char*>(out + COLUMNS_AHEAD * sweep.out.pitch + first))
+            if not sweep.streams:
+                prefetch_batch(<char*>(out + COLUMNS_AHEAD * sweep.out.pitch + first))
             for i in range(IN_FLIGHT):
                 at = first + i * LANES
                 for j in range(FACTORS + 1):
@@ -144,7 +145,10 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
                     formula(&k, entry_across(x, t, w, at), factors),
                 )
             for i in range(IN_FLIGHT):
-                store(out + first + i * LANES, results[i])
+                if sweep.streams:
+                    stream_pieces(out + first + i * LANES, results[i])
+                else:
+                    store(out + first + i * LANES, results[i])
             first += BATCH
         x += sweep.x.pitch
         out += sweep.out.pitch

@@ -8,8 +8,8 @@ cdef inline vec sample_state(const Sweep* sweep, int row, Py_ssize_t sample) noe
     return splat(state_row(sweep, row)[sample])
 
 
-cdef inline mask is_active(const Sweep* sweep, Py_ssize_t sample) noexcept nogil:
-    return equal(sample_state(sweep, EXCEPTION, sample), sample_state(sweep, EXCEPTION, sample))
+cdef inline bint is_active(const Sweep* sweep, Py_ssize_t sample) noexcept nogil:
+    return not isnan(state_row(sweep, EXCEPTION)[sample])
 
 
 cdef inline Row row_at(const Sweep* sweep, Traits traits, Py_ssize_t sample) noexcept nogil:
@@ -60,17 +60,9 @@ cdef void find_tops_along(const Sweep* sweep) noexcept nogil:
         sweep.partial[sample] = max_of_lanes(top_of(line_of(sweep.x, sample), sweep.classes))
 
 
-cdef inline void look_along(Lookahead* ahead, int vectors) noexcept nogil:
-    cdef int i
-    for i in range(vectors):
-        if i * sizeof(vec) % CACHE_LINE == 0:
-            prefetch(ahead.data + i * LANES * ahead.class_stride)
-    ahead.data += vectors * LANES * ahead.class_stride
-
-
 cdef inline void add_vectors(
     const Constants* k, const Row* row, Py_ssize_t at, int vectors, vec top,
-    Traits traits, Terms formula, Lookahead* ahead, vec* sums,
+    Traits traits, Terms formula, const char** ahead, vec* sums,
 ) noexcept nogil:
     """All loads and formulas come before any store or branch, so the compiler interleaves them."""
     cdef Entry[IN_FLIGHT] entries
@@ -78,7 +70,9 @@ cdef inline void add_vectors(
     cdef int i, j
     if ahead != NULL:
         for j in range(3 if traits.dense else 2):
-            look_along(ahead + j, vectors)
+            for i in range(vectors):
+                if i * sizeof(vec) % CACHE_LINE == 0:
+                    prefetch(ahead[j] + (at + i * LANES) * sizeof(real))
     load_entries(k, row, row.x, at, vectors, entries)
     for i in range(vectors):
         entries[i].x = formula(k, entries[i], top, terms)
@@ -90,7 +84,7 @@ cdef inline void add_vectors(
 
 
 cdef inline void sum_row(
-    const Constants* k, Row row, vec top, Traits traits, Terms formula, Lookahead* ahead,
+    const Constants* k, Row row, vec top, Traits traits, Terms formula, const char** ahead,
     vec* total,
 ) noexcept nogil:
     cdef Py_ssize_t at = 0, stop, tail = <size_t>row.length % LANES, whole = row.length - tail
@@ -110,10 +104,11 @@ cdef inline void sum_row(
         stop = min(at + BLOCK_VECTORS * LANES, whole)
         for i in range(traits.sums):
             block[i] = splat(0)
-        while at + BATCH <= stop:
+        # A batch of dense entries spills registers, which only longer formulas in double repay.
+        while not (traits.dense and sizeof(real) == 4) and at + BATCH <= stop:
             add_vectors(k, &row, at, IN_FLIGHT, top, traits, formula, ahead, block)
             at += BATCH
-        if at + 2 * LANES <= stop:
+        while at + 2 * LANES <= stop:
             add_vectors(k, &row, at, 2, top, traits, formula, ahead, block)
             at += 2 * LANES
         if at < stop:
@@ -127,14 +122,13 @@ cdef inline void sum_row(
 
 cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formula) noexcept nogil:
     cdef Constants k = sweep.constants[0]
-    cdef Lookahead[3] ahead
+    cdef const char* ahead[3]
     cdef vec[MAX_SUMS] total
     cdef Py_ssize_t sample
     cdef int i
     for sample in range(sweep.samples):
         for i in range(3):
-            ahead[i] = sweep.ahead[i]
-            ahead[i].data += sample * ahead[i].sample_stride
+            ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
         sum_row(
             &k, row_at(sweep, traits, sample),
             sample_state(sweep, TOP, sample) if traits.needs_top else splat(0),
@@ -151,45 +145,60 @@ cdef void emit_hessians_along(const Sweep* sweep) noexcept nogil:
     cdef vec[CURVATURES] curvatures
     cdef const real* kept
     cdef real* hessian
-    cdef mask active
     cdef int i
     for sample in range(sweep.samples):
         kept, hessian = line_of(sweep.out, sample), line_of(sweep.hessian, sample)
-        active = is_active(sweep, sample)
+        if not is_active(sweep, sample):
+            memset(hessian, 0, sweep.classes * sizeof(real))
+            continue
         for i in range(CURVATURES):
             curvatures[i] = sample_state(sweep, FIRST_CURVATURE + i, sample)
         for vector in range(divide_up(sweep.classes, LANES)):
             at = min(vector * LANES, sweep.classes - LANES)
-            store(hessian + at, only(active, softmax_hessian(&k, load(kept + at), curvatures)))
+            store(hessian + at, softmax_hessian(&k, load(kept + at), curvatures))
 
 
-cdef inline void put(real* target, vec v, bint streams) noexcept nogil:
-    if streams:
-        stream(target, v)
-    else:
-        store(target, v)
+cdef inline void emit_vectors(
+    const Constants* k, const Row* row, const real* x, Py_ssize_t at, int vectors,
+    const vec* factors, Emit formula, bint streams,
+) noexcept nogil:
+    cdef Entry[IN_FLIGHT] entries
+    cdef int i
+    load_entries(k, row, x, at, vectors, entries)
+    for i in range(vectors):
+        if streams:
+            stream(row.out + at + i * LANES, formula(k, entries[i], factors))
+        else:
+            store(row.out + at + i * LANES, formula(k, entries[i], factors))
 
 
 cdef inline void emit_row(
-    const Constants* k, Row row, mask active, const vec* factors, Traits traits, Emit formula,
+    const Constants* k, Row row, bint active, const vec* factors, Traits traits, Emit formula,
     bint streams,
 ) noexcept nogil:
     cdef const real* x = <const real*>row.out if traits.keeps or not traits.sums else row.x
     cdef Py_ssize_t at = 0, last = row.length - LANES
-    cdef Entry[2] entries
+    cdef Entry entry
     cdef vec tail
-    cdef int i
-    load_entries(k, &row, x, last, 1, entries)
-    tail = only(active, formula(k, entries[0], factors))
-    while at + LANES < last:
-        load_entries(k, &row, x, at, 2, entries)
-        for i in range(2):
-            put(row.out + at + i * LANES, only(active, formula(k, entries[i], factors)), streams)
-        at += 2 * LANES
-    if at < last:
-        load_entries(k, &row, x, at, 1, entries)
-        put(row.out + at, only(active, formula(k, entries[0], factors)), streams)
-    put(row.out + last, tail, streams)
+    if not active:
+        memset(row.out, 0, row.length * sizeof(real))
+        return
+    load_entries(k, &row, x, last, 1, &entry)
+    tail = formula(k, entry, factors)
+    if streams:
+        load_entries(k, &row, x, 0, 1, &entry)
+        stream_pieces(row.out, formula(k, entry, factors))
+        at = -<size_t>row.out % sizeof(vec) // sizeof(real)
+    while at + BATCH - LANES < last:
+        emit_vectors(k, &row, x, at, IN_FLIGHT, factors, formula, streams)
+        at += BATCH
+    while at < last:
+        emit_vectors(k, &row, x, at, 1, factors, formula, streams)
+        at += LANES
+    if streams:
+        stream_pieces(row.out + last, tail)
+    else:
+        store(row.out + last, tail)
 
 
 cdef inline void emit_along(
@@ -228,7 +237,7 @@ cdef inline bint run_lone_row(
     finish_sample(k, splat(1), finish, &s)
     lone.value = first_lane(s.value)
     if row.out != NULL:
-        emit_row(k, row, nonzero(s.scale), s.factors, traits, emit, False)
+        emit_row(k, row, first_lane(s.scale) != 0, s.factors, traits, emit, False)
         if lone.label >= 0:
             row.out[lone.label] = first_lane(s.label_gradient)
     return any_lane(s.bad)

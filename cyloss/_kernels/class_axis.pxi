@@ -43,6 +43,25 @@ cdef inline Panel input_panel(
     return panel
 
 
+cdef inline bint is_huge(const Problem* problem) noexcept nogil:
+    return problem.count * problem.classes >= STREAMED_BYTES // <Py_ssize_t>sizeof(real)
+
+
+cdef inline bint streams_result(
+    const Tile* tile, Window window, Panel out, const real* buffer
+) noexcept nogil:
+    """Only memory that is written once and never read, in long lines of whole pieces."""
+    cdef const Problem* problem = tile.job.problem
+    cdef const Tiling* tiling = tile.tiling
+    cdef size_t line_bytes = (window.samples if tiling.across else window.classes) * sizeof(real)
+    return (
+        is_huge(problem) and line_bytes >= 1024
+        and (tiling.across or not tiling.traits.keeps) and not tiling.shared
+        and out.data != buffer and problem.result.data != problem.prediction.data
+        and (<size_t>out.data | out.pitch * sizeof(real) | line_bytes) % 16 == 0
+    )
+
+
 cdef inline void open_panels(
     const Tile* tile, Window window, bint only_x, real* workspace, Sweep* sweep
 ) noexcept nogil:
@@ -62,6 +81,7 @@ cdef inline void open_panels(
         return
     if problem.result.data != NULL:
         sweep.out = output_panel(tiling, &problem.result, window, workspace + tiling.x)
+        sweep.streams = streams_result(tile, window, sweep.out, workspace + tiling.x)
         # Unless `terms` writes to it, the result is not needed until `emit`.
         early = tiling.traits.keeps and not across
         if not sweep.streams:
@@ -318,7 +338,6 @@ cdef void class_loop(
     sweep = &tile.sweep
     sweep.constants, sweep.across = &job.constants, tiling.across
     sweep.with_hessian = problem.hessian.data != NULL
-    sweep.streams = streams_result(problem, tiling)
     sweep.state, sweep.state_pitch = workspace, tiling.state_pitch
     fill(state_row(sweep, LABEL), tiling.samples, -1)
     sweep.labels_ahead = Lookahead(memory, 0, 0)
@@ -349,5 +368,5 @@ cdef void class_loop(
                 close_panels(&tile, tile.window, sweep, workspace)
         first += count
     accumulate(outcome, wide_total(&tally.recent))
-    if sweep.streams:
+    if is_huge(problem):
         end_streaming()

@@ -157,6 +157,7 @@ cdef bint evaluate_logits(
         if hard and tile.weight_mask == 0:
             return evaluate_with(k, tile, hard_binary_cross_entropy_with_logits, True)
         return evaluate_with(k, tile, binary_cross_entropy_with_logits, False)
+    hard = hard and k.positive_alpha != 0 and k.negative_alpha != 0
     if k.gamma != 2 or k.floor > -INFINITY:
         run_stage(k[0], tile[0], focus_of, tile.third, False)
     if k.floor > -INFINITY or (k.gamma != 2 and not hard):

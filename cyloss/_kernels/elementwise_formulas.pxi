@@ -59,7 +59,7 @@ cdef inline Element hard_binary_cross_entropy(const Constants* k, Operands v) no
 # Their first stage gives e, and their second log1p(e).
 
 cdef inline vec unlikely_odds(const Constants* k, Operands v) noexcept nogil:
-    return exp_nonpositive(-magnitude(v.x))
+    return exp_nonpositive(minus_magnitude(v.x))
 
 
 cdef inline vec likely_surprise(const Constants* k, Operands v) noexcept nogil:
@@ -178,13 +178,14 @@ cdef inline Element squared_focal_loss(const Constants* k, Operands v) noexcept 
 cdef inline Element hard_focal_element(
     const Constants* k, Operands v, Mistake mistake, vec power
 ) noexcept nogil:
+    """For no floor, and no alpha of 0 that could meet an infinite entropy."""
     cdef vec gamma = splat(k.gamma), miss = mistake.miss, hit = mistake.hit
     cdef vec focus = power * choose_by_sign(
         negated_if(v.t, splat(0)), splat(k.positive_alpha), splat(k.negative_alpha)
     )
     cdef vec pull = hit * minimum(splat(REAL_MAX), mistake.entropy)
     cdef Element element
-    element.value, element.bad = term(focus, mistake.entropy), no_lanes()
+    element.value, element.bad = focus * mistake.entropy, no_lanes()
     element.gradient = negated_if(v.t, focus * mul_add(gamma, pull, miss))
     element.hessian = focus * mul_add(
         gamma * pull, gamma * hit - miss, splat(2 * k.gamma + 1) * miss * hit

@@ -1,6 +1,6 @@
 """Every CPU kernel. setup.py compiles this once for each instruction set and precision."""
 from cpython.pycapsule cimport PyCapsule_New
-from libc.math cimport INFINITY, NAN, fma, isfinite, isinf
+from libc.math cimport INFINITY, NAN, fma, isfinite, isinf, isnan
 from libc.stdint cimport (
     int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
 )

@@ -1,10 +1,13 @@
 # The softmax family. Its denominator is kept as 1 + rest, for a confident sample's loss is
 # log1p(rest), and a sum that includes the 1 has lost it.
 
-cdef inline vec exponential_terms(vec z, vec* terms) noexcept nogil:
-    cdef vec e = exp_nonpositive(z)
+cdef inline vec denominator_terms(vec z, vec e, vec* terms) noexcept nogil:
     terms[0], terms[1] = only_if_negative(z, e), e
     return e
+
+
+cdef inline vec exponential_terms(vec z, vec* terms) noexcept nogil:
+    return denominator_terms(z, exp_nonpositive(z), terms)
 
 
 cdef inline vec rest_of(const Sample* s) noexcept nogil:
@@ -27,7 +30,7 @@ cdef inline vec softmax_emit(const Constants* k, Entry entry, const vec* factors
 cdef inline vec log_softmax_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
-    return exponential_terms(maximum(splat(k.floor), entry.x - top), terms)
+    return denominator_terms(entry.x - top, exp_floored(entry.x - top, splat(k.floor)), terms)
 
 
 cdef inline void log_softmax_finish(const Constants* k, Sample* s) noexcept nogil:

@@ -74,19 +74,6 @@ cdef inline bint transposes(const Problem* problem, bint dense) noexcept nogil:
     )
 
 
-cdef inline bint streams_result(const Problem* problem, const Tiling* tiling) noexcept nogil:
-    """Only memory that is written once and never read, in rows that start and end on a piece."""
-    cdef const Operand* result = &problem.result
-    cdef Py_ssize_t row_bytes = problem.classes * sizeof(real)
-    return (
-        problem.count * row_bytes >= STREAMED_BYTES and row_bytes >= 1024
-        and not tiling.across and not tiling.traits.keeps and not tiling.shared
-        and result.data != NULL and result.data != problem.prediction.data
-        and not needs_row_buffer(result)
-        and (<size_t>result.data | result.axes[0].stride | row_bytes) % 16 == 0
-    )
-
-
 cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noexcept nogil:
     """Also sets the job's task size and workspace size, which is at most `budget` bytes."""
     cdef const Problem* problem = job.problem

@@ -153,6 +153,7 @@ PRIMITIVE vec minimum(vec bound, vec v) { return choose(less(bound, v), bound, v
 #endif
 
 PRIMITIVE vec magnitude(vec v) { return unless((mask)splat(-0.0), v); }
+PRIMITIVE vec minus_magnitude(vec v) { return (vec)((mask)splat(-0.0) | (mask)v); }
 PRIMITIVE vec times_sign_of(vec v, vec of) {
     return (vec)((mask)v ^ ((mask)of & (mask)splat(-0.0)));
 }

@@ -49,6 +49,7 @@ cdef extern from "vector.h" nogil:
     vec maximum(vec bound, vec v)
     vec minimum(vec bound, vec v)
     vec magnitude(vec v)
+    vec minus_magnitude(vec v)
     vec times_sign_of(vec v, vec of)
     vec negated_if(vec flag, vec v)
     vec mul_add(vec a, vec b, vec c)
@@ -63,6 +64,7 @@ cdef extern from "vector.h" nogil:
 
 cdef extern from "vector_math.h" nogil:
     vec exp_nonpositive(vec x)
+    vec exp_floored(vec x, vec floor)
     vec expm1_nonpositive(vec x)
     vec exp_any(vec x)
     vec log_nonnegative(vec x)
@@ -79,6 +81,7 @@ cdef extern from "vector_convert.h" nogil:
     void store_float16(uint16_t* target, vec v)
     void store_bfloat16(uint16_t* target, vec v)
     void stream(real* target, vec v)
+    void stream_pieces(real* target, vec v)
     void end_streaming()
     void rows_to_vectors(real* vectors, Py_ssize_t step, const real* rows, Py_ssize_t pitch)
     void vectors_to_rows(const real* vectors, Py_ssize_t step, real* rows, Py_ssize_t pitch)

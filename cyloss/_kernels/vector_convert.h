@@ -108,17 +108,23 @@ PRIMITIVE vec load_pieces(const real *first, ptrdiff_t step) {
 #endif
 }
 
-/* Stores to a 16-byte boundary past the caches, which spares reading the line first. Another
- * thread may not see it until `end_streaming`. */
+/* Stores past the caches, which spares reading the line first. `stream` needs a vector's alignment
+ * and `stream_pieces` a piece's. Another thread may not see them until `end_streaming`. */
 #ifdef __SSE2__
-PRIMITIVE void stream(real *to, vec v) {
+PRIMITIVE void stream_pieces(real *to, vec v) {
+    split_vec split = {v};
 #pragma GCC unroll 4
-    for (int i = 0; i < PIECES; i++) X86_128(stream)(to + i * PIECE_LANES, (split_vec){v}.pieces[i]);
+    for (int i = 0; i < PIECES; i++) X86_128(stream)(to + i * PIECE_LANES, split.pieces[i]);
 }
 #define end_streaming _mm_sfence
 #else
-#define stream store
+#define stream_pieces store
 #define end_streaming()
+#endif
+#ifdef X86
+PRIMITIVE void stream(real *to, vec v) { X86(stream)(to, v); }
+#else
+#define stream stream_pieces
 #endif
 
 /* PIECE_LANES columns of LANES rows, `pitch` apart, become that many vectors, `step` apart. */

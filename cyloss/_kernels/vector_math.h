@@ -11,6 +11,7 @@
 #define EXPONENT_BIAS BY_PRECISION(127, 1023)
 #define LOG2_E 0x1.71547652b82fep0
 #define LN_2 0x1.62e42fefa39efp-1
+#define EXP_FLOOR (-EXPONENT_BIAS * LN_2) /* whose exp is exactly 0 */
 /* ln 2 in two parts; an exponent times the first is exact. */
 #define LN_2_HIGH BY_PRECISION(0x1.62e4p-1, 0x1.62e42fefa38p-1)
 #define LN_2_LOW BY_PRECISION(0x1.7f7d1cp-20, 0x1.ef35793c7673p-45)
@@ -64,9 +65,9 @@ PRIMITIVE vec scaled_exp(vec r, vec rounded) {
     return mul_add(POLYNOMIAL(EXP_TERMS, r), r, splat(1)) * (vec)((bits)rounded << MANTISSA_BITS);
 }
 
-/* The r and n of x = r + n ln 2, with n no lower than -EXPONENT_BIAS. */
-PRIMITIVE vec reduce_exponent(vec x, vec *rounded) {
-    x = maximum(splat(-EXPONENT_BIAS * LN_2), x);
+/* The r and n of max(x, floor) = r + n ln 2. The floor is at least EXP_FLOOR. */
+PRIMITIVE vec reduce_exponent(vec x, vec floor, vec *rounded) {
+    x = maximum(floor, x);
     *rounded = mul_add(x, splat(LOG2_E), splat(ROUNDER));
     vec n = *rounded - splat(ROUNDER);
     return mul_add(n, splat(-LN_2_LOW), mul_add(n, splat(-LN_2_HIGH), x));
@@ -74,13 +75,20 @@ PRIMITIVE vec reduce_exponent(vec x, vec *rounded) {
 
 /* exp(x) for x <= 1, -inf included. exp(0) is exactly 1. Within 3 ULP. */
 PRIMITIVE vec exp_nonpositive(vec x) {
-    vec rounded, r = reduce_exponent(x, &rounded);
+    vec rounded, r = reduce_exponent(x, splat(EXP_FLOOR), &rounded);
+    return scaled_exp(r, rounded);
+}
+
+/* The same of max(x, floor). A floor that is constant in a loop costs nothing more. */
+PRIMITIVE vec exp_floored(vec x, vec floor) {
+    vec rounded, r = reduce_exponent(x, maximum(splat(EXP_FLOOR), floor), &rounded);
     return scaled_exp(r, rounded);
 }
 
 /* exp(x) - 1 for x <= 0. Within 3 ULP in double, and 10 in float. */
 PRIMITIVE vec expm1_nonpositive(vec x) {
-    vec rounded, r = reduce_exponent(x, &rounded), power = (vec)((bits)rounded << MANTISSA_BITS);
+    vec rounded, r = reduce_exponent(x, splat(EXP_FLOOR), &rounded);
+    vec power = (vec)((bits)rounded << MANTISSA_BITS);
     return mul_add(POLYNOMIAL(EXP_TERMS, r) * r, power, power - splat(1));
 }
 
