@@ -6,7 +6,7 @@ import functools
 import inspect
 from typing import TYPE_CHECKING, Any, Callable, cast
 
-from cyloss import _cpu
+from cyloss._cpu import _execute_loss
 
 if TYPE_CHECKING:
     from typing import Protocol, TypeVar
@@ -44,18 +44,6 @@ It takes the arguments of `{name}.grad`. `out` receives the gradient.
 It takes the arguments of `{name}.grad`, and scales both alike. `out` is a pair of arrays.
 """,
 }
-
-
-def execute(plan: Plan) -> Any:
-    if plan.on_gpu:
-        from cyloss.cuda import _execute
-
-        return _execute.execute(plan)
-    return _cpu._execute(plan)
-
-
-def _run_plan(plan: Plan, value: bool, gradient: bool, hessian: bool) -> Any:
-    return execute(plan.request(value, gradient, hessian))
 
 
 def with_methods(
@@ -96,8 +84,8 @@ def with_methods(
 
 
 def loss(describe: Callable[P, Plan]) -> Loss[P]:
-    return with_methods(describe, _run_plan)
+    return with_methods(describe, _execute_loss)
 
 
 def loss_with_hessian(describe: Callable[P, Plan]) -> LossWithHessian[P]:
-    return cast("LossWithHessian[P]", with_methods(describe, _run_plan, hessian=True))
+    return cast("LossWithHessian[P]", with_methods(describe, _execute_loss, hessian=True))

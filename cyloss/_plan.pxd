@@ -19,5 +19,6 @@ cdef class Plan:
     cdef bint wants_value, wants_result, wants_hessian
     cdef int[MAX_DIMS] order  # the prediction's axes, slowest in memory first
 
+    cdef request(self, bint value, bint result, bint hessian)
     cpdef bind_outputs(self, empty)
     cpdef deliver(self, double loss)

@@ -1,15 +1,15 @@
 """Decides what a call means, once for both devices: shapes, dtypes, target form and options."""
 cimport cython
-from cpython.long cimport PyLong_AsUnsignedLongLongMask
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
 from cpython.number cimport PyNumber_Index
 from libc.float cimport DBL_MAX
 from libc.math cimport INFINITY, NAN
-from libc.stdint cimport INT64_MAX, INT64_MIN, UINT64_MAX, int64_t
+from libc.stdint cimport UINT64_MAX, int64_t
 from libc.stdlib cimport labs
 
 from cyloss._problem cimport *
 from cyloss._scales cimport class_unit_for, divides_by_weights, scales_for
-from cyloss._view cimport MAX_DIMS, View, view_of_input, view_of_output
+from cyloss._view cimport MAX_DIMS, View, host_view, view_of_input, view_of_output
 
 import numbers
 
@@ -42,6 +42,7 @@ cdef dict OPERATIONS = {
 
 @cython.final
 @cython.no_gc
+@cython.freelist(4)
 cdef class Plan:
     """A checked call. Every array in it has the prediction's rank, and broadcasts to it.
 
@@ -73,7 +74,7 @@ cdef class Plan:
             self.prediction.code > FLOAT32, weight_sum, unit, class_unit,
         )
 
-    def request(self, bint value, bint result, bint hessian):
+    cdef request(self, bint value, bint result, bint hessian):
         """Says which of a loss's value, gradient and Hessian to compute."""
         self.wants_value, self.wants_result, self.wants_hessian = value, result, hessian
         if not result and self.out is not None and self.options.reduction != NONE:
@@ -88,7 +89,6 @@ cdef class Plan:
             if len(self.out) != 2:
                 raise ValueError(f"out has {len(self.out)} items; expected a tuple (grad, hess)")
             self.out, self.hessian_out = self.out
-        return self
 
     cpdef bind_outputs(self, empty):
         if self.wants_value and self.options.reduction == NONE:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cyloss._loss import execute
+from cyloss._cpu import _execute
 from cyloss._plan import plain_function
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def log_softmax(
     >>> cyloss.log_softmax([0.0, -1000.0]).tolist()
     [0.0, -1000.0]
     """
-    return execute(plain_function("log_softmax", x, axis, out, device, shift_floor=shift_floor))
+    return _execute(plain_function("log_softmax", x, axis, out, device, shift_floor=shift_floor))
 
 
 def log_softmax_grad(
@@ -38,7 +38,7 @@ def log_softmax_grad(
     [0.5, -0.5]
     """
     plan = plain_function("log_softmax_grad", y, axis, out, device, grad_output=grad_output)
-    return execute(plan)
+    return _execute(plan)
 
 
 def softmax(x: Array, axis: int = -1, *, out: Any = None, device: str | None = None) -> Any:
@@ -48,7 +48,7 @@ def softmax(x: Array, axis: int = -1, *, out: Any = None, device: str | None = N
     >>> cyloss.softmax([1000.0, 1000.0, float("-inf")]).tolist()
     [0.5, 0.5, 0.0]
     """
-    return execute(plain_function("softmax", x, axis, out, device))
+    return _execute(plain_function("softmax", x, axis, out, device))
 
 
 def softmax_grad(
@@ -60,7 +60,7 @@ def softmax_grad(
     >>> cyloss.softmax_grad([0.5, 0.5], [1, 0]).tolist()
     [0.25, -0.25]
     """
-    return execute(plain_function("softmax_grad", y, axis, out, device, grad_output=grad_output))
+    return _execute(plain_function("softmax_grad", y, axis, out, device, grad_output=grad_output))
 
 
 def logsumexp(
@@ -72,4 +72,4 @@ def logsumexp(
     >>> cyloss.logsumexp([[1000.0, 1000.0]]).round(6).tolist()
     [1000.693147]
     """
-    return execute(plain_function("logsumexp", x, axis, out, device, keepdims=keepdims))
+    return _execute(plain_function("logsumexp", x, axis, out, device, keepdims=keepdims))

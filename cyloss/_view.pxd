@@ -32,5 +32,6 @@ cdef class View:
     cdef Py_ssize_t size(self) noexcept
 
 
+cdef View host_view(str name, array, dtype, Dtype code)
 cdef View view_of_input(str name, source)
 cdef View view_of_output(str name, source)

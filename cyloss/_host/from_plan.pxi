@@ -63,6 +63,23 @@ cdef Axis* set_problem(Problem* problem, Plan plan, tuple inputs, const int* ord
 
 
 def _execute(Plan plan not None):
+    return execute(plan)
+
+
+def _execute_loss(Plan plan not None, bint value, bint gradient, bint hessian):
+    plan.request(value, gradient, hessian)
+    return execute(plan)
+
+
+cdef execute(Plan plan):
+    """The device is chosen here, since a layer of Python would slow the shortest calls."""
+    if plan.on_gpu:
+        from cyloss.cuda import _execute as gpu
+        return gpu.execute(plan)
+    return execute_on_host(plan)
+
+
+cdef execute_on_host(Plan plan):
     cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Py_ssize_t elements = plan.prediction.size()
     cdef Problem problem

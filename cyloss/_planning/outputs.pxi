@@ -55,7 +55,10 @@ cdef View new_output(Plan plan, empty, bint per_sample, out):
         array = empty(plan.values_shape, dtype)
     else:
         array = empty_like_prediction(plan, empty, dtype)
-    view = view_of_output("result", array)
+    if prediction.on_device:
+        view = view_of_output("result", array)
+    else:
+        view = host_view("result", array, dtype, code)
     view.code, view.out, view.displaced = code, out, given
     if per_sample:
         line_up_samples(view, prediction, plan.axis)

@@ -63,11 +63,13 @@ cdef set_reduction(Settings* options, reduction, normalizer):
 
 cdef set_ignore_index(Plan plan, ignore_index):
     """An index that the labels' type cannot hold matches none of them."""
+    cdef int overflow
     plan.ignore_index = ignore_index
     if plan.target.code == UINT64:
         plan.options.has_ignore_index = 0 <= ignore_index <= UINT64_MAX
     else:
-        plan.options.has_ignore_index = INT64_MIN <= ignore_index <= INT64_MAX
+        PyLong_AsLongLongAndOverflow(ignore_index, &overflow)
+        plan.options.has_ignore_index = not overflow
     if plan.options.has_ignore_index:
         plan.options.ignore_index = <int64_t>PyLong_AsUnsignedLongLongMask(ignore_index)
 
