@@ -134,20 +134,26 @@ def test_one_ignored_label_among_many_tiles(device, variant, order, classes):
     check(device, call.but(prediction=np.asarray(call.prediction, order=order), target=labels))
 
 
-@each_variant([VARIANT[id] for id in ("log_softmax", "softmax_grad", "ce_dense", "nll")])
-@pytest.mark.parametrize(("classes", "dtype"), [(1004, np.float32), (502, np.float64)])
-def test_results_too_large_for_the_caches(cpu, variant, classes, dtype):
-    """From 32 MB on they are written another way, if their rows are aligned."""
-    few = variant.make((8, classes), dtype, **{"reduction": "sum"} if variant.is_loss else {})
+@pytest.mark.parametrize(
+    ("id", "shape"),
+    [(id, (8, 1004)) for id in ("log_softmax", "softmax_grad", "ce_dense", "nll")]
+    + [(id, (1, 5, 2304)) for id in ("log_softmax", "sce")],
+)
+@each_dtype(PRECISIONS)
+def test_results_too_large_for_the_caches(cpu, id, shape, dtype):
+    """From 32 MB on they are written another way, if they are aligned."""
+    variant = VARIANT[id]
+    few = variant.make(shape, dtype, axis=1, **{"reduction": "sum"} if variant.is_loss else {})
     expected = check(cpu, few)[variant.is_loss]
-    repeated = [np.concatenate([array] * 1100) for array in few.arrays]
+    repeats = 2**25 // few.prediction.nbytes + 1
+    repeated = [np.concatenate([array] * repeats) for array in few.arrays]
     many = few.but(**dict(zip(("prediction", "target"), repeated)))
-    memory = np.empty(repeated[0].size + 1, dtype)
+    memory = np.empty(many.prediction.size + 1, dtype)
     for out in (memory[:-1], memory[1:]):
-        out = out.reshape(-1, classes)
         out.fill(np.nan)
-        many.but(out=out).run(cpu, "grad" if variant.is_loss else "__call__")
-        assert (out.reshape(-1, 8, classes) == expected).all()
+        method = "grad" if variant.is_loss else "__call__"
+        many.but(out=out.reshape(many.prediction.shape)).run(cpu, method)
+        assert (out.reshape(-1, *shape) == expected).all()
 
 
 @each_variant(ALONG_AXIS)

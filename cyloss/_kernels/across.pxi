@@ -1,4 +1,4 @@
-# Sweeps across samples, a batch of them at a time. Each line of a panel holds whole batches.
+# Sweeps across samples, a few vectors of them at a time. Each line of a panel holds whole batches.
 
 cdef enum:
     # The processor's own prefetcher loses track at the end of each run of a column.
@@ -70,9 +70,7 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
         for column in range(sweep.classes):
             for j in range(3 if traits.dense else 2):
                 ahead = sweep.ahead[j]
-                prefetch(
-                    ahead.data + first * ahead.sample_stride + column * ahead.class_stride
-                )
+                prefetch(ahead.data + first * ahead.sample_stride + column * ahead.class_stride)
             x = sweep.x.data + column * sweep.x.pitch
             t = line_of(sweep.t, column) if traits.dense else NULL
             w = weight_of_class(&k, &sweep, traits, column)

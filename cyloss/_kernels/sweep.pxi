@@ -15,7 +15,7 @@ cdef enum:
     LABEL  # for an across sweep; negative if there is none
     LABEL_WEIGHT
     SCALE
-    EXCEPTION  # the class that gets the label's result; NaN, for all of them, if that is 0
+    EXCEPTION  # the label, whose class has its own result; NaN if every result is 0
     PICKED
     VALUE
     LABEL_GRADIENT
