@@ -68,7 +68,7 @@ clean:
 	$@ -m pip install --quiet 'pip>=25.1'
 
 .venv/has-%: pyproject.toml | .venv/bin/python
-	$(python) -m pip install --quiet --group $*
+	$(python) -m pip install --quiet --no-compile --group $*
 	touch $@
 
 .venv-bench/has-peers: benchmarks/requirements.txt | .venv-bench/bin/python

@@ -63,7 +63,8 @@ def expected_hessian(call):
     return expected_of_pickled(pickle.dumps(call))[2]
 
 
-@lru_cache(maxsize=8)  # extended precision is most of the suite's time, so devices share it
+# Extended precision is most of the suite's time, so devices share it, over all the calls of a test.
+@lru_cache(maxsize=128)
 def expected_of_pickled(pickled):
     call = pickle.loads(pickled)
     value, *derivatives = reference.evaluate_with_hessian(call.name, *call.arrays, **call.options)

@@ -10,20 +10,29 @@ OLDEST_PYTHON = os.environ.get("OLDEST_PYTHON", "python3.9")
 SHOW_THREADS = "import cyloss; cyloss.set_num_threads(2); cyloss.show_config()"
 WITHOUT_OPENMP = """#!/bin/sh
 case " $* " in *" -fopenmp "*) echo "unsupported option -fopenmp" >&2; exit 1;; esac
-exec cc "$@" -O0  # only to build sooner
+exec cc "$@" -O0 -Dalways_inline=unused  # only to build sooner
 """
+# For a build that tests the Python around the kernels, and not their optimisation.
+HASTY = '#!/bin/sh\nexec cc "$@" -O1 -Dalways_inline=unused\n'
+
+
+def script(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+    return str(path)
 
 
 def test_a_folder_on_the_oldest_python_and_numpy_and_then_on_numpy_2(source, tmp_path):
     environment = Environment(tmp_path, OLDEST_PYTHON)
     environment.install("pip>=25.1")
-    environment.install("--group", "test-oldest", source)
+    environment.install("--group", "test-oldest", source, CC=script(tmp_path / "hasty-cc", HASTY))
     versions = "import sys, numpy; print(sys.version_info[:2], numpy.__version__)"
     assert environment.printed_by(versions) == "(3, 9) 1.19.5"
     assert_installed_whole(environment)
     # That file tests C headers, which need no Python and are not installed.
     left_out = ["test_vector_math.py"]
     # These are slow, and test the kernels, which are the same on every Python.
+    left_out += ["test_widths.py", "c_api/test_c_memory.py"]
     left_out += [f"safety/test_{name}.py" for name in ("guard_pages", "memory", "size", "threads")]
     environment.run_tests(*(f"--ignore=tests/{name}" for name in left_out))
 
@@ -46,11 +55,9 @@ def test_a_git_url_with_clang(source, tmp_path):
 
 def test_the_sdist_with_a_compiler_that_has_no_openmp(dist, tmp_path):
     (sdist,) = dist.glob("*.tar.gz")
-    compiler = tmp_path / "cc-without-openmp"
-    compiler.write_text(WITHOUT_OPENMP)
-    compiler.chmod(0o755)
+    compiler = script(tmp_path / "cc-without-openmp", WITHOUT_OPENMP)
     environment = Environment(tmp_path)
-    environment.install(sdist, *TEST_TOOLS, CC=str(compiler), LDSHARED=f"{compiler} -shared")
+    environment.install(sdist, *TEST_TOOLS, CC=compiler, LDSHARED=f"{compiler} -shared")
     assert_installed_whole(environment)
     assert "threads: 1 (built without OpenMP)" in environment.printed_by(SHOW_THREADS).splitlines()
     environment.run_tests(
