@@ -97,12 +97,12 @@ cdef int affordable_threads(int threads) noexcept nogil:
 
 
 cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
-    cdef Py_ssize_t index, run_length
+    cdef Py_ssize_t index
     cdef unsigned long mode
     threads = affordable_threads(threads)
-    # Long runs of neighbouring tasks, yet a thread that is late or slow holds nobody up.
-    run_length = max(1, tasks // (8 * threads))
-    for index in prange(tasks, num_threads=threads, schedule="dynamic", chunksize=run_length):
+    # Guided: a thread that starts late holds nobody up, yet most tasks go to the same thread each
+    # time, whose cache still holds their data.
+    for index in prange(tasks, num_threads=threads, schedule="guided"):
         mode = enter_kernel_mode()
         task(job, index, threadid())
         leave_kernel_mode(mode)
