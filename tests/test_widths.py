@@ -106,6 +106,11 @@ def test_a_few_huge_rows(device, variant, shape):
     check(device, variant.make(shape, np.float64))
 
 
+@pytest.mark.large
+def test_a_row_that_threads_share_in_more_than_one_round(device):
+    check(device, VARIANT["logsumexp"].make((1, 1_100_000), np.float64))
+
+
 @each_variant(ALONG_AXIS)
 @each_dtype(PRECISIONS)
 def test_sample_counts(device, variant, dtype):

@@ -110,7 +110,7 @@ cdef void sweep_chunks(const Tile* tile, Phase phase) noexcept nogil:
             merge_chunk(tile, phase, partial)
         return
     while wave.first_chunk < tiling.chunks:
-        chunks = min(<Py_ssize_t>WAVE_CHUNKS, tiling.chunks - wave.first_chunk)
+        chunks = min(tiling.wave, tiling.chunks - wave.first_chunk)
         tile.job.resources.spread(chunk_task, &wave, chunks, tile.job.threads)
         for chunk in range(chunks):
             merge_chunk(tile, phase, wave_partial(tile, chunk))

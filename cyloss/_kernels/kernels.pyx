@@ -143,7 +143,7 @@ cdef Status run_tiled(
     else:
         choose_tiling(&job, budget, &tiling)
         if tiling.shared:
-            shared_bytes = WAVE_CHUNKS * MAX_SUMS * tiling.state_pitch * sizeof(real)
+            shared_bytes = tiling.wave * MAX_SUMS * tiling.state_pitch * sizeof(real)
     if job.threads > 1:
         shared_bytes = max(shared_bytes, <Py_ssize_t>(MAX_TASKS * sizeof(Outcome)))
     if memory == NULL or job.threads > 1 or job.workspace_bytes > budget:

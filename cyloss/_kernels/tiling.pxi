@@ -14,7 +14,6 @@ cdef enum:
     STREAMED_BYTES = 32 << 20  # so large a result would not stay in any cache
     ROW_TILE = 512  # samples, at most
     SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
-    WAVE_CHUNKS = 256  # chunks shared out at a time
 
 ctypedef struct Tiling:
     Phases phases
@@ -24,6 +23,7 @@ ctypedef struct Tiling:
     bint shared  # threads share each tile's chunks, and not the tiles
     Py_ssize_t samples  # in a tile
     Py_ssize_t chunk, chunks
+    Py_ssize_t wave  # chunks shared out at a time; threads wait for each other after each wave
     Py_ssize_t state_pitch, column_pitch
     # Where each part of a workspace begins, in reals. The state comes first.
     Py_ssize_t labels, x, t, w, hessian, staging, end
@@ -90,7 +90,7 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
     if count > 1:
         fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
     if tiling.across:
-        tiling.chunk = ACROSS_CHUNK
+        tiling.chunk, tiling.wave = ACROSS_CHUNK, 256
         tiling.chunks = divide_up(classes, ACROSS_CHUNK)
         # Long columns read fastest, and few classes leave room for them.
         step = 1024 if columns and classes <= 64 else 256 if classes <= 256 else 64
@@ -98,7 +98,7 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         tiling.samples = round_up(max(1, min(tiling.samples, count)), BATCH)
     else:
         # The last chunk takes a remainder that is shorter than a vector.
-        tiling.chunk = ALONG_CHUNK_BYTES // sizeof(real)
+        tiling.chunk, tiling.wave = ALONG_CHUNK_BYTES // sizeof(real), 1024
         tiling.chunks = (classes - LANES) // (ALONG_CHUNK_BYTES // <Py_ssize_t>sizeof(real)) + 1
         step = tiling.samples = max(1, min(fitting, <Py_ssize_t>ROW_TILE // 16, count))
     job.task_size = task_size_for(count, classes, step)
