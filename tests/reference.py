@@ -272,6 +272,17 @@ def rounded(array, prediction):
     return widen(array).astype(working_dtype(prediction)).astype(WIDE)
 
 
+def rounded_weight(array, prediction):
+    """A sample or class weight. Its scale may cancel, so only its digits are rounded."""
+    fraction, exponent = np.frexp(widen(array))
+    return np.ldexp(rounded(fraction, prediction), exponent)
+
+
+def widened_options(options):
+    """NumPy 1.19 recurses without end on a longdouble times an int beyond int64."""
+    return {key: WIDE(item) if type(item) is int else item for key, item in options.items()}
+
+
 def paired(array, shape):
     """Let (N, 1) stand for (N,) and the reverse; broadcast anything else."""
     if (*array.shape, 1) == shape or array.shape == (*shape, 1):
@@ -280,7 +291,9 @@ def paired(array, shape):
 
 
 def reciprocal_divisor(reduction, normalizer, mean_divisor):
-    divisor = WIDE(normalizer or (mean_divisor if reduction == "mean" else 1))
+    if normalizer is None:
+        normalizer = mean_divisor if reduction == "mean" else 1
+    divisor = WIDE(normalizer)
     return 1 / divisor if divisor else divisor
 
 
@@ -308,7 +321,7 @@ def elementwise_loss(
         t = widen(labels == np.arange(x.shape[-1]) + (background == 0))
         counted = counted * (labels != -1)
     if sample_weight is not None:
-        leading = rounded(sample_weight, prediction)
+        leading = rounded_weight(sample_weight, prediction)
         padding = (1,) * (x.ndim - leading.ndim)
         counted = counted * paired(leading.reshape(leading.shape + padding), x.shape)
     if pos_weight is not None:
@@ -320,7 +333,7 @@ def elementwise_loss(
         scale = scale * paired(rounded(weight, prediction), x.shape)
     upstream = 1 if grad_output is None else paired(widen(grad_output), x.shape)
 
-    value, *derivatives = formula(x, t, **own)
+    value, *derivatives = formula(x, t, **widened_options(own))
     value = value.scaled(scale)
     if reduction != "none":
         value = value.map(np.sum)
@@ -353,8 +366,8 @@ def class_axis_loss(
             array = np.broadcast_to(array, loss_shape)
         return array.reshape(*samples, 1)
 
-    w = rounded(np.ones(classes) if class_weight is None else class_weight, prediction)
-    kept = per_sample(rounded(1 if sample_weight is None else sample_weight, prediction))
+    w = rounded_weight(np.ones(classes) if class_weight is None else class_weight, prediction)
+    kept = per_sample(rounded_weight(1 if sample_weight is None else sample_weight, prediction))
     if is_dense:
         t = np.moveaxis(rounded(target, prediction), axis, -1)
         mean_divisor = kept.sum()
@@ -367,6 +380,7 @@ def class_axis_loss(
     scale = kept * reciprocal_divisor(reduction, normalizer, mean_divisor)
     upstream = 1 if grad_output is None else per_sample(widen(grad_output))
 
+    own = widened_options(own)
     results = formula(x, t, w, **own)
     if own.get("softcap") is not None and working_dtype(prediction) == np.float64:
         sizes = abs(capped(x, own.get("temperature", 1), own["softcap"])[0])

@@ -170,7 +170,7 @@ def test_inner_lengths(device, variant, inner):
 
 
 @each_variant([VARIANT[id] for id in ("bcel", "sce", "log_softmax")])
-@each_shape([(4095, 16), (4096, 16), (4097, 16)])
+@each_shape([(2047, 16), (2048, 16), (2049, 16)])  # test_threads.py holds the 32,768 elements
 def test_where_threads_start(device, variant, shape):
     check(device, variant.make(shape))
 

@@ -1,6 +1,7 @@
 """Seeded calls that start valid and are then spoiled at random, in any argument.
 
-Each returns the reference's answer or raises TypeError or ValueError, and changes no input.
+Each returns the reference's answer or raises TypeError or ValueError, and changes no input. So
+that refusing proves nothing, each refused call is followed by a valid one, which must be answered.
 """
 
 import inspect
@@ -11,6 +12,8 @@ import numpy as np
 import reference
 import test_linear
 from catalog import (
+    BCE,
+    CE,
     INTEGERS,
     REDUCTIONS,
     VARIANTS,
@@ -112,6 +115,15 @@ def spoiled(rng, call):
     return call.but(**{keyword: rng.choice(OPTION_VALUES)})
 
 
+def varied(rng, call):
+    """Changed in a way that leaves it valid."""
+    key, array = rng.choice(sorted(arrays_of(call).items()))
+    changes = [other_layout, lambda rng, array: cast(array, rng.choice(FLOATS))]
+    if key == "prediction" and call.name not in (BCE, CE):
+        changes.append(special_values)
+    return call.but(**{key: rng.choice(changes)(rng, array)})
+
+
 def is_refused(device, call, method):
     try:
         call.run(device, method)
@@ -154,11 +166,13 @@ def check_answer(device, call):
 def test_any_call_is_right_or_refused(cpu, variant):
     answered = 0
     for index in range(CALLS):
-        rng = random.Random(f"{variant.id} {cpu.name} {index}")
-        call = starting_call(rng, variant)
+        rng = random.Random(f"{variant.id} {index}")
+        call = valid = starting_call(rng, variant)
         with np.errstate(all="ignore"):
             for _ in range(rng.randint(1, 3)):
                 call = spoiled(rng, call)
+            for _ in range(rng.randint(1, 3)):
+                valid = varied(rng, valid)
         before = snapshot(call)
         try:
             methods = methods_of(call.name) if is_refused(cpu, call, "__call__") else call.methods
@@ -166,18 +180,22 @@ def test_any_call_is_right_or_refused(cpu, variant):
             assert snapshot(call) == before
             # The value alone takes no grad_output, so it may pass where the gradients do not.
             assert len(set(refusals[1:] if "grad_output" in call.options else refusals)) <= 1
-            if not any(refusals):
-                check_answer(cpu, call)
-                answered += 1
+            call = valid if any(refusals) else call
+            check_answer(cpu, call)
+            answered += not any(refusals)
         except Exception as error:
             raise AssertionError(f"call {index}: {describe(call)}") from error
-    assert CALLS / 10 < answered < CALLS
+    assert CALLS / 5 < answered < CALLS  # of the spoiled ones
+
+
+def linear_call(rng):
+    arrays = test_linear.make(random_shape(rng)[:2], rng.choice(FLOATS), rng.choice(LENGTHS[1:]), 3)
+    return arrays, {"reduction": rng.choice(REDUCTIONS)}
 
 
 def spoiled_linear_call(rng):
     """The layer keeps values whose products are exact, which its reference relies on."""
-    arrays = test_linear.make(random_shape(rng)[:2], rng.choice(FLOATS), rng.choice(LENGTHS[1:]), 3)
-    options = {"reduction": rng.choice(REDUCTIONS)}
+    arrays, options = linear_call(rng)
     for _ in range(rng.randint(1, 2)):
         index = rng.randrange(len(arrays))
         if rng.random() < 0.3:
@@ -192,13 +210,16 @@ def spoiled_linear_call(rng):
 def test_any_call_of_the_linear_loss_is_right_or_refused():
     answered = 0
     for index in range(4 * CALLS):
+        rng = random.Random(index)
         with np.errstate(all="ignore"):
-            arrays, options = spoiled_linear_call(random.Random(index))
+            arrays, options = spoiled_linear_call(rng)
         before = test_linear.contents(arrays, options)
         try:
             cyloss.linear_cross_entropy.value_and_grad(*arrays, **options)
         except (TypeError, ValueError):
             assert test_linear.contents(arrays, options) == before
+            arrays, options = linear_call(rng)
+            test_linear.check(*(other_layout(rng, array) for array in arrays), **options)
             continue
         options.pop("device", None)
         if (
@@ -207,4 +228,4 @@ def test_any_call_of_the_linear_loss_is_right_or_refused():
         ):
             test_linear.check(*arrays, **options)
             answered += 1
-    assert CALLS / 2 < answered < 4 * CALLS
+    assert 4 * CALLS / 3 < answered < 4 * CALLS  # of the spoiled ones
