@@ -8,7 +8,7 @@ from libc.math cimport INFINITY, isfinite, isnan
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from cyloss._plan cimport Plan
+from cyloss._plan cimport Plan, WideNormalizer, integer
 from cyloss._problem cimport *
 from cyloss._view cimport MAX_DIMS, View
 
@@ -27,6 +27,7 @@ cdef extern from "_host/platform.h" nogil:
     int omp_get_max_threads()
     int omp_get_num_procs()
     int omp_get_thread_limit()
+    Py_ssize_t stack_left()
     unsigned long enter_kernel_mode()
     void leave_kernel_mode(unsigned long before)
 
@@ -36,6 +37,7 @@ cdef enum:
 include "_host/threads.pxi"
 include "_host/bad_input.pxi"
 include "_host/from_plan.pxi"
+include "_host/rescaling.pxi"
 include "_host/from_pointers.pxi"
 include "_host/exports.pxi"
 
@@ -54,6 +56,8 @@ cdef inline Status run(
 ) noexcept nogil:
     cdef unsigned long mode = enter_kernel_mode()
     cdef Status status = kernels[works_in_double(problem)](problem, resources, loss)
+    if status == EXTREME_WEIGHTS:
+        status = run_rescaled(problem, resources, loss)
     leave_kernel_mode(mode)
     return status
 

@@ -19,10 +19,11 @@ def bad_value(plan: Plan, view: View, position: tuple[int, ...]) -> ValueError:
     along_long_axes = (at for at, length in zip(lined_up, view.shape) if length > 1)
     index = [str(next(along_long_axes) if length > 1 else 0) for length in view.own_shape]
     where = f"{view.name}[{', '.join(index)}]" if index else view.name
-    return ValueError(f"{where} is {value!s}; expected {_expected(plan, view.name, float(value))}")
+    return ValueError(f"{where} is {value!s}; expected {_expected(plan, view, float(value))}")
 
 
-def _expected(plan: Plan, argument: str, value: float) -> str:
+def _expected(plan: Plan, view: View, value: float) -> str:
+    argument = view.name
     if argument == "labels":
         return _expected_label(plan, value)
     if argument == "probabilities":
@@ -30,7 +31,7 @@ def _expected(plan: Plan, argument: str, value: float) -> str:
             return "a probability in [0, 1]. For logits, use softmax_cross_entropy" + _swapped(plan)
         return "a probability in [0, 1]. For logits, use binary_cross_entropy_with_logits"
     if argument == "targets" and plan.axis < 0:
-        return "a number in [0, 1]" + _binary_coding(value) + _order(plan, value)
+        return "a number in [0, 1]" + _binary_coding(view.array, value) + _order(plan, value)
     if 0 < value < math.inf:
         return "a finite number >= 0 that fits float32, the precision of this call"
     return "a finite number >= 0" + (_order(plan, value) if argument == "targets" else "")
@@ -69,9 +70,13 @@ def _order(plan: Plan, target: float) -> str:
     return ". Check the order of the arguments too: targets come second"
 
 
-def _binary_coding(value: float) -> str:
-    if value == -1:
+def _binary_coding(targets: np.ndarray, value: float) -> str:
+    if math.isnan(value):
+        return ". If NaN marks a missing label, mask it: sample_weight=~np.isnan(targets)"
+    if value == -1 and targets.all():  # beside a 0, -1 is not the negative class
         return ". For -1/+1 targets, pass targets > 0"
+    if value in (-1, -100):
+        return f". If it marks a missing label, mask it: sample_weight=targets != {value:.0f}"
     if value == 255:
         return ". For a 0/255 mask, pass targets > 0; for padding, sample_weight=targets != 255"
     return ""

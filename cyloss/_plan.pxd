@@ -5,6 +5,12 @@ from cyloss._view cimport MAX_DIMS, View
 
 
 @cython.final
+cdef class WideNormalizer:
+    cdef double fraction
+    cdef int exponent
+
+
+@cython.final
 cdef class Plan:
     cdef readonly Operation operation
     cdef readonly Settings options
@@ -22,3 +28,6 @@ cdef class Plan:
     cdef request(self, bint value, bint result, bint hessian)
     cpdef bind_outputs(self, empty)
     cpdef deliver(self, double loss)
+
+
+cdef object integer(str name, value, str accepted)

@@ -8,8 +8,12 @@ from libc.stdint cimport UINT64_MAX, int64_t
 from libc.stdlib cimport labs
 
 from cyloss._problem cimport *
-from cyloss._scales cimport class_unit_for, divides_by_weights, scales_for
-from cyloss._view cimport MAX_DIMS, View, host_view, view_of_input, view_of_output
+from cyloss._scales cimport (
+    WeightRange, class_unit_for, divides_by_weights, needs_rescaling, scales_for,
+)
+from cyloss._view cimport (
+    MAX_DIMS, View, checked_out, host_view, share_memory, view_of_input, view_of_output,
+)
 
 import numbers
 
@@ -41,6 +45,14 @@ cdef dict OPERATIONS = {
 
 
 @cython.final
+cdef class WideNormalizer:
+    """`fraction * 2**exponent`, which a float cannot hold."""
+
+    def __init__(self, double fraction, int exponent):
+        self.fraction, self.exponent = fraction, exponent
+
+
+@cython.final
 @cython.no_gc
 @cython.freelist(4)
 cdef class Plan:
@@ -68,10 +80,16 @@ cdef class Plan:
     def class_unit(self, double largest_weight):
         return class_unit_for(&self.options, largest_weight, self.prediction.code > FLOAT32)
 
-    def scales(self, Py_ssize_t count, double weight_sum, double unit, double class_unit):
+    def needs_rescaling(self, double weight_sum, double smallest_weight, double largest_weight):
+        return needs_rescaling(
+            &self.options, weight_sum, WeightRange(smallest_weight, largest_weight),
+            self.prediction.code > FLOAT32,
+        )
+
+    def scales(self, Py_ssize_t count, double weight_sum, double class_unit):
         return scales_for(
             &self.options, count, self.weight is not None or self.class_weight is not None,
-            self.prediction.code > FLOAT32, weight_sum, unit, class_unit,
+            self.prediction.code > FLOAT32, weight_sum, class_unit,
         )
 
     cdef request(self, bint value, bint result, bint hessian):
@@ -238,7 +256,8 @@ def plain_function(
             raise ValueError(f"{mismatch(plan.target, plan.prediction)}; expected the same shape")
     if plan.operation == LOGSUMEXP:
         plan.wants_value = True
-        plan.values_shape = shape[:plan.axis] + ((1,) if keepdims else ()) + shape[plan.axis + 1:]
+        kept = (1,) if flag("keepdims", keepdims) else ()
+        plan.values_shape = shape[:plan.axis] + kept + shape[plan.axis + 1:]
     else:
         plan.wants_result = True
     set_device(plan, device)

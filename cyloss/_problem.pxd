@@ -52,6 +52,7 @@ cdef enum Status:
     DONE
     BAD_INPUT
     NO_MEMORY
+    EXTREME_WEIGHTS  # nothing was written; see _host/rescaling.pxi
 
 # What a label becomes when it names no class.
 cdef enum:
@@ -82,9 +83,17 @@ ctypedef struct Operand:
     const Axis* axes  # fastest first, without the class axis
     Py_ssize_t class_stride
 
+# Powers of two that multiply the weights as they are read, before they are rounded.
+ctypedef struct Rescaling:
+    bint active
+    bint folds  # only the label's class weight counts, so its exponent moves to the sample's
+    int weight_exponent, class_exponent
+
 ctypedef struct Settings:
     Reduction reduction
-    double normalizer  # 0 if absent
+    double normalizer  # negative if absent
+    int normalizer_exponent  # a further power of two, for a divisor beyond double's range
+    Rescaling rescaling
     double grad_output  # the scalar form
     bint weight_counts  # `weight` is a sample_weight, and enters the mean's divisor
     bint has_labels
@@ -143,9 +152,10 @@ cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
 
 cdef inline Settings default_settings() noexcept nogil:
     return Settings(
-        reduction=NONE, normalizer=0, grad_output=1, weight_counts=False, has_labels=False,
-        has_ignore_index=False, ignore_index=0, first_label=0, floor=-INFINITY, alpha=-1, gamma=0,
-        label_smoothing=0, temperature=1, softcap=0, z_loss=0,
+        reduction=NONE, normalizer=-1, normalizer_exponent=0,
+        rescaling=Rescaling(False, False, 0, 0), grad_output=1, weight_counts=False,
+        has_labels=False, has_ignore_index=False, ignore_index=0, first_label=0, floor=-INFINITY,
+        alpha=-1, gamma=0, label_smoothing=0, temperature=1, softcap=0, z_loss=0,
     )
 
 
@@ -229,3 +239,15 @@ cdef inline double read_scalar(const char* address, Dtype dtype) noexcept nogil:
     if dtype == UINT32:
         return (<const uint32_t*>address)[0]
     return (<const uint64_t*>address)[0]
+
+
+cdef inline double stored_weight(
+    const Operand* operand, Py_ssize_t position, Py_ssize_t column
+) noexcept nogil:
+    """Not yet rounded to the working precision, and 1 if absent."""
+    if operand.data == NULL:
+        return 1
+    return read_scalar(
+        address_of(operand, position) + column * operand.class_stride,
+        FLOAT64 if operand.dtype == FLOAT64_AS_FLOAT32 else operand.dtype,
+    )

@@ -27,11 +27,13 @@ cdef class View:
     cdef void insert_axis(self, int axis) noexcept
     cdef bint broadcast_to(self, View other) noexcept
     cdef bint is_aligned(self) noexcept
-    cdef bint overlaps(self, View other) noexcept
-    cdef bint coincides_with(self, View other) noexcept
+    cpdef bint overlaps(self, View other) except -1
+    cpdef bint coincides_with(self, View other) noexcept
     cdef Py_ssize_t size(self) noexcept
 
 
 cdef View host_view(str name, array, dtype, Dtype code)
-cdef View view_of_input(str name, source)
+cpdef View view_of_input(str name, source)
 cdef View view_of_output(str name, source)
+cpdef View checked_out(str name, out, View prediction, tuple shape, dtype)
+cpdef bint share_memory(View a, View b) except -1

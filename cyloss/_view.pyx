@@ -2,12 +2,17 @@
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from libc.stdlib cimport labs
 
 from cyloss._problem cimport *
 
 import numbers
+from types import SimpleNamespace
 
 import numpy as np
+
+cdef enum:
+    OVERLAP_WORK = 10000  # NumPy's candidate solutions: under a millisecond
 
 cdef object ndarray = np.ndarray
 cdef dict CODES = {
@@ -75,15 +80,16 @@ cdef class View:
             offsets |= <size_t>self.steps[axis]
         return offsets & (self.itemsize - 1) == 0
 
-    cdef bint overlaps(self, View other) noexcept:
-        """Judged by the first and last bytes, so interleaved arrays count as overlapping."""
+    cpdef bint overlaps(self, View other) except -1:
+        """Exact, but strides too tangled to work out quickly count as overlapping."""
         return (
             other is not None and self.on_device == other.on_device
             and self.size() != 0 and other.size() != 0
             and edge(self, False) < edge(other, True) and edge(other, False) < edge(self, True)
+            and np.may_share_memory(footprint(self), footprint(other), OVERLAP_WORK)
         )
 
-    cdef bint coincides_with(self, View other) noexcept:
+    cpdef bint coincides_with(self, View other) noexcept:
         cdef int axis
         if self.data != other.data or self.code != other.code or self.ndim != other.ndim:
             return False
@@ -107,6 +113,57 @@ cdef char* edge(View view, bint upper) noexcept:
         if (view.steps[axis] > 0) == upper:
             address += (view.lengths[axis] - 1) * view.steps[axis]
     return address
+
+
+cdef object footprint(View view):
+    """A NumPy array at the same addresses, never to be read: they may be a GPU's."""
+    axes = [axis for axis in range(view.ndim) if view.lengths[axis] > 1]
+    return np.asarray(SimpleNamespace(__array_interface__={
+        "version": 3, "typestr": f"|V{view.itemsize}", "data": (view.address, True),
+        "shape": tuple([view.lengths[axis] for axis in axes]),
+        "strides": tuple([view.steps[axis] for axis in axes]),
+    }))
+
+
+cdef bint is_nested(View view) noexcept:
+    """Whether each axis steps over all the finer ones, as in any slice or transpose."""
+    cdef Py_ssize_t extent
+    cdef int axis, other
+    for axis in range(view.ndim):
+        extent = view.itemsize
+        for other in range(view.ndim):
+            if other != axis and labs(view.steps[other]) <= labs(view.steps[axis]):
+                extent += (view.lengths[other] - 1) * labs(view.steps[other])
+        if view.lengths[axis] > 1 and labs(view.steps[axis]) < extent:
+            return False
+    return True
+
+
+cdef bint overlaps_itself(View view) except -1:
+    if view.size() == 0 or is_nested(view):
+        return False
+    # Two elements that meet can be moved until one has index 0 on the first axis that parts them.
+    array = footprint(view)
+    while array.ndim:
+        if np.shares_memory(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False
+
+
+cdef unreadable(str name, error):
+    """What to raise when the library that owns an argument raises `error`."""
+    if isinstance(error, MemoryError):
+        return error
+    kind = ValueError if isinstance(error, ValueError) else TypeError
+    return kind(f"{name} cannot be made into an array: {error}")
+
+
+cdef object cuda_interface(str name, source):
+    try:
+        return getattr(source, "__cuda_array_interface__", None)
+    except Exception as error:  # as from a tensor that requires grad
+        raise unreadable(name, error)
 
 
 cdef object code_of(dtype):
@@ -140,21 +197,24 @@ cdef View device_view(str name, array, dict interface):
     if interface.get("mask") is not None:
         raise TypeError(f"{name} is a masked array; pass its data, and the mask as sample_weight")
     view.name, view.array, view.on_device = name, array, True
-    view.dtype = np.dtype(interface["typestr"])
-    # The interface has no name for bfloat16, which shows as two raw bytes.
-    if view.dtype == "V2":
+    try:
+        view.dtype, own_dtype = np.dtype(interface["typestr"]), getattr(array, "dtype", None)
+        view.own_shape, strides = tuple(interface["shape"]), interface.get("strides")
+        address, view.read_only = interface["data"]
+    except Exception as error:
+        raise TypeError(f"{name} has a faulty __cuda_array_interface__: {error!r}") from None
+    # The interface has no name for bfloat16. It shows as two raw bytes, or in PyTorch 2.5 and 2.6
+    # as float16.
+    if view.dtype == "V2" or (view.dtype == "f2" and str(own_dtype).endswith("bfloat16")):
         view.code = BFLOAT16
-        if isinstance(getattr(array, "dtype", None), np.dtype):
-            view.dtype = array.dtype
+        view.dtype = own_dtype if isinstance(own_dtype, np.dtype) else np.dtype("V2")
     elif CODES.get(view.dtype, LONGDOUBLE) != LONGDOUBLE:
         view.code = CODES[view.dtype]
     else:
         raise TypeError(f"{name} has dtype {view.dtype}; expected real numbers or bools")
-    view.own_shape, strides = tuple(interface["shape"]), interface.get("strides")
     if len(view.own_shape) >= MAX_DIMS:
         raise ValueError(f"{name} has {len(view.own_shape)} axes; expected fewer than {MAX_DIMS}")
-    view.data, view.read_only = <char*><size_t>(interface["data"][0] or 0), interface["data"][1]
-    view.ndim = len(view.own_shape)
+    view.data, view.ndim = <char*><size_t>(address or 0), len(view.own_shape)
     view.itemsize = packed = view.dtype.itemsize
     for axis in reversed(range(view.ndim)):
         view.lengths[axis] = view.own_shape[axis]
@@ -191,10 +251,8 @@ cdef object as_array(str name, source):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray(), or class labels")
     try:
         return np.asarray(source)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be made into an array: {error}") from None
-    except (TypeError, RuntimeError) as error:  # the second from a tensor that requires grad
-        raise TypeError(f"{name} cannot be made into an array: {error}") from error
+    except Exception as error:
+        raise unreadable(name, error)
 
 
 cdef object in_native_order(dtype):
@@ -215,22 +273,29 @@ cdef object as_numbers(str name, array):
                 return array.astype(np.float64)
             except OverflowError:
                 raise ValueError(f"{name} holds a number too large for float64") from None
+            except Exception as error:
+                raise unreadable(name, error)
         found, is_text = f"holds {item!r}", isinstance(item, (str, bytes))
         is_complex = isinstance(item, numbers.Complex)
     else:
         found, is_text, is_complex = f"has dtype {dtype}", dtype.kind in "SUT", dtype.kind == "c"
     remedy = ""
-    if is_text:
+    if name == "class_weight" and (is_text or dtype.kind == "O" and not array.ndim):
+        remedy = (
+            ", one for each of the C classes. For 'balanced' weights, pass "
+            "len(labels) / (C * np.bincount(labels, minlength=C).clip(1))"
+        )
+    elif is_text and name in ("labels", "targets"):
         remedy = ". To number string labels, use np.unique(labels, return_inverse=True)"
     elif is_complex:
         remedy = ". If the imaginary part means nothing, pass the .real of a complex array"
     raise TypeError(f"{name} {found}; expected real numbers or bools{remedy}")
 
 
-cdef View view_of_input(str name, source):
+cpdef View view_of_input(str name, source):
     cdef View view
     if type(source) is not ndarray:
-        interface = getattr(source, "__cuda_array_interface__", None)
+        interface = cuda_interface(name, source)
         if interface is not None:
             return device_view(name, source, interface)
         source = as_array(name, source)
@@ -252,12 +317,43 @@ cdef View view_of_output(str name, source):
         if code is None:
             raise TypeError(f"{name} has dtype {array.dtype}; expected a floating-point array")
         return host_view(name, array, array.dtype, code)
-    interface = getattr(source, "__cuda_array_interface__", None)
+    interface = cuda_interface(name, source)
     if interface is None:
         raise TypeError(f"{name} is a {type(source).__name__}; expected a NumPy or GPU array")
     return device_view(name, source, interface)
 
 
-def input_view(str name, source):
-    """`view_of_input`, for losses written in Python."""
-    return view_of_input(name, source)
+def host_array(str name, source, str remedy=""):
+    """An input of a function that runs on the CPU only."""
+    cdef View view = view_of_input(name, source)
+    if view.on_device:
+        raise TypeError(
+            f"{name} is on a GPU, but this runs on the CPU only; copy it to the host{remedy}"
+        )
+    return view.array
+
+
+cpdef View checked_out(str name, out, View prediction, tuple shape, dtype):
+    """A view of an array that can receive a result of this shape and dtype."""
+    cdef View view = view_of_output(name, out)
+    if view.on_device != prediction.on_device:
+        raise ValueError(
+            f"{name} must be where {prediction.name} is: both on the host, or both on a GPU"
+        )
+    if view.code != (prediction.code if dtype is prediction.dtype else code_of(dtype)):
+        raise TypeError(f"{name} has dtype {view.dtype}; expected the result's dtype, {dtype}")
+    if view.own_shape != shape:
+        raise ValueError(f"{name} has shape {view.own_shape}; expected the result's shape, {shape}")
+    if view.read_only:
+        raise ValueError(f"{name} is read-only; expected a writeable array")
+    if overlaps_itself(view):
+        raise ValueError(
+            f"{name} is a broadcast view, or otherwise overlaps itself; expected an array whose "
+            "elements are distinct"
+        )
+    return view
+
+
+cpdef bint share_memory(View a, View b) except -1:
+    """Exact at any cost, for where the answer decides an error."""
+    return a.overlaps(b) and np.shares_memory(footprint(a), footprint(b))

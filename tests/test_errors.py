@@ -419,7 +419,7 @@ def test_masked_arrays_in_plain_functions(device, variant):
 BAD_OPTIONS = [
     # variants, keyword, wrong values, wrong kinds
     (["bce", "sce"], "reduction", ["avg", "Mean"], []),
-    (["bce", "sce"], "normalizer", [0, -1.0, NAN, INF], ["2", 1j]),
+    (["bce", "sce"], "normalizer", [-5e-324, -1.0, NAN, INF], ["2", 1j]),
     (["bce", "focal", "ce"], "log_floor", [0.5, NAN], ["low"]),
     (["log_softmax"], "shift_floor", [0.5, NAN], ["low"]),
     (["focal"], "alpha", [-0.1, 1.5, NAN], ["half"]),

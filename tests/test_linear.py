@@ -1,6 +1,7 @@
 """`linear_cross_entropy`: the reference's loss of the exact logits, and the chain rule."""
 
 import inspect
+import itertools
 import pickle
 import re
 import tracemalloc
@@ -31,9 +32,10 @@ each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 
 @pytest.fixture(autouse=True)
 def small_chunks(request, monkeypatch):
-    """Several chunks and blocks, the last of each short."""
+    """Several spans, chunks and blocks, the last of each short."""
     if "large" not in request.keywords:
-        monkeypatch.setattr(_linear, "CHUNK_LOGITS", 7 * CLASSES)
+        monkeypatch.setattr(_linear, "CHUNK_LOGITS", 7 * (CLASSES + WIDTH))
+        monkeypatch.setattr(_linear, "SPAN_ROWS", 17)
         monkeypatch.setattr(_linear, "BLOCK_ELEMENTS", 5 * WIDTH)
 
 
@@ -222,6 +224,58 @@ def test_a_zero_divisor_gives_zero():
         assert not any(gradient.any() for gradient in gradients)
 
 
+@each_reduction
+def test_a_zero_normalizer_gives_zero(reduction):
+    hidden, *others = make()
+    value, gradients = check(hidden * np.nan, *others, reduction=reduction, normalizer=0)
+    assert not any(np.any(result) for result in (value, *gradients))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales"), [(np.float32, [1e-300, 1e-42, 1, 1e38]), (np.float64, [1e-320, 1, 5e307])]
+)
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"temperature": 2}], ids=str)
+def test_the_scale_of_the_weights_cancels_in_a_mean(dtype, scales, options):
+    for by_sample, by_class in itertools.product([None, *scales], repeat=2):
+        check(
+            *make(dtype=dtype),
+            sample_weight=by_sample and by_sample * weights(SAMPLES),
+            class_weight=by_class and by_class * weights(CLASSES),
+            **options,
+        )
+
+
+@each_reduction
+@pytest.mark.parametrize("layout", [np.copy, np.asfortranarray])
+def test_as_many_axes_as_numpy_allows(reduction, layout):
+    most = 64 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 32
+    hidden, weight, labels, _ = make((4, 6))
+    value_range, (hidden_range, _) = expected(hidden, weight, labels, reduction=reduction)
+    deep_hidden, deep_labels = (layout(x)[(None,) * (most - 3)] for x in (hidden, labels))
+    value, (d_hidden, _, _) = linear_cross_entropy.value_and_grad(
+        deep_hidden, weight, deep_labels, reduction=reduction
+    )
+    assert np.shape(value) == (deep_labels.shape if reduction == "none" else ())
+    assert_between(np.squeeze(value), value_range, "value")
+    assert_between(d_hidden.squeeze(), hidden_range, "d_hidden")
+
+
+def test_out_may_overlap_what_later_chunks_read():
+    hidden, weight, labels, bias = make(width=1)
+    labels = labels.astype(np.float32)
+    value_range, ranges = expected(hidden, weight, labels, bias, reduction="none")
+    own = labels.copy()
+    linear_cross_entropy(hidden, weight, own, bias, reduction="none", out=own[::-1])
+    assert_between(own[::-1], value_range, "value")
+    for out in (labels[::-1, None], hidden[::-1]):
+        before = out.copy()
+        gradients = linear_cross_entropy.grad(
+            hidden, weight, labels, bias, reduction="none", out=(out, None, None)
+        )
+        assert_gradients(gradients, ranges)
+        out[...] = before
+
+
 @each_dtype([np.float16, np.float32])
 @pytest.mark.parametrize("layout", WRITABLE)
 def test_out(dtype, layout):
@@ -280,7 +334,7 @@ ARRAYS = ["hidden", "weight", "labels", "bias", "class_weight", "sample_weight"]
         ({"class_weight": [1, 1]}, ValueError, "class_weight has shape (2,)"),
         ({"class_weight": [1, 1, -1, 1]}, ValueError, "class_weight[2] is -1"),
         ({"reduction": "avg"}, ValueError, "reduction is 'avg'"),
-        ({"normalizer": 0}, ValueError, "normalizer is 0"),
+        ({"normalizer": -1}, ValueError, "normalizer is -1"),
         ({"ignore_index": 1.5}, TypeError, "ignore_index is 1.5"),
         ({"labels": [-100, -100], "temperature": 0}, ValueError, "temperature is 0"),
         ({"axis": 1}, TypeError, "axis"),
@@ -308,6 +362,7 @@ def test_bad_out():
     refuses({"out": memory}, ValueError, "a reduced loss is a float", METHODS[:1])
     refuses({"out": memory, "reduction": "none"}, ValueError, "out has shape", METHODS[:1])
     broadcast = np.lib.stride_tricks.as_strided(memory, strides=(0, 4))
+    sliding = np.lib.stride_tricks.as_strided(memory, strides=(4, 4))
     for changes, error, fragment in [
         ({"out": memory}, TypeError, "out is no tuple"),
         ({"out": (None, memory)}, TypeError, "out has 2 items"),
@@ -315,6 +370,7 @@ def test_bad_out():
         ({"out": (None, np.ones((4, 3)), None)}, TypeError, "out[1] has dtype float64"),
         ({"out": (None, read_only(memory), None)}, ValueError, "out[1] is read-only"),
         ({"out": (None, broadcast, None)}, ValueError, "out[1] is a broadcast view"),
+        ({"out": (None, sliding, None)}, ValueError, "overlaps itself"),
         ({"out": (None, memory, [0] * 4)}, TypeError, "out[2] is a list"),
         ({"out": (memory[:2], memory, None)}, ValueError, "overlap"),
         ({"out": (None, None, memory[:, 0]), "bias": None}, ValueError, "there is no bias"),
@@ -354,3 +410,31 @@ def test_it_needs_under_an_eighth_of_the_logits_memory():
     value_range, ranges = expected(hidden[some], weight, labels[some], bias, reduction="none")
     assert_between(losses[some], value_range, "value")
     assert_between(gradients[0][some], ranges[0], "d_hidden")
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("rows", "width", "classes", "dtype", "in_place"),
+    [
+        (40_000, 1024, 2, np.float32, False),
+        (40_000, 1024, 2, np.float32, True),
+        (60_000, 1024, 2, np.float16, False),
+        (6_000_000, 4, 10, np.float32, False),
+        (700, 2, 30_000, np.float64, False),
+        (5, 12_000_000, 1, np.float32, False),
+    ],
+)
+def test_it_holds_under_100_mb_at_any_ratio(rows, width, classes, dtype, in_place):
+    hidden, weight = np.zeros((rows, width), dtype), np.zeros((classes, width), dtype)
+    labels, ones = np.zeros(rows, int), np.ones(rows)
+    options = {"sample_weight": ones, "class_weight": np.ones(classes)}
+    tracemalloc.start()
+    try:
+        value, gradients = linear_cross_entropy.value_and_grad(
+            hidden, weight, labels, out=(hidden if in_place else None, None, None), **options
+        )
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak - sum(each.nbytes for each in gradients[in_place:2]) < 80e6  # BLAS has the rest
+    assert value == pytest.approx(np.log(classes), rel=1e-6)

@@ -1,10 +1,13 @@
 """`out`: separate, strided, the prediction itself, or overlapping an input."""
 
+import itertools
+
 import numpy as np
 import pytest
 from catalog import GEOMETRIES, PRECISIONS, VARIANT, VARIANTS, each_dtype, each_variant, weights
 from checks import assert_between, expected, expected_hessian, is_per_sample, snapshot
 from layouts import WRITABLE, c_order, fortran, poisoned, sliced
+from numpy.lib.stride_tricks import as_strided
 
 
 def unreduced(variant, shape, dtype, axis):
@@ -143,6 +146,57 @@ def test_overlap_with_a_small_argument_is_right_or_refused(device, id, key):
     out[0] = np.arange(300) % 7
     call = VARIANT[id].make(out.shape, reduction="none").but(**{key: out[0]})
     assert_right_or_refused(device, call, out, expected(call))
+
+
+def halves(array):
+    both = np.concatenate([array, array], axis=-1)
+    return np.split(both, 2, axis=-1)
+
+
+def alternate_rows(array):
+    both = np.repeat(array, 2, axis=0)
+    return both[::2], both[1::2]
+
+
+def alternate_items(array):
+    both = np.repeat(array, 2, axis=-1)
+    return both[..., ::2], both[..., 1::2]
+
+
+@each_variant([variant for variant in VARIANTS if variant.id != "logsumexp"])
+@pytest.mark.parametrize("interleave", [halves, alternate_rows, alternate_items])
+def test_an_out_between_the_predictions_elements(device, variant, interleave):
+    for (shape, axis), dtype in zip(GEOMETRIES, [np.float16, np.float32, np.float64]):
+        clean = unreduced(variant, shape, dtype, axis)
+        x, out = interleave(clean.prediction)
+        check_out(device, clean.but(prediction=x), clean.methods[-1], out, expected(clean))
+        assert np.array_equal(x, clean.prediction)
+
+
+@each_variant(WITH_HESSIANS)
+def test_a_pair_of_interleaved_outs(device, variant):
+    call = unreduced(variant, (9, 131), np.float32, -1)
+    out = tuple(alternate_items(call.prediction))
+    check_pair_of_outs(device, call, out, (expected(call)[1], expected_hessian(call)))
+
+
+def test_an_out_is_refused_exactly_if_it_overlaps_itself(device):
+    call, refusals = VARIANT["softmax"].make((2, 3, 2)), []
+    for steps in itertools.product([0, 1, -2, 3, 4, 7], repeat=3):
+        out = as_strided(np.zeros(40, np.float32)[10:], (2, 3, 2), [4 * step for step in steps])
+        refusals.append(len({np.dot(index, steps) for index in np.ndindex(out.shape)}) < out.size)
+        if refusals[-1]:
+            with pytest.raises(ValueError, match="^out .*overlaps itself"):
+                call.but(out=out).run(device)
+        else:
+            check_out(device, call, "__call__", out, expected(call))
+    assert set(refusals) == {False, True}
+
+
+def test_an_out_whose_items_overlap_in_part_is_refused(cpu):
+    out = as_strided(np.zeros(9, np.float32), (5,), (3,))
+    with pytest.raises(ValueError, match="^out .*overlaps itself"):
+        VARIANT["softmax"].make((5,), out=out).run(cpu)
 
 
 def assert_right_or_refused(device, call, out, ranges):

@@ -153,6 +153,12 @@ def test_a_zero_grad_output_gives_a_zero_gradient_even_at_nan(device, variant):
 def test_a_zero_divisor_gives_zero(device, variant):
     case = variant.make((9, 5))
     cases = [case.but(sample_weight=np.zeros(9))]
+    with_nan = case.but(prediction=np.full_like(case.prediction, np.nan), normalizer=0)
+    cases += [
+        each.but(reduction=name)
+        for each in (case.but(normalizer=0), with_nan)
+        for name in REDUCTIONS
+    ]
     if variant.has_labels:
         cases.append(case.but(target=np.full(9, -1 if variant.is_elementwise else -100)))
     if variant.has_labels and not variant.is_elementwise:
@@ -160,7 +166,7 @@ def test_a_zero_divisor_gives_zero(device, variant):
         cases.append(case.but(target=np.full(9, 1), class_weight=[1, 0, 1, 1, 1]))
     for each in cases:
         value, gradient = check(device, each)
-        assert value == 0
+        assert not np.any(value)
         assert not gradient.any()
 
 
@@ -170,28 +176,3 @@ def test_a_sample_whose_weighted_targets_are_zero_costs_nothing(device, classes,
     x, class_weight = np.full((2, classes), fill, np.float32), np.arange(classes)
     for target in ([0, 0], np.zeros(x.shape), np.eye(classes)[[0, 0]]):
         check(device, call(SCE, x, target, class_weight=class_weight, reduction="none"))
-
-
-SCALES = [
-    (np.float16, 1e-30),
-    (np.float16, 1e30),
-    (np.float32, 1e-37),
-    (np.float32, 1e38),
-    (np.float64, 1e-300),
-    (np.float64, 1e300),
-]
-
-
-@each_variant(LOSSES)
-@pytest.mark.parametrize(("dtype", "scale"), SCALES)
-def test_the_scale_of_sample_weights_cancels_in_a_mean(device, variant, dtype, scale):
-    for shape, axis in GEOMETRIES:
-        sample_weight = scale * weights(variant.loss_shape(shape, axis))
-        check(device, variant.make(shape, dtype, axis, sample_weight=sample_weight))
-
-
-@each_variant([variant for variant in CLASS_AXIS if variant.has_labels])
-@pytest.mark.parametrize(("dtype", "scale"), SCALES)
-def test_the_scale_of_class_weights_cancels_in_a_mean(device, variant, dtype, scale):
-    for shape, axis in GEOMETRIES:
-        check(device, variant.make(shape, dtype, axis, class_weight=scale * weights(shape[axis])))

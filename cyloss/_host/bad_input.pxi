@@ -44,9 +44,7 @@ cdef int64_t label_at(const Problem* problem, Py_ssize_t sample) noexcept nogil:
 
 
 cdef inline bint has_weight(const Problem* problem, Py_ssize_t position) noexcept nogil:
-    return problem.weight.data == NULL or rounded(
-        problem, exact_value(&problem.weight, position, 0)
-    ) != 0
+    return stored_weight(&problem.weight, position, 0) != 0
 
 
 cdef inline Py_ssize_t sample_of(const Problem* problem, Py_ssize_t element) noexcept nogil:

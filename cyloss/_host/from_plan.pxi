@@ -62,6 +62,14 @@ cdef Axis* set_problem(Problem* problem, Plan plan, tuple inputs, const int* ord
     return memory
 
 
+cdef Axis* set_problem_in_c_order(Problem* problem, Plan plan, tuple inputs) except NULL:
+    cdef int[MAX_DIMS] c_order
+    cdef int axis
+    for axis in range(MAX_DIMS):
+        c_order[axis] = axis
+    return set_problem(problem, plan, inputs, c_order)
+
+
 def _execute(Plan plan not None):
     return execute(plan)
 
@@ -107,13 +115,9 @@ cdef execute_on_host(Plan plan):
 
 def _bad_input_error(Plan plan not None, tuple inputs):
     """`inputs` are the prediction, target, weight and class weight, on the host."""
-    cdef int[MAX_DIMS] c_order
     cdef Problem problem
     cdef Fault fault
-    cdef int axis
-    for axis in range(MAX_DIMS):
-        c_order[axis] = axis
-    cdef Axis* memory = set_problem(&problem, plan, inputs, c_order)
+    cdef Axis* memory = set_problem_in_c_order(&problem, plan, inputs)
     with nogil:
         fault = find_fault(&problem)
     PyMem_Free(memory)

@@ -69,12 +69,14 @@ cdef inline bint set_settings(
             settings.floor = options.shift_floor
         return settings.floor <= 0
     settings.reduction = <Reduction>options.reduction
-    settings.normalizer, settings.grad_output = options.normalizer, options.grad_output
+    settings.normalizer, settings.grad_output = options.normalizer or -1, options.grad_output
     settings.weight_counts = options.sample_weight != NULL
     settings.has_labels = arguments.labels != NULL
     settings.has_ignore_index = options.has_ignore_index != 0
     settings.ignore_index, settings.label_smoothing = options.ignore_index, options.label_smoothing
-    if not isnan(options.log_floor):
+    if not isnan(options.log_floor) and operation in (
+        BINARY_CROSS_ENTROPY, SIGMOID_FOCAL_LOSS, CROSS_ENTROPY
+    ):
         settings.floor = options.log_floor
     elif operation == BINARY_CROSS_ENTROPY:
         settings.floor = -100
@@ -95,7 +97,7 @@ cdef inline bint set_settings(
         and SMALLEST_FACTOR <= settings.temperature <= LARGEST_FACTOR
         and (settings.softcap == 0 or SMALLEST_FACTOR <= settings.softcap <= LARGEST_FACTOR)
         and REDUCTION_MEAN <= options.reduction <= REDUCTION_NONE
-        and 0 <= settings.normalizer < INFINITY and settings.floor <= 0
+        and 0 <= options.normalizer < INFINITY and settings.floor <= 0
         and 0 <= settings.label_smoothing <= 1 and options_apply(operation, options, arguments)
     )
 

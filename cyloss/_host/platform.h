@@ -1,4 +1,4 @@
-/* What the CPU backend needs of the processor and of OpenMP. */
+/* What the CPU backend needs of the processor, the system and OpenMP. */
 #ifndef CYLOSS_PLATFORM_H
 #define CYLOSS_PLATFORM_H
 
@@ -10,6 +10,25 @@
 #define omp_get_max_threads() 1
 #define omp_get_num_procs() 1
 #define omp_get_thread_limit() 1
+#endif
+
+#ifdef __linux__
+#include <pthread.h>
+
+/* In bytes. Asking is slow, for the main thread's answer comes from /proc, so each asks once. */
+static Py_ssize_t stack_left(void) {
+    static __thread void *lowest;
+    static __thread size_t size;
+    pthread_attr_t attributes;
+    if (!size && pthread_getattr_np(pthread_self(), &attributes) == 0) {
+        pthread_attr_getstack(&attributes, &lowest, &size);
+        pthread_attr_destroy(&attributes);
+    }
+    size_t left = (size_t)__builtin_frame_address(0) - (size_t)lowest;
+    return left < size ? (Py_ssize_t)left : 0; /* 0 on a coroutine's stack, of unknown size */
+}
+#else
+#define stack_left() PY_SSIZE_T_MAX
 #endif
 
 #ifdef __x86_64__

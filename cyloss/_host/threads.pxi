@@ -22,6 +22,10 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_mutex_lock(pthread_mutex_t* mutex)
     int pthread_mutex_unlock(pthread_mutex_t* mutex)
 
+cdef enum:
+    FEW_THREADS = 32  # which fit in the least stack that a call needs
+    STACK_FOR_EACH_THREAD = 512  # bytes; OpenMP takes under a third of it
+
 cdef int requested_threads = 0  # by set_num_threads
 cdef int quota_threads = _cgroup.cpu_quota() or INT_MAX
 cdef bint environment_decides = bool(os.environ.get("OMP_NUM_THREADS"))
@@ -96,10 +100,17 @@ cdef int affordable_threads(int threads) noexcept nogil:
     return min(threads, helpers + 1)
 
 
+cdef inline int threads_for_stack(int threads) noexcept nogil:
+    """GNU OpenMP describes each thread that it starts on the caller's stack."""
+    if threads <= FEW_THREADS:
+        return threads
+    return max(<int>FEW_THREADS, min(<Py_ssize_t>threads, stack_left() // STACK_FOR_EACH_THREAD))
+
+
 cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
     cdef Py_ssize_t index
     cdef unsigned long mode
-    threads = affordable_threads(threads)
+    threads = affordable_threads(threads_for_stack(threads))
     # Guided: a thread that starts late holds nobody up, yet most tasks go to the same thread each
     # time, whose cache still holds their data.
     for index in prange(tasks, num_threads=threads, schedule="guided"):
@@ -115,8 +126,9 @@ def set_num_threads(n):
     on it.
     """
     global requested_threads, thread_ceiling
-    if n is not None and (isinstance(n, bool) or not hasattr(n, "__index__")):
+    if isinstance(n, bool):
         raise TypeError(f"n is {n!r}; expected an integer or None")
+    n = None if n is None else integer("n", n, "an integer or None")
     if n is not None and not 1 <= n <= MAX_THREADS:
         raise ValueError(f"n is {n}; expected a number of threads from 1 to {MAX_THREADS}, or None")
     requested_threads, thread_ceiling = n or 0, MAX_THREADS

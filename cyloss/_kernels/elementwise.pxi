@@ -109,6 +109,8 @@ cdef void element_loop(
         if weighted or count % BATCH or problem.options.has_labels:
             outcome.bad |= read_weights(&problem.weight, first, count, job.unit, buffers.weights)
             tile.weights = buffers.weights
+            if problem.options.rescaling.active:
+                rescale_weights(job, first, count, NULL, buffers.weights, NULL)
         if problem.options.has_labels:
             hard = not expand_labels(problem, first, count, buffers.t, buffers.weights)
             tile.t = buffers.t

@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memset
 
 from cyloss._kernels.vector cimport *
 from cyloss._problem cimport *
-from cyloss._scales cimport Scales, class_unit_for, divides_by_weights, scales_for
+from cyloss._scales cimport *
 
 include "access.pxi"
 include "job.pxi"
@@ -32,11 +32,12 @@ include "lone_row.pxi"
 
 cdef enum:
     THREAD_WORKSPACE = 1 << 19  # bytes, at most; about a second-level cache
-    ALL_WORKSPACES = 12 << 20
+    ALL_THREADS = 12 << 20  # for their workspaces and stacks
+    THREAD_STACK = 24 << 10  # what a thread touches of its own
 
 
 cdef double sum_of_weights(const Job* job, bint* bad) noexcept nogil:
-    """The mean's divisor, times job.unit. It checks the labels and weights on the way."""
+    """The mean's divisor, times the units. It checks the labels and weights on the way."""
     cdef const Problem* problem = job.problem
     cdef Py_ssize_t count = problem.count, per_sample = 1
     cdef RangeLoop loop = sum_sample_weights
@@ -59,24 +60,34 @@ cdef double sum_of_weights(const Job* job, bint* bad) noexcept nogil:
     )
 
 
-cdef inline double set_scales(Job* job, bint* bad) noexcept nogil:
-    """Returns the divisor, times job.unit."""
+cdef inline Status set_scales(Job* job, double* divisor) noexcept nogil:
+    """The divisor has the units in it."""
     cdef const Problem* problem = job.problem
+    cdef WeightRange classes = WeightRange(1, 0)
     cdef double weight_sum = 0
+    cdef bint bad = False
     cdef Scales scales
+    if problem.class_weight.data != NULL and not is_elementwise(problem.operation):
+        if scan_class_weights(problem, &classes):
+            return BAD_INPUT
+        job.constants.class_unit = <real>class_unit_for(
+            &problem.options, classes.largest, sizeof(real) == 8
+        )
+        job.constants.z_loss *= job.constants.class_unit
     if divides_by_weights(&problem.options):
-        weight_sum = sum_of_weights(job, bad)
-        if isinf(weight_sum):
-            job.unit = 2.0 ** -100
-            weight_sum = sum_of_weights(job, bad)
+        weight_sum = sum_of_weights(job, &bad)
+    if bad:
+        return BAD_INPUT
+    if needs_rescaling(&problem.options, weight_sum, classes, problem.prediction.dtype > FLOAT32):
+        return EXTREME_WEIGHTS
     scales = scales_for(
         &problem.options, problem.count,
         problem.weight.data != NULL or problem.class_weight.data != NULL, sizeof(real) == 8,
-        weight_sum, job.unit, job.constants.class_unit,
+        weight_sum, job.constants.class_unit,
     )
-    job.unit = <real>scales.unit
+    job.unit, divisor[0] = <real>scales.unit, scales.divisor
     job.value_scale, job.gradient_scale = <real>scales.value, <real>scales.gradient
-    return scales.divisor
+    return DONE
 
 
 cdef inline double run_loop(const Job* job, bint* bad) noexcept nogil:
@@ -101,17 +112,11 @@ cdef void check_without_writing(const Job* job, bint* bad) noexcept nogil:
 
 cdef inline Status run_job(Job* job, double* loss) noexcept nogil:
     cdef const Problem* problem = job.problem
-    cdef double divisor, total, largest
+    cdef double divisor, total
     cdef bint bad = False
-    if problem.class_weight.data != NULL and not is_elementwise(problem.operation):
-        largest = largest_class_weight(problem)
-        if largest < 0:
-            return BAD_INPUT
-        job.constants.class_unit = <real>class_unit_for(
-            &problem.options, largest, sizeof(real) == 8
-        )
-        job.constants.z_loss *= job.constants.class_unit
-    divisor = set_scales(job, &bad)
+    cdef Status status = set_scales(job, &divisor)
+    if status != DONE:
+        return status
     if overwrites_unchecked_input(problem):
         check_without_writing(job, &bad)
     if bad:
@@ -136,7 +141,7 @@ cdef Status run_tiled(
         problem.count * (1 if elementwise else problem.classes), resources.threads
     )
     if memory == NULL:
-        budget = min(<int>THREAD_WORKSPACE, ALL_WORKSPACES // job.threads)
+        budget = min(<int>THREAD_WORKSPACE, ALL_THREADS // job.threads - THREAD_STACK)
     if elementwise:
         job.task_size = task_size_for(problem.count, 1, ELEMENT_TILE)
         job.workspace_bytes = round_up(sizeof(ElementBuffers), CACHE_LINE)
@@ -145,6 +150,8 @@ cdef Status run_tiled(
         if tiling.shared:
             shared_bytes = tiling.wave * MAX_SUMS * tiling.state_pitch * sizeof(real)
     if job.threads > 1:
+        # Even the least workspace is too much for many hundreds of threads.
+        job.threads = min(job.threads, ALL_THREADS // (job.workspace_bytes + THREAD_STACK))
         shared_bytes = max(shared_bytes, <Py_ssize_t>(MAX_TASKS * sizeof(Outcome)))
     if memory == NULL or job.threads > 1 or job.workspace_bytes > budget:
         memory = <char*>malloc(job.threads * job.workspace_bytes + shared_bytes + CACHE_LINE)

@@ -10,7 +10,7 @@ cdef inline bint run_as_lone_row(const Problem* problem, double* loss, bint* bad
     cdef Sweep sweep
     if not (
         problem.count == 1 and LANES <= classes <= 2 * PAGE_REALS
-        and not is_elementwise(problem.operation) and options.normalizer == 0
+        and not is_elementwise(problem.operation) and options.normalizer < 0
         and problem.weight.data == NULL and problem.class_weight.data == NULL
         and problem.grad_output.data == NULL and has_plain_rows(&problem.prediction)
         and not needs_row_buffer(&problem.result) and problem.hessian.data == NULL

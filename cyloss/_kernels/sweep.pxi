@@ -97,7 +97,8 @@ cdef inline void finish_sample(
     s.bad, s.factors[FACTORS] = no_lanes(), s.top
     formula(k, s)
     s.bad &= nonzero(weight)
-    s.value = term(weight, s.value)
+    # With its unit, a weight can overflow where its class has none.
+    s.value = only(nonzero(s.value), term(weight, s.value))
     s.label_gradient = only(nonzero(s.scale), s.label_gradient)
 
 

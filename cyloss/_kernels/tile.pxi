@@ -25,6 +25,18 @@ cdef inline Panel view_rows(
     return panel
 
 
+cdef const real* view_class_weights(
+    const Problem* problem, Window window, real* buffer
+) noexcept nogil:
+    cdef Py_ssize_t i
+    if rescales_classes(problem):
+        for i in range(window.classes):
+            buffer[i] = <real>rescaled_class_weight(problem, window.first_class + i)
+        return buffer
+    window.first, window.samples = 0, 1
+    return view_rows(&problem.class_weight, window, ANY_NUMBER, buffer).data
+
+
 cdef inline Panel input_panel(
     const Tiling* tiling, const Operand* operand, Window window, Domain domain, real* workspace,
     Py_ssize_t buffer,
@@ -91,8 +103,7 @@ cdef inline void open_panels(
         )
         sweep.ahead[2] = lookahead_for(&problem.target, window, across, samples, classes)
     if tiling.traits.dense and problem.class_weight.data != NULL:
-        window.first, window.samples = 0, 1
-        sweep.w = view_rows(&problem.class_weight, window, ANY_NUMBER, workspace + tiling.w).data
+        sweep.w = view_class_weights(problem, window, workspace + tiling.w)
 
 
 cdef inline void exchange_labelled(

@@ -37,6 +37,10 @@ cdef inline bint needs_buffer(const Operand* operand, bint across) noexcept nogi
     return operand.data != NULL if across else needs_row_buffer(operand)
 
 
+cdef inline bint rescales_classes(const Problem* problem) noexcept nogil:
+    return problem.options.rescaling.class_exponent != 0
+
+
 cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept nogil:
     """Places the buffers, and returns the workspace's size in bytes."""
     cdef bint across = tiling.across, dense = tiling.traits.dense
@@ -58,7 +62,7 @@ cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept 
     if dense and not problem.options.has_labels and needs_buffer(&problem.target, across):
         tiling.w += panel
     tiling.hessian = tiling.w
-    if dense and needs_row_buffer(&problem.class_weight):
+    if dense and (needs_row_buffer(&problem.class_weight) or rescales_classes(problem)):
         tiling.hessian += round_up(classes, LANES) + LANES
     tiling.staging = tiling.hessian + (panel if needs_buffer(&problem.hessian, across) else 0)
     tiling.end = tiling.staging + (panel if across and transposes(problem, dense) else 0)
@@ -75,7 +79,7 @@ cdef inline bint transposes(const Problem* problem, bint dense) noexcept nogil:
 
 
 cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noexcept nogil:
-    """Also sets the job's task size and workspace size, which is at most `budget` bytes."""
+    """Also sets the job's task size and workspace size, within `budget` bytes if it can be."""
     cdef const Problem* problem = job.problem
     cdef Py_ssize_t count = problem.count, classes = problem.classes
     cdef bint columns = lies_in_columns(&problem.prediction)

@@ -152,23 +152,43 @@ cdef inline bint read_weights(
     return any_lane(bad)
 
 
-cdef real largest_class_weight(const Problem* problem) noexcept nogil:
-    """Negative if one is bad."""
+cdef bint scan_class_weights(const Problem* problem, WeightRange* found) noexcept nogil:
+    """True if one is bad."""
     cdef real[WEIGHT_TILE + LANES] weights
     cdef Axis axis = Axis(problem.classes, problem.class_weight.class_stride)
     cdef Operand operand = Operand(
         problem.class_weight.data, problem.class_weight.dtype, 1, &axis, 0
     )
-    cdef Py_ssize_t i, count, first = 0
-    cdef vec largest = splat(0)
+    cdef vec largest = splat(0), tiny = splat(<real>tiny_weight(problem.prediction.dtype > FLOAT32))
+    cdef Py_ssize_t i, at, count, first = 0
+    cdef double stored
     while first < axis.length:
         count = min(<Py_ssize_t>WEIGHT_TILE, axis.length - first)
         if read_weights(&operand, first, count, 1, weights):
-            return -1
+            return True
         for i in range(divide_up(count, LANES)):
             largest = maximum(largest, load(weights + i * LANES))
+            if any_lane(less(load(weights + i * LANES), tiny)):  # a 0 here may have flushed
+                for at in range(first + i * LANES, first + min((i + 1) * LANES, count)):
+                    stored = stored_weight(&operand, at, 0)
+                    found.smallest = stored if 0 < stored < found.smallest else found.smallest
         first += WEIGHT_TILE
-    return max_of_lanes(largest)
+    found.largest = max_of_lanes(largest)
+    return False
+
+
+cdef void rescale_weights(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, real* weights,
+    real* label_weights,
+) noexcept nogil:
+    """Reads them again. `labels` is NULL unless they are those of a class-axis loss."""
+    cdef Py_ssize_t i
+    cdef int64_t label
+    for i in range(count):
+        label = 0 if labels == NULL else labels[i]
+        weights[i] = <real>rescaled_weight(job.problem, first + i, label) * job.unit
+        if labels != NULL and label >= 0:
+            label_weights[i] = <real>rescaled_class_weight(job.problem, label)
 
 
 cdef inline bint is_unweighted(const Problem* problem) noexcept nogil:
@@ -184,14 +204,19 @@ cdef inline bint weigh_samples(
     cdef bint bad = read_weights(&problem.weight, first, count, job.unit, weights)
     cdef Py_ssize_t i
     fill(label_weights, count, 1)
+    if problem.options.rescaling.active:
+        rescale_weights(
+            job, first, count, labels if problem.options.has_labels else NULL, weights,
+            label_weights,
+        )
+    elif problem.options.has_labels and problem.class_weight.data != NULL:
+        gather_labelled(&problem.class_weight, first, count, labels, label_weights)
+        for i in range(count):
+            label_weights[i] *= job.constants.class_unit
     if odd_labels:
         for i in range(count):
             bad |= (labels[i] == BAD_LABEL) & (weights[i] != 0)
             weights[i] = 0 if labels[i] == IGNORED else weights[i]
-    if problem.options.has_labels and problem.class_weight.data != NULL:
-        gather_labelled(&problem.class_weight, first, count, labels, label_weights)
-        for i in range(count):
-            label_weights[i] *= job.constants.class_unit
     return bad
 
 
@@ -205,13 +230,13 @@ cdef void sum_sample_weights(
     cdef wide_sum total
     cdef bint odd
     if is_unweighted(problem) and copy_plain_labels(problem, first, last - first, NULL):
-        outcome.total += (last - first) * <double>job.unit
+        outcome.total += last - first
         return
     while first < last:
         count = min(<Py_ssize_t>WEIGHT_TILE, last - first)
         odd = problem.options.has_labels and read_labels(problem, first, count, labels)
         if is_unweighted(problem) and not odd:
-            outcome.total += count * <double>job.unit
+            outcome.total += count
         else:
             outcome.bad |= weigh_samples(job, first, count, labels, odd, weights, label_weights)
             wide_clear(&total)
@@ -245,6 +270,6 @@ cdef inline void write_values(
     cdef vec scale = splat(job.value_scale)
     cdef Py_ssize_t i
     for i in range(divide_up(count, LANES)):
-        store(scaled + i * LANES, load(values + i * LANES) * scale)
+        store(scaled + i * LANES, term(scale, load(values + i * LANES)))
     if scaled == values:
         write_positions(&job.problem.values, first, count, values)

@@ -44,7 +44,7 @@ cdef View new_output(Plan plan, empty, bint per_sample, out):
     dtype = prediction.dtype if code == prediction.code else WORKING_DTYPES[code == FLOAT64]
     if out is not None:
         given = checked_out(
-            plan, out, plan.values_shape if per_sample else prediction.own_shape, dtype, code
+            "out", out, prediction, plan.values_shape if per_sample else prediction.own_shape, dtype
         )
         if per_sample:
             line_up_samples(given, prediction, plan.axis)
@@ -65,27 +65,6 @@ cdef View new_output(Plan plan, empty, bint per_sample, out):
     return view
 
 
-cdef View checked_out(Plan plan, out, tuple shape, dtype, Dtype code):
-    cdef View view = view_of_output("out", out)
-    cdef int axis
-    if view.on_device != plan.prediction.on_device:
-        raise ValueError(
-            f"out must be where {plan.prediction.name} is: both on the host, or both on a GPU"
-        )
-    if view.code != code:
-        raise TypeError(f"out has dtype {view.dtype}; expected the result's dtype, {dtype}")
-    if view.own_shape != shape:
-        raise ValueError(f"out has shape {view.own_shape}; expected the result's shape, {shape}")
-    if view.read_only:
-        raise ValueError("out is read-only; expected a writeable array")
-    for axis in range(view.ndim):
-        if view.lengths[axis] > 1 and view.steps[axis] == 0 and view.size():
-            raise ValueError(
-                "out is a broadcast view; expected an array whose elements are distinct"
-            )
-    return view
-
-
 cdef bint can_write_directly(Plan plan, View out) except -1:
     return (
         out.is_aligned() and out.dtype.isnative
@@ -96,10 +75,7 @@ cdef bint can_write_directly(Plan plan, View out) except -1:
 
 
 cdef require_apart(View gradient, View hessian):
-    gradient, hessian = gradient.displaced or gradient, hessian.displaced or hessian
-    if gradient.overlaps(hessian) and (
-        gradient.on_device or np.shares_memory(gradient.array, hessian.array)
-    ):
+    if share_memory(gradient.displaced or gradient, hessian.displaced or hessian):
         raise ValueError("the two arrays in out overlap; expected one for each result")
 
 

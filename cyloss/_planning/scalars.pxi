@@ -1,17 +1,22 @@
 # The arguments that are not arrays.
 
-cdef double number(str name, value, double lowest, double highest, str accepted) except? -1:
-    cdef double result
-    if not isinstance(value, (float, int)):
-        if not (
-            isinstance(value, numbers.Real)
-            or (getattr(value, "shape", None) == () and not np.iscomplexobj(value))
-        ) or isinstance(value, (str, bytes)):
-            raise TypeError(f"{name} is {value!r}; expected {accepted}")
+cdef double converted(str name, value, str accepted) except? -1:
+    """NaN if it is too large."""
     try:
-        result = value
+        if isinstance(value, (float, int)) or isinstance(value, numbers.Real) or (
+            getattr(value, "shape", None) == () and not np.iscomplexobj(value)
+            and not isinstance(value, (str, bytes))
+        ):
+            return value
     except OverflowError:
-        result = NAN
+        return NAN
+    except Exception as error:  # as from a tensor that requires grad
+        raise TypeError(f"{name} cannot be read as a number: {error}")
+    raise TypeError(f"{name} is {value!r}; expected {accepted}")
+
+
+cdef double number(str name, value, double lowest, double highest, str accepted) except? -1:
+    cdef double result = <double>value if type(value) is float else converted(name, value, accepted)
     if not lowest <= result <= highest:
         raise ValueError(f"{name} is {value!r}; expected {accepted}")
     return result
@@ -28,8 +33,15 @@ cdef double factor(str name, value) except? -1:
 cdef object integer(str name, value, str accepted):
     try:
         return PyNumber_Index(value)
-    except TypeError:
+    except Exception:
         raise TypeError(f"{name} is {value!r}; expected {accepted}") from None
+
+
+cdef bint flag(str name, value) except -1:
+    try:
+        return bool(value)
+    except Exception:
+        raise TypeError(f"{name} is {value!r}; expected True or False") from None
 
 
 cdef double floor_of(str name, floor) except? 1:
@@ -55,10 +67,11 @@ cdef set_reduction(Settings* options, reduction, normalizer):
     if code is None:
         raise ValueError(f"reduction is {reduction!r}; expected 'mean', 'sum' or 'none'")
     options.reduction = code
-    if normalizer is not None:
-        options.normalizer = number(
-            "normalizer", normalizer, 5e-324, DBL_MAX, "a finite number > 0"
-        )
+    if isinstance(normalizer, WideNormalizer):
+        options.normalizer = (<WideNormalizer>normalizer).fraction
+        options.normalizer_exponent = (<WideNormalizer>normalizer).exponent
+    elif normalizer is not None:
+        options.normalizer = nonnegative("normalizer", normalizer)
 
 
 cdef set_ignore_index(Plan plan, ignore_index):

@@ -58,24 +58,35 @@ def execute(plan: Plan) -> Any:
         try:
             loss = _run(plan, staging)
         except BadInput:
-            on_host = tuple(view and view.moved_to_host(staging.download(view)) for view in checked)
-            raise _cpu._bad_input_error(plan, on_host) from None
+            raise _cpu._bad_input_error(plan, _on_host(staging, *checked)) from None
     return plan.deliver(loss)
+
+
+def _on_host(staging: Staging, *views: View | None) -> tuple[View | None, ...]:
+    return tuple(view and view.moved_to_host(staging.download(view)) for view in views)
 
 
 def _run(plan: Plan, staging: Staging) -> float:
     argument = _arguments.class_problem_type(staging.real == Dtype.FLOAT64)()
     p, launches = argument.p, Launches(staging, plan.name, argument)
-    class_unit = 1.0
+    class_unit, class_range = 1.0, (1.0, 0.0)
     if plan.class_weight is not None and not launches.elementwise:
-        p.class_weight, class_unit = _class_weights(plan, plan.class_weight, staging)
+        p.class_weight, class_unit, class_range = _class_weights(plan, plan.class_weight, staging)
     _set_sizes(p, plan, staging.ordered(plan.prediction.shape), launches.elementwise)
     if p.count == 0:
         return 0.0
     _set_options(p, plan)
     p.k.z_loss *= class_unit
     _set_inputs(p, plan, staging, launches.elementwise)
-    divisor = _set_scales(p, plan, launches, class_unit)
+    weight_sum = 0.0
+    if plan.divides_by_weights:
+        weight_sum = launches.weight_sum(plan.options["weight_counts"])
+    if plan.needs_rescaling(weight_sum, *class_range):
+        labels = plan.target if p.has_labels else None
+        inputs = _on_host(staging, None, labels, plan.weight, plan.class_weight)
+        _cpu._rescale_weights(plan, inputs)
+        return _run(plan, staging)
+    divisor = _set_scales(p, plan, weight_sum, class_unit)
     outputs = {"values": plan.values, "result": plan.result, "hessian": plan.hessian}
     written = {name: staging.output(view) for name, view in outputs.items() if view is not None}
     if plan.name in FAMILIES and any(output.address == p.x for output in written.values()):
@@ -91,16 +102,19 @@ def _run(plan: Plan, staging: Staging) -> float:
     return total / divisor if divisor else 0.0
 
 
-def _class_weights(plan: Plan, view: View, staging: Staging) -> tuple[Any, float]:
-    """They are few, so the host checks and scales them."""
+def _class_weights(
+    plan: Plan, view: View, staging: Staging
+) -> tuple[Any, float, tuple[float, float]]:
+    """They are few, so the host checks and scales them. Also gives their unit and their range."""
     weights = staging.download(view).ravel()
     with np.errstate(all="ignore"):
         rounded = weights.astype(f"f{staging.real_size}")
         if not (np.all(weights >= 0) and np.all(np.isfinite(rounded))):
             raise BadInput
-        unit = plan.class_unit(rounded.max(initial=0))
+        smallest, largest = float(weights[weights > 0].min(initial=1)), rounded.max(initial=0)
+        unit = plan.class_unit(largest)
         address = staging.upload(rounded * rounded.dtype.type(unit))
-    return _arguments.Operand(address, staging.real, 1, 0), unit
+    return _arguments.Operand(address, staging.real, 1, 0), unit, (smallest, largest)
 
 
 def _set_sizes(p: Any, plan: Plan, shape: list[int], elementwise: bool) -> None:
@@ -149,15 +163,9 @@ def _set_inputs(p: Any, plan: Plan, staging: Staging, elementwise: bool) -> None
         p.class_weight = staging.operand(plan.class_weight, positions, Conversion.TO_NONNEGATIVE)
 
 
-def _set_scales(p: Any, plan: Plan, launches: Launches, class_unit: float) -> float:
+def _set_scales(p: Any, plan: Plan, weight_sum: float, class_unit: float) -> float:
     """Returns the divisor, times the units."""
-    weight_sum = 0.0
-    if plan.divides_by_weights:
-        weight_sum = launches.weight_sum(plan.options["weight_counts"])
-        if math.isinf(weight_sum):
-            p.k.unit = 2.0**-100
-            weight_sum = launches.weight_sum(plan.options["weight_counts"])
-    scales = plan.scales(p.count, weight_sum, p.k.unit, class_unit)
+    scales = plan.scales(p.count, weight_sum, class_unit)
     p.k.unit, p.k.value_scale, p.k.gradient_scale = (
         scales["unit"],
         scales["value"],

@@ -87,7 +87,7 @@ class Launches:
         return total
 
     def weight_sum(self, weight_counts: bool) -> float:
-        """The mean's divisor, times the units."""
+        """The mean's divisor, times the class weights' unit if there are labels."""
         p = type(self.argument.p).from_buffer_copy(self.argument.p)
         kernel, elements = "sum_sample_weights", p.count
         if not p.has_labels:

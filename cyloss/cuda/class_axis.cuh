@@ -137,9 +137,10 @@ INLINE void finish_sample(const Problem &p, index_t sample, const Weighting &w, 
     s.factors.top = s.sums.top;
     Op::finish(p.k, s);
     if (!delivers) return;
-    const real value = term(w.weight, s.value);
+    // With its unit, a weight can overflow where its class has none.
+    const real value = s.value != 0 ? term(w.weight, s.value) : 0;
     total += value;
-    if (p.values) static_cast<real *>(p.values)[sample] = value * p.k.value_scale;
+    if (p.values) static_cast<real *>(p.values)[sample] = term(p.k.value_scale, value);
 }
 
 INLINE const unsigned char *read_targets(const Operand &target, const Share &my,

@@ -127,7 +127,7 @@ INLINE void element_loop(const Problem &p) {
             const real value = term(weight, element.value);
             bad |= weight != 0 && (element.bad_prediction || outside(t[i], 0, 1));
             total += value;
-            values[i] = value * p.k.value_scale;
+            values[i] = term(p.k.value_scale, value);
             gradients[i] = term(scale, element.gradient);
             if (weighted && p.hessian) hessians[i] = term(scale, element.hessian);
         }

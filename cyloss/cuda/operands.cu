@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(256) sum_element_weights(const Prob
     for (index_t element = first_position(); element < p.count; element += position_step()) {
         const real weight = number_or_one(p.weight, element);
         bad |= outside(weight, 0, REAL_MAX);
-        if (label_of(p, sample_of(p, element)) != IGNORED) total += weight * p.k.unit;
+        if (label_of(p, sample_of(p, element)) != IGNORED) total += weight;
     }
     leave_partial(p.partials, total, bad);
 }

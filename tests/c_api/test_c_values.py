@@ -109,21 +109,20 @@ def test_null_options_are_the_defaults(cpu, variant, dtype):
     check(cpu, variant._replace(options={}).make((5, 7), dtype), options=None)
 
 
-# Each with the functions that read it.
+# A value in range, one out of range, and the functions that read it.
 SCALARS = {
-    "log_floor": (-0.5, ["binary_cross_entropy", "cross_entropy", "sigmoid_focal_loss"]),
-    "shift_floor": (-0.5, ["log_softmax"]),
-    "alpha": (0.9, ["sigmoid_focal_loss"]),
-    "gamma": (0.5, ["sigmoid_focal_loss", "softmax_focal_loss"]),
-    "background": (0, ["sigmoid_focal_loss"]),
+    "log_floor": (-0.5, 1, ["binary_cross_entropy", "cross_entropy", "sigmoid_focal_loss"]),
+    "shift_floor": (-0.5, 1, ["log_softmax"]),
+    "alpha": (0.9, 2, ["sigmoid_focal_loss"]),
+    "gamma": (0.5, -1, ["sigmoid_focal_loss", "softmax_focal_loss"]),
+    "background": (0, -7, ["sigmoid_focal_loss"]),
 }
 
 
 @each_variant(VARIANTS)
-def test_scalars_of_other_functions_are_not_read(cpu, variant):
-    others = {
-        key: value for key, (value, readers) in SCALARS.items() if variant.name not in readers
-    }
+@pytest.mark.parametrize("column", [0, 1], ids=["in range", "out of range"])
+def test_scalars_of_other_functions_are_not_read(cpu, variant, column):
+    others = {key: row[column] for key, row in SCALARS.items() if variant.name not in row[-1]}
     for call in calls_of(variant, np.float32):
         c_call = CCall(call, **others)
         assert c_call.run() == "OK"

@@ -41,13 +41,21 @@ def like_torch(array):
     return foreign
 
 
+def like_torch_2_5(array):
+    """It exports bfloat16 as float16."""
+    foreign = like_torch(array)
+    if array.dtype.name == "bfloat16":
+        foreign.__cuda_array_interface__["typestr"] = "<f2"
+    return foreign
+
+
 def assert_right(call, value, gradient):
     value_range, gradient_range = expected(call)
     assert_between(value, value_range, "value")
     assert_between(gradient, gradient_range, "gradient")
 
 
-@pytest.mark.parametrize("wrap", [like_cupy, like_torch])
+@pytest.mark.parametrize("wrap", [like_cupy, like_torch, like_torch_2_5])
 @pytest.mark.parametrize("layout", [np.copy, fortran])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_foreign_arrays_go_in_and_are_written_to(wrap, layout, dtype):

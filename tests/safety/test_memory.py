@@ -113,10 +113,21 @@ def test_every_variant():
     assert_within_the_limit(in_turn(FORMS, cases))
 
 
-def test_the_largest_workspaces_on_64_threads():
-    shapes = [(1, 2**23), (300, 30_000), (8192, 1000)]
+@pytest.mark.parametrize("thread_count", [64, 256, 1024])
+def test_the_largest_workspaces_on_many_threads(thread_count):
+    shapes = [(1, 2**24), (600, 30_000), (17_000, 1000)]
     cases = [("sce_dense_smooth", shape, 1, *form) for shape in shapes for form in FORMS[1:3]]
-    assert_within_the_limit([*cases, ("focal", (2**23,), 0, *FORMS[1])], thread_count=64)
+    assert_within_the_limit([*cases, ("focal", (2**24,), 0, *FORMS[1])], thread_count)
+
+
+def bytes_for_interleaved_outs():
+    a, call = np.ones((400, 32_000), np.float32), VARIANT["softmax"].make((1, 2))
+    pairs = [(a[:, :16000], a[:, 16000:]), (a[::2], a[1::2]), (a[:, ::2], a[:, 1::2])]
+    return [bytes_beyond_results(call.but(prediction=x, out=out), "__call__") for x, out in pairs]
+
+
+def test_an_out_between_the_predictions_elements_needs_no_temporary():
+    assert max(run_function(bytes_for_interleaved_outs, **NO_REUSE)) < LIMIT
 
 
 def test_the_measure_sees_a_copy():

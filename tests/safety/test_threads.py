@@ -23,6 +23,9 @@ from outcomes import (
     written_to_out,
 )
 
+import cyloss
+
+SMALL_STACK = max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN"))
 PYTHON_THREADS = 8
 # With more threads, these share each row's chunks, or get smaller tiles, or stop keeping them.
 STRATEGIES = {
@@ -127,10 +130,36 @@ def disagreements_between_python_threads(stack_bytes):
         return list(pool.map(disagreements, range(PYTHON_THREADS)))
 
 
-@pytest.mark.parametrize("stack_bytes", [0, max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN"))])
+@pytest.mark.parametrize("stack_bytes", [0, SMALL_STACK])
 def test_eight_python_threads_get_what_one_gets(stack_bytes):
     found = run_function(disagreements_between_python_threads, stack_bytes)
     assert found == [[]] * PYTHON_THREADS
+
+
+def logsumexp_on_a_small_stack(count):
+    threading.stack_size(SMALL_STACK)
+    with threads(count), ThreadPoolExecutor(1) as pool:
+        result = pool.submit(cyloss.logsumexp, np.zeros((4200, 4096), np.float32)).result()
+    return np.unique(result).tolist()
+
+
+@pytest.mark.parametrize("count", [192, 1024])
+def test_a_large_team_starts_from_a_small_stack(count):
+    assert run_function(logsumexp_on_a_small_stack, count) == pytest.approx([np.log(4096)])
+
+
+def threads_started_by_each_call(id, sizes):
+    counts = [len(os.listdir("/proc/self/task"))]
+    with threads(3):
+        for rows in sizes:
+            VARIANT[id].make((rows, 16)).run(BEST)
+            counts.append(len(os.listdir("/proc/self/task")))
+    return np.diff(counts).tolist()
+
+
+@pytest.mark.parametrize("id", ["bcel", "sce", "log_softmax"])
+def test_a_call_takes_a_thread_for_each_16384_elements(id):
+    assert run_function(threads_started_by_each_call, id, [2047, 2048, 3071, 3072]) == [0, 1, 0, 1]
 
 
 def test_eight_python_threads_get_the_reference_while_the_count_changes():

@@ -3,6 +3,7 @@
 import array
 import decimal
 import fractions
+import inspect
 import re
 
 import numpy as np
@@ -138,6 +139,58 @@ def test_tensors_that_numpy_cannot_read(torch):
         assert_says(call(SCE, tensor, LABELS), TypeError, "^logits", remedy)
 
 
+def test_a_learned_temperature(torch):
+    bad = call(SCE, LOGITS, LABELS, temperature=torch.nn.Parameter(torch.tensor(2.0)))
+    assert_says(bad, TypeError, "^temperature", "detach")
+
+
+class ForeignError(Exception):
+    pass
+
+
+class Unreadable:
+    shape = ()
+
+    def refuse(self, *arguments, **options):
+        raise ForeignError("not now")
+
+    __array__ = __float__ = __index__ = __bool__ = __eq__ = refuse
+
+
+class UnreadableOnGpu(Unreadable):
+    """As a CUDA tensor that requires grad is."""
+
+    __cuda_array_interface__ = property(Unreadable.refuse)
+
+
+class BadlyDescribed(Unreadable):
+    __cuda_array_interface__ = {"version": 3}
+
+
+def calls_of_every_function():
+    for variant in {variant.name: variant for variant in VARIANTS}.values():
+        function = getattr(cyloss, variant.name)
+        yield getattr(function, "grad", function), variant.make((4, 4), axis=1)
+    layer = call("linear_cross_entropy", LOGITS, LOGITS)
+    yield cyloss.linear_cross_entropy.grad, layer
+
+
+@pytest.mark.parametrize("kind", [Unreadable, UnreadableOnGpu, BadlyDescribed])
+def test_no_other_librarys_exception_escapes(kind):
+    for function, good in calls_of_every_function():
+        arrays = [*good.arrays, *[LABELS] * (good.name == "linear_cross_entropy")]
+        for index, name in enumerate(inspect.signature(function).parameters):
+            arguments, options = list(arrays), dict(good.options)
+            if index < len(arrays):
+                arguments[index], name = kind(), name.replace("labels", "(labels|targets)")
+            else:
+                options[name] = kind()
+            with pytest.raises(TypeError, match=f"^{name} "):
+                function(*arguments, **options)
+    with pytest.raises(TypeError, match="^n is"):
+        cyloss.set_num_threads(kind())
+
+
 def test_a_tensor_as_out(torch):
     tensor = torch.zeros(LOGITS.shape, dtype=torch.float64)
     assert_says(call("softmax", LOGITS, out=tensor), TypeError, "^out", "NumPy")
@@ -240,6 +293,29 @@ def test_other_codings_of_binary_targets(variant, dtype, no, yes):
     bad = variant.make((4,)).but(target=targets)
     assert_says(bad, ValueError, f"{no or yes}\\b.*; expected", f"{no}/\\+?{yes}", "targets > 0")
     check(BEST, bad.but(target=targets > 0))
+
+
+@each_variant(DENSE_ELEMENTWISE)
+@pytest.mark.parametrize("missing", [-1, -100, np.nan])
+def test_missing_binary_labels(variant, missing):
+    targets = np.array([1, missing, 0, 1])
+    bad = variant.make((4,)).but(target=targets)
+    with pytest.raises(ValueError, match="missing label") as caught:
+        bad.run(BEST)
+    assert "targets > 0" not in str(caught.value)
+    mask = eval(re.search(r"sample_weight=(\S+ != -\d+|\S+\))", str(caught.value))[1])
+    assert mask.tolist() == [True, False, True, True]
+    check(BEST, bad.but(sample_weight=mask))
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {0: 1, 1: 5, 2: 1}], ids=type)
+def test_class_weights_as_scikit_learn_takes_them(class_weight):
+    with pytest.raises(TypeError, match="^class_weight .* one for each") as caught:
+        cyloss.softmax_cross_entropy(LOGITS, LABELS, class_weight=class_weight)
+    recipe = str(caught.value).rpartition(" pass ")[2]
+    assert eval(recipe, {"np": np, "labels": LABELS, "C": 3}) == pytest.approx(
+        [4 / 3, 2 / 3, 4 / 3]
+    )
 
 
 @each_variant(DENSE_ELEMENTWISE)
