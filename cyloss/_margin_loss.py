@@ -10,6 +10,7 @@ from typing import Any, Callable
 import numpy as np
 
 from cyloss import _losses
+from cyloss._view import host_array
 
 Derivatives = tuple[np.ndarray, np.ndarray]
 
@@ -23,9 +24,14 @@ _REFUSED_OPTIONS = {
     ),
     **dict.fromkeys(["axis", "out", "device"], "the booster decides where its arrays lie"),
 }
+# The largest Newton step, |g| / h, that one row of a focal loss may ask for. docs/boosting.md has
+# the measurements behind it.
+_LONGEST_FOCAL_STEP = 1
 
 
 class MarginLoss:
+    """Pickled with users' models, so its attributes keep their names."""
+
     def __init__(self, loss: Any, options: dict[str, Any]) -> None:
         self.name = _checked_name(loss)
         _check_option_names(loss, options)
@@ -38,6 +44,27 @@ class MarginLoss:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
         return f"{self.name}({options})"
 
+    @property
+    def function(self) -> Any:
+        return self._loss
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._options
+
+    @property
+    def is_softmax(self) -> bool:
+        return self._is_softmax
+
+    @property
+    def takes_class_labels(self) -> bool:
+        return self._takes_class_labels
+
+    @property
+    def gamma(self) -> float:
+        """0 for a plain loss."""
+        return float(self._options.get("gamma", 2 if self.name.endswith("focal_loss") else 0))
+
     def mean(self, margins: Any, labels: Any, weights: Any) -> float:
         return self._loss(*self._by_row(margins, labels), sample_weight=weights, **self._options)
 
@@ -48,16 +75,18 @@ class MarginLoss:
     def _trial_row(self) -> tuple[np.ndarray, np.ndarray]:
         """Margins and labels with as many classes as the options imply."""
         background = self._options.get("background")
-        per_class = self._options.get("class_weight", self._options.get("pos_weight", 1))
+        name = "class_weight" if self._is_softmax else "pos_weight"
+        per_class = self._options.get(name)
         if isinstance(background, numbers.Integral) and int(background) > 0:
             classes = int(background)
         else:
-            classes = max(np.shape(per_class)[-1:] + (2,))
+            shape = () if per_class is None else host_array(name, per_class).shape
+            classes = max(shape[-1:] + (2,))
         margins = np.zeros((1, classes))
         return margins, np.zeros(1) if self._takes_class_labels else margins
 
     def _by_row(self, margins: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
-        margins, labels = np.asarray(margins), np.asarray(labels)
+        margins, labels = host_array("margins", margins), host_array("labels", labels)
         rows = len(labels)
         if margins.ndim == 1 and 0 < rows < margins.size and margins.size % rows == 0:
             margins = margins.reshape(rows, -1, order="F")  # LightGBM 3: one class after another
@@ -95,6 +124,8 @@ class Objective(MarginLoss):
         )
         if self._is_softmax:
             hessian *= softmax_factor(logits.shape[1])
+        if self.gamma:  # the loss is concave or nearly flat where a margin is badly wrong
+            np.maximum(hessian, np.abs(gradient) / _LONGEST_FOCAL_STEP, out=hessian)
         # Weighted, so that a row of weight 2 counts as two rows, and one of weight 0 as none.
         floor = self._hessian_floor * np.asarray(1 if weights is None else weights, hessian.dtype)
         np.maximum(hessian.T, floor, out=hessian.T)

@@ -1,7 +1,8 @@
 """Objectives and metrics for LightGBM and XGBoost. Neither library is imported.
 
-Each function takes a loss that has `grad_and_hess`, and that loss's own keywords. What it returns
-can be pickled, and applies the weights of the booster's data set.
+Each function takes a loss that has `grad_and_hess`, and that loss's own keywords. Objectives and
+metrics can be pickled, and apply the weights of the booster's data set. An objective keeps the
+Hessian of a focal loss at or above the gradient's size, which bounds each step.
 """
 
 from __future__ import annotations
@@ -9,18 +10,43 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
+from cyloss._initial_score import best_margins
 from cyloss._margin_loss import MarginLoss, Objective
 
 if TYPE_CHECKING:
     from cyloss._margin_loss import Derivatives
+    from cyloss._types import Array
 
 __all__ = [
+    "initial_score",
     "lightgbm_metric",
     "lightgbm_objective",
     "sklearn_objective",
     "xgboost_metric",
     "xgboost_objective",
 ]
+
+
+def initial_score(
+    loss: Callable[..., Any],
+    labels: Array,
+    /,
+    sample_weight: Array | None = None,
+    *,
+    num_classes: int | None = None,
+    **options: Any,
+) -> Any:
+    """The constant margin that minimises `loss(..., **options)` on these labels.
+
+    It is a float for a loss of one margin, and an array `(C,)` for C of them, and is finite even
+    if a class is absent. `num_classes` gives C where the labels and options do not.
+
+    >>> import cyloss
+    >>> labels = [1] * 2 + [0] * 98
+    >>> round(cyloss.boosting.initial_score(cyloss.sigmoid_focal_loss, labels, alpha=0.5), 4)
+    -1.4478
+    """
+    return best_margins(Objective(loss, options, 0), labels, sample_weight, num_classes)
 
 
 def lightgbm_objective(
@@ -36,10 +62,11 @@ def lightgbm_objective(
 
 def lightgbm_metric(
     loss: Callable[..., Any], /, **options: Any
-) -> Callable[[Any, Any], tuple[str, float, bool]]:
+) -> Callable[..., tuple[str, float, bool]]:
     """The mean of `loss(..., **options)` as the `feval` of `lightgbm.train` or `lightgbm.cv`.
 
-    It needs raw margins, which LightGBM passes only if the objective is a custom one too.
+    It is also an `eval_metric` for `fit` of LightGBM's estimators. It needs raw margins, which
+    LightGBM passes only if the objective is a custom one too.
     """
     return partial(_lightgbm_score, MarginLoss(loss, options))
 
@@ -55,14 +82,15 @@ def xgboost_objective(
     return partial(_xgboost_derivatives, Objective(loss, options, hessian_floor))
 
 
-def xgboost_metric(
-    loss: Callable[..., Any], /, **options: Any
-) -> Callable[[Any, Any], tuple[str, float]]:
+def xgboost_metric(loss: Callable[..., Any], /, **options: Any) -> Callable[..., Any]:
     """The mean of `loss(..., **options)` as the `custom_metric` of `xgboost.train` or `xgboost.cv`.
 
-    It needs raw margins, which XGBoost passes only if the objective is a custom one too.
+    It is also an `eval_metric` for XGBoost's estimators. It needs raw margins, which XGBoost passes
+    only if the objective is a custom one too.
     """
-    return partial(_xgboost_score, MarginLoss(loss, options))
+    metric = partial(_xgboost_score, MarginLoss(loss, options))
+    vars(metric)["__name__"] = loss.__name__  # what an estimator logs it as
+    return metric
 
 
 def sklearn_objective(
@@ -80,24 +108,31 @@ def _lightgbm_derivatives(objective: Objective, margins: Any, dataset: Any) -> D
     return objective.derivatives(margins, *_read_dataset(dataset), _lightgbm_softmax_factor)
 
 
-def _lightgbm_score(loss: MarginLoss, margins: Any, dataset: Any) -> tuple[str, float, bool]:
+# train() passes a metric (margins, data), and an estimator (labels, margins, weights).
+def _lightgbm_score(
+    loss: MarginLoss, first: Any, second: Any, weights: Any = None
+) -> tuple[str, float, bool]:
     is_higher_better = False
-    return loss.name, loss.mean(margins, *_read_dataset(dataset)), is_higher_better
+    if _is_data_set(second):
+        return loss.name, loss.mean(first, *_read_dataset(second)), is_higher_better
+    return loss.name, loss.mean(second, first, weights), is_higher_better
 
 
 def _xgboost_derivatives(objective: Objective, margins: Any, dmatrix: Any) -> Derivatives:
     return objective.derivatives(margins, *_read_dmatrix(dmatrix), _xgboost_softmax_factor)
 
 
-def _xgboost_score(loss: MarginLoss, margins: Any, dmatrix: Any) -> tuple[str, float]:
-    return loss.name, loss.mean(margins, *_read_dmatrix(dmatrix))
+def _xgboost_score(loss: MarginLoss, first: Any, second: Any, sample_weight: Any = None) -> Any:
+    if _is_data_set(second):
+        return loss.name, loss.mean(first, *_read_dmatrix(second))
+    return loss.mean(second, first, sample_weight)
 
 
 # To pass weights, LightGBM wants exactly three parameters, and XGBoost one of this name.
 def _estimator_derivatives(
     objective: Objective, labels: Any, margins: Any, sample_weight: Any = None
 ) -> Derivatives:
-    if hasattr(margins, "get_label"):
+    if _is_data_set(margins):
         raise TypeError(
             f"sklearn_objective was given a {type(margins).__name__}; expected an array of margins."
             " For train() and cv(), use lightgbm_objective or xgboost_objective"
@@ -113,6 +148,10 @@ def _lightgbm_softmax_factor(classes: int) -> float:
 
 def _xgboost_softmax_factor(classes: int) -> float:
     return 2.0
+
+
+def _is_data_set(data: Any) -> bool:
+    return hasattr(data, "get_label")
 
 
 def _read_dataset(dataset: Any) -> tuple[Any, Any]:
@@ -131,6 +170,6 @@ def _read_dmatrix(dmatrix: Any) -> tuple[Any, Any]:
 def _wrong_interface(data: Any, expected: str) -> TypeError:
     return TypeError(
         f"the data is of type {type(data).__name__}; expected {expected}. The lightgbm_ and"
-        " xgboost_ functions are for their own library's train() and cv(), and sklearn_objective"
-        " is for the estimator classes"
+        " xgboost_ functions are each for their own library, and sklearn_objective is for the"
+        " objective of an estimator"
     )

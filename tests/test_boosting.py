@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import mpmath
@@ -131,6 +132,8 @@ def test_derivatives(case, weights, make, call, softmax_factor, tolerance, floor
 
     factor = softmax_factor if case.loss in (SOFTMAX, SOFTMAX_FOCAL) else 1
     floored = np.maximum(factor * case.derivative(2), floor.get("hessian_floor", 1e-16))
+    if case.loss in (FOCAL, SOFTMAX_FOCAL):
+        floored = np.maximum(floored, abs(case.derivative(1)))
     by_row = 1 if weights is None else weights
     assert_allclose(gradient.T, by_row * case.derivative(1).T, rtol=tolerance)
     assert_allclose(hessian.T, by_row * floored.T, rtol=tolerance)
@@ -152,6 +155,11 @@ def test_metrics_are_weighted_means(name, weights):
     xgboost_result = as_xgboost(boosting.xgboost_metric(case.loss, **case.options), *data)
     assert lightgbm_result == (case.loss.__name__, pytest.approx(mean, rel=1e-12), False)
     assert xgboost_result == (case.loss.__name__, pytest.approx(mean, rel=1e-5))
+
+    metric = boosting.lightgbm_metric(case.loss, **case.options)
+    assert as_lightgbm_estimator(metric, *data) == lightgbm_result
+    metric = boosting.xgboost_metric(case.loss, **case.options)
+    assert (metric.__name__, as_xgboost_estimator(metric, *data)) == xgboost_result
 
 
 def test_the_flat_margins_of_lightgbm_3():
@@ -180,15 +188,23 @@ def test_the_booster_keeps_its_buffer_and_earlier_results():
     assert all(array.flags.f_contiguous for array in first)  # or LightGBM would reorder them
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))])
+def as_the_first_release_pickled_them(_):
+    return pickle.loads(Path(__file__).with_name("released_objectives.pickle").read_bytes())
+
+
+@pytest.mark.parametrize(
+    "clone",
+    [copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f)), as_the_first_release_pickled_them],
+)
 def test_copies_keep_their_options(clone):
-    options = {"gamma": 1.5, "hessian_floor": 0.05}
-    for make, call in zip(OBJECTIVES, [as_lightgbm, as_xgboost, as_lightgbm_estimator]):
-        gradient, hessian = call(clone(make(FOCAL, **options)), SCORES, BINARY_LABELS)
+    objectives = [make(FOCAL, gamma=1.5, hessian_floor=0.1) for make in OBJECTIVES]
+    copies = clone([*objectives, *(make(FOCAL, gamma=1.5) for make in METRICS)])
+    for objective, call in zip(copies, [as_lightgbm, as_xgboost, as_lightgbm_estimator]):
+        gradient, hessian = call(objective, SCORES, BINARY_LABELS)
         assert_allclose(gradient, CASES["focal"].derivative(1), rtol=1e-5)
-        assert hessian.min() == pytest.approx(0.05)
-    for make, call in zip(METRICS, [as_lightgbm, as_xgboost]):
-        mean = call(clone(make(FOCAL, gamma=1.5)), SCORES, BINARY_LABELS)[1]
+        assert hessian.min() == pytest.approx(0.1)
+    for metric, call in zip(copies[3:], [as_lightgbm, as_xgboost]):
+        mean = call(metric, SCORES, BINARY_LABELS)[1]
         assert mean == pytest.approx(CASES["focal"].derivative(0).mean(), rel=1e-5)
 
 
@@ -202,7 +218,8 @@ def test_no_booster_is_imported():
     code = """
 import sys, cyloss
 for name in cyloss.boosting.__all__:
-    getattr(cyloss.boosting, name)(cyloss.sigmoid_focal_loss)
+    labels = [[0, 1]] if name == "initial_score" else []
+    getattr(cyloss.boosting, name)(cyloss.sigmoid_focal_loss, *labels)
 print(sorted({"lightgbm", "xgboost", "sklearn", "scipy"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
@@ -279,7 +296,8 @@ def test_data_that_does_not_suit_the_loss(loss, margins, labels, message):
     [
         (boosting.lightgbm_objective, (SCORES, dmatrix(BINARY_LABELS)), "lightgbm.Dataset"),
         (boosting.xgboost_objective, (SCORES, dataset(BINARY_LABELS)), "xgboost.DMatrix"),
-        (boosting.xgboost_metric, (BINARY_LABELS, SCORES), "sklearn_objective is for"),
+        (boosting.xgboost_objective, (BINARY_LABELS, SCORES), "sklearn_objective is for"),
+        (boosting.xgboost_metric, (SCORES, dataset(BINARY_LABELS)), "xgboost.DMatrix"),
         (boosting.sklearn_objective, (SCORES, dataset(BINARY_LABELS)), "use lightgbm_objective"),
     ],
 )

@@ -42,6 +42,7 @@ def docstrings():
             yield name, inspect.getdoc(item) or ""
         for method in methods_of(name)[1:]:
             yield f"{name}.{method}", inspect.getdoc(getattr(item, method)) or ""
+    yield "initial_score", inspect.getdoc(cyloss.boosting.initial_score)
 
 
 DOCSTRINGS = dict(docstrings())

@@ -58,24 +58,27 @@ def test_segmentation(capsys):
 
 def test_focal_lightgbm(capsys):
     lightgbm, example = import_or_skip("lightgbm"), import_or_skip("examples.focal_lightgbm")
-    images, held_out_images, is_eight, held_out_is_eight = example.eights()
+    training, validation, (held_out, truth) = example.rare_class()
+    is_rare = training[1] == 1
+    assert 0.015 < is_rare.mean() < 0.025
 
     def by_hand(margins, _):
-        sign, gamma = np.where(is_eight, 1, -1), example.GAMMA
+        sign, gamma = np.where(is_rare, 1, -1), example.GAMMA
         right, wrong = expit(sign * margins), expit(-sign * margins)
-        scale = np.where(is_eight, example.ALPHA, 1 - example.ALPHA) * wrong**gamma
+        scale = np.where(is_rare, example.ALPHA, 1 - example.ALPHA) * wrong**gamma
         slope = gamma * right * np.log(right) - wrong
         curvature = right * (wrong * (gamma * np.log(right) + gamma + 1) - gamma * slope)
-        return sign * scale * slope, np.maximum(scale * curvature, 1e-16)
+        return sign * scale * slope, scale * np.maximum(curvature, abs(slope))
 
-    start = np.log(is_eight.sum() / (~is_eight).sum())
-    data = lightgbm.Dataset(images, is_eight, init_score=np.full(len(images), start))
-    twin = lightgbm.train({**example.PARAMETERS, "objective": by_hand}, data, example.ROUNDS)
-    expected = start + twin.predict(held_out_images)
+    model, initial_score = example.train(training, validation)
+    assert model.best_iteration < example.MOST_ROUNDS - example.PATIENCE
+    start = brentq(lambda margin: by_hand(margin, None)[0].sum(), -9, 9, xtol=1e-15)
+    data = lightgbm.Dataset(*training, init_score=np.full(len(is_rare), start))
+    twin = lightgbm.train({**example.PARAMETERS, "objective": by_hand}, data, model.best_iteration)
+    expected = start + twin.predict(held_out)
 
-    model, initial_score = example.train(images, is_eight)
-    assert_allclose(initial_score + model.predict(held_out_images), expected, rtol=0, atol=1e-5)
-    precision = average_precision_score(held_out_is_eight, expected)
+    assert_allclose(initial_score + model.predict(held_out), expected, rtol=0, atol=1e-5)
+    precision = average_precision_score(truth, expected)
     assert precision > 0.9
     example.main()
     assert f"average precision {precision:.3f}" in capsys.readouterr().out
