@@ -26,6 +26,10 @@ def best_margins(loss: MarginLoss, labels: Any, weights: Any, classes: Any) -> A
     if labels.ndim not in (1, 2):
         raise ValueError(f"labels has shape {labels.shape}; expected (rows,) or (rows, classes)")
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if weights is not None and weights.shape[:1] not in ((), labels.shape[:1]):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}; expected one for each of {len(labels)} rows"
+        )
     if classes is not None and not isinstance(classes, numbers.Integral):
         raise TypeError(f"num_classes is {classes!r}; expected an integer or None")
     if loss.takes_class_labels and labels.ndim == 1:
@@ -69,17 +73,21 @@ def _of_class_labels(
     implied = int(background or 0) if class_weight is None else len(class_weight)
     classes = _agreed_classes(given, implied or None, repr(loss))
     least, backgrounds = (2, 0) if loss.is_softmax else (1, 1)
-    if classes is not None and classes < least:
+    if classes is None:  # even a class that has no weight needs its margin
+        named = labels.astype(np.float64)
+        named = named[np.isfinite(named) & (named != ignored)]
+        classes = max(int(min(named.max(initial=0), 2**31)) + 1 - backgrounds, least)
+    elif classes < least:
         raise ValueError(f"num_classes is {classes}; expected at least {least}")
 
     # This checks the labels and weights, and gives each row's weight, or 0 if it is ignored.
-    any_class = np.broadcast_to(-1.0, (len(labels), (classes or 2**31) + backgrounds))
+    any_class = np.broadcast_to(-1.0, (len(labels), classes + backgrounds))
     weights = nll_loss(
         any_class, labels, ignore_index=ignored, sample_weight=weights, reduction="none"
     )
     weights = _relative(weights, len(labels))
     kept = labels[weights > 0].astype(np.intp)
-    totals = np.bincount(kept, weights[weights > 0], (classes or least) + backgrounds)
+    totals = np.bincount(kept, weights[weights > 0], classes + backgrounds)
     if loss.is_softmax:
         return _of_softmax(loss, totals, totals.sum())
     positives = totals[1:] if background == 0 else totals[:-1]

@@ -66,7 +66,8 @@ cdef inline bint needs_rescaling(
     if options.rescaling.active or not (divides_by_weights(options) or options.normalizer > 0):
         return False
     return (options.weight_counts or classes.largest > 0 or is_tiny) and (
-        options.normalizer_exponent != 0 or not 1 / huge_weight(in_double) <= divisor < INFINITY
+        options.normalizer_exponent != 0 or divisor < 1 / huge_weight(in_double)
+        or not divisor * class_unit_for(options, classes.largest, in_double) < INFINITY
         or is_tiny or classes.largest > huge_weight(in_double)
     )
 

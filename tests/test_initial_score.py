@@ -85,6 +85,7 @@ def test_absent_classes(name, options):
     found = initial_score(loss, [0, 0, 0, 2], num_classes=4, **options)
     assert_allclose(found[[1, 3]], np.log(1e-15), rtol=1e-9)
     assert 1 > found[0] > found[2] > -2
+    assert_allclose(initial_score(loss, [0, 0, 0, 2, 3], [1, 1, 1, 1, 0], **options), found)
     for labels in ([], [3, 3]):
         assert np.isfinite(initial_score(loss, labels, num_classes=4, **options)).all()
 
@@ -93,7 +94,7 @@ def test_absent_classes(name, options):
 @pytest.mark.parametrize("scale", [1e-300, 1e307])
 def test_weights_of_any_scale_and_masks(name, scale):
     loss = getattr(cyloss, name)
-    found = initial_score(loss, [0, np.nan, 1, 99, 1], scale * np.array([9, 0, 9, 0, 9]))
+    found = initial_score(loss, [0, np.nan, 1, -5, 1], scale * np.array([9, 0, 9, 0, 9]))
     assert_allclose(found, initial_score(loss, [0, 1, 1]), rtol=1e-9)
 
 
@@ -111,7 +112,7 @@ def test_weights_of_any_scale_and_masks(name, scale):
         (SCE, [0, 3], {"num_classes": 3}, ValueError, r"labels\[1\] is 3"),
         (SCE, [0, -1], {}, ValueError, r"labels\[1\] is -1"),
         (SCE, [0, 1.5], {}, ValueError, r"labels\[1\] is 1.5"),
-        (SCE, [0, 1], {"sample_weight": [1, 1, 1]}, ValueError, "sample_weight has shape"),
+        (SCE, [0, 1], {"sample_weight": [1, 1, 1]}, ValueError, "each of 2 rows"),
         (SCE, [0, 1], {"num_classes": 2.0}, TypeError, "num_classes is 2.0"),
         (SCE, [0, 0], {"num_classes": 1}, ValueError, "num_classes is 1"),
         (SCE, [0, 1], {"num_classes": 3, "class_weight": [1, 1]}, ValueError, "num_classes is 3"),

@@ -232,7 +232,8 @@ def test_a_zero_normalizer_gives_zero(reduction):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "scales"), [(np.float32, [1e-300, 1e-42, 1, 1e38]), (np.float64, [1e-320, 1, 5e307])]
+    ("dtype", "scales"),
+    [(np.float32, [1e-300, 1e-42, 1, 1e38]), (np.float64, [1e-320, 1e-40, 1, 5e307])],
 )
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"temperature": 2}], ids=str)
 def test_the_scale_of_the_weights_cancels_in_a_mean(dtype, scales, options):

@@ -91,11 +91,20 @@ def test_weights_that_span_the_whole_range(device, variant, dtype, huge):
         ([0, 1, 0, 1], None, [tiny, 3 * tiny, huge]),  # the heavy class is absent
         ([0, 1, 2, 1], [1e-3, 2e-3, huge, 1e-3], [1, 2, 0]),  # the heavy sample's has no weight
         ([0, 1, 2, 1], [tiny, 2 * tiny, huge, tiny], [1, 2, 0]),
+        ([0, 1, 0, 1], [1, 1e-10, 1, 2e-10], [0, 1e8 / huge, 0]),
         ([0, 1, -100, 1], [tiny, 2 * tiny, huge, tiny], None),
     ]:
         check(
             device, case.but(target=target, sample_weight=sample_weight, class_weight=class_weight)
         )
+
+
+@each_precision_and_its_limit
+def test_sample_weights_beside_class_weights_that_do_not_cancel(device, dtype, huge):
+    case = VARIANT["sce_dense"].make((9, 5), dtype, class_weight=1e-9 * weights(5))
+    for scale in (huge, 1 / huge):
+        check(device, case.but(sample_weight=scale * weights(9)))
+    check(device, case.but(sample_weight=1e10 * weights(9), normalizer=1e8 / huge))
 
 
 @each_variant(LOSSES)

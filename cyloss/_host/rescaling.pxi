@@ -5,9 +5,7 @@
 
 from libc.math cimport NAN, frexp, ldexp
 
-from cyloss._scales cimport (
-    class_exponent_for, huge_weight, rescaled_class_weight, rescaled_weight,
-)
+from cyloss._scales cimport class_exponent_for, rescaled_class_weight, rescaled_weight
 from cyloss._view cimport view_of_input
 
 # fraction * 2^exponent
@@ -61,15 +59,11 @@ cdef WideSum mean_divisor(const Problem* problem) noexcept nogil:
 
 
 cdef int class_exponent_of(const Problem* problem) noexcept nogil:
-    """0 where that will do, since the kernels can then read rows of weights at full speed."""
-    cdef bint in_double = problem.prediction.dtype > FLOAT32
     cdef double largest = 0
     cdef Py_ssize_t column
     for column in range(problem.classes):
         largest = max(largest, stored_weight(&problem.class_weight, 0, column))
-    if 1 / huge_weight(in_double) <= largest < 1:
-        return 0
-    return class_exponent_for(&problem.options, largest, in_double)
+    return class_exponent_for(&problem.options, largest, problem.prediction.dtype > FLOAT32)
 
 
 cdef void rescale(Problem* problem) noexcept nogil:
@@ -125,7 +119,7 @@ def _mean_divisor(Plan plan not None):
 def _rescale_weights(Plan plan not None, tuple inputs):
     """For the GPU: gives the plan the second run's options, and its weights as host arrays.
 
-    `inputs` are those of `_bad_input_error`. The prediction and dense targets are not read.
+    `inputs` are its labels, weight and class weight, on the host.
     """
     cdef bint elementwise = is_elementwise(plan.operation)
     cdef View weights, class_weights = None
@@ -138,7 +132,7 @@ def _rescale_weights(Plan plan not None, tuple inputs):
     weights = view_of_input("sample_weight", np.empty(shape))
     if plan.class_weight is not None and not elementwise:
         class_weights = view_of_input("class_weight", np.empty(plan.class_weight.shape))
-    cdef Axis* memory = set_problem_in_c_order(&problem, plan, inputs)
+    cdef Axis* memory = set_problem_in_c_order(&problem, plan, (plan.prediction, *inputs))
     mode = enter_kernel_mode()
     rescale(&problem)
     if problem.options.rescaling.active:

@@ -83,7 +83,7 @@ def _run(plan: Plan, staging: Staging) -> float:
         weight_sum = launches.weight_sum(plan.options["weight_counts"])
     if plan.needs_rescaling(weight_sum, *class_range):
         labels = plan.target if p.has_labels else None
-        inputs = _on_host(staging, None, labels, plan.weight, plan.class_weight)
+        inputs = _on_host(staging, labels, plan.weight, plan.class_weight)
         _cpu._rescale_weights(plan, inputs)
         return _run(plan, staging)
     divisor = _set_scales(p, plan, weight_sum, class_unit)
