@@ -32,6 +32,7 @@ BATTERY = [
     "test_layouts.py",
     "test_out.py",
     "test_values.py",
+    "test_weight_scales.py",
     "test_weights.py",
     "test_widths.py",
     "c_api/test_c_statuses.py",
