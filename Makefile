@@ -32,7 +32,7 @@ test: build $(call needs,test)
 	$(python) -m pytest -n 2 $(ARGS)
 
 test-wide: build $(call needs,test)
-	$(python) -m tests.wide_kernels
+	$(python) -m tests.builds.wide_kernels
 	$(python) -m pytest -n 2 --wide $(ARGS)
 
 test-dist: build $(call needs,test) $(call needs,dist)
@@ -42,7 +42,7 @@ test-cuda: build $(call needs,test) $(call needs_pycuda,.venv)
 	$(python) -m pytest -n 2 --cuda $(ARGS)
 
 sanitize: build $(call needs,test)
-	$(python) -m tests.sanitize $(ARGS)
+	$(python) -m tests.builds.sanitize $(ARGS)
 
 # A large download, so the tests beside PyTorch skip until this has run.
 torch: $(call needs,torch)

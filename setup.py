@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sysconfig
 import tempfile
 from glob import glob
@@ -21,22 +22,50 @@ INSTRUCTION_SETS: dict[str, tuple[int, list[str]]] = {"baseline": (16, [])}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS.update(avx2=(32, AVX2), avx512=(64, AVX512))
 # The kernels fuse only where they say so, and their compensated sums need every rounding kept.
-KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
+KERNEL_FLAGS = ["-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
 # GCC must unroll the loops over the vectors in flight, even for the longest formula. Clang does.
 KERNEL_FLAGS += ["--param=max-completely-peeled-insns=600", "-Wno-unused-command-line-argument"]
+KERNEL_FLAGS += os.environ.get("XF", "-O3").split()
+# Formulas reach the innermost loops as constant function pointers, and must be inlined there.
+FORCED_INLINE = re.compile(
+    r"static CYTHON_INLINE(?= [^(]*__pyx_f_6cyloss_8_kernels_\d(formulas|loops|vector)_)"
+)
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "cdivision": True, "auto_pickle": False}
+
+
+def chosen_instruction_sets() -> dict[str, tuple[int, list[str]]]:
+    chosen = os.environ.get("CYLOSS_INSTRUCTION_SETS", "").replace(",", " ").split()
+    for name in chosen:
+        if name not in INSTRUCTION_SETS:
+            known = ", ".join(INSTRUCTION_SETS)
+            raise SystemExit(f"CYLOSS_INSTRUCTION_SETS names {name!r}; expected some of {known}")
+    return {name: INSTRUCTION_SETS[name] for name in chosen or INSTRUCTION_SETS}
 
 
 def translate(name: str) -> Extension:
     extension = Extension(
-        name, [name.replace(".", "/") + ".pyx"], extra_compile_args=["-O2", "-g0"]
+        name,
+        [name.replace(".", "/") + ".pyx"],
+        include_dirs=["cyloss"],
+        depends=["cyloss/_host/platform.h"],
+        extra_compile_args=["-O2", "-g0"],
     )
     return cythonize(extension, build_dir=str(GENERATED), compiler_directives=DIRECTIVES)[0]
+
+
+def force_inlining(source: Path) -> None:
+    """Cython marks every body in a .pxd as inline, and has no way to say which must be."""
+    text = source.read_text("utf-8")
+    marked = FORCED_INLINE.sub("static inline __attribute__((always_inline))", text)
+    if marked != text:
+        source.write_text(marked, "utf-8")
+    assert "always_inline" in marked, "Cython's names have changed; mend FORCED_INLINE"
 
 
 def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Extension]:
     """Cython runs once. Each variant includes its output under a module name of its own."""
     source = Path(translate("cyloss._kernels.kernels").sources[0])
+    force_inlining(source)
     variants = []
     for level, (vector_bytes, flags) in instruction_sets.items():
         for real_bytes in (4, 8):
@@ -89,7 +118,7 @@ class BuildWithOpenMP(build_ext):
 if __name__ == "__main__":
     setup(
         ext_modules=[
-            *kernel_variants(INSTRUCTION_SETS),
+            *kernel_variants(chosen_instruction_sets()),
             translate("cyloss._cpu"),
             translate("cyloss._plan"),
             translate("cyloss._view"),

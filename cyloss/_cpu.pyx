@@ -1,54 +1,47 @@
 """The CPU backend: picks the kernels for this processor, and runs them on threads."""
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from cpython.pyport cimport PY_SSIZE_T_MAX
-from cython.parallel cimport prange, threadid
-from libc.limits cimport INT_MAX
-from libc.math cimport INFINITY, isfinite, isnan
-from libc.stdint cimport int64_t
-from libc.string cimport memcpy
 
-from cyloss._plan cimport Plan, WideNormalizer, integer
-from cyloss._problem cimport *
-from cyloss._view cimport MAX_DIMS, View
+from cyloss._host.from_plan cimport set_problem
+from cyloss._host.from_pointers cimport Arguments, Call, read_call, report_fault
+from cyloss._host.platform cimport (
+    HAS_OPENMP, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
+)
+from cyloss._host.rescaling cimport rescale
+from cyloss._lowering cimport works_in_double
+from cyloss._operations cimport Operation
+from cyloss._plan cimport Plan
+from cyloss._problem cimport (
+    BAD_INPUT, DONE, EXTREME_WEIGHTS, NO_KERNEL, NO_MEMORY, Axis, Dtype, Kernels, Problem,
+    Resources, Status,
+)
 
-import importlib
+import importlib.util
 import os
 
 import numpy as np
 
 from cyloss import _cgroup
 
-
-cdef extern from "_host/platform.h" nogil:
-    const bint HAS_OPENMP
-    bint runs_avx2()
-    bint runs_avx512()
-    int omp_get_max_threads()
-    int omp_get_num_procs()
-    int omp_get_thread_limit()
-    Py_ssize_t stack_left()
-    unsigned long enter_kernel_mode()
-    void leave_kernel_mode(unsigned long before)
-
-cdef enum:
-    MAX_THREADS = 1024
-
 include "_host/threads.pxi"
-include "_host/bad_input.pxi"
-include "_host/from_plan.pxi"
-include "_host/rescaling.pxi"
-include "_host/from_pointers.pxi"
 include "_host/exports.pxi"
 
+cdef enum:
+    GIL_ELEMENTS = 2048  # a smaller call ends sooner than the GIL could change hands
+    STACK_WORKSPACE = 48 << 10  # bytes; enough that a C call on one thread never allocates
+
+cdef object host_empty = np.empty
 cdef tuple LEVELS = ("baseline", "avx2", "avx512")
 cdef Kernels[2] kernels  # float, double
 _has_openmp = HAS_OPENMP
 
 
-cdef inline int threads_for(Py_ssize_t elements, int requested) noexcept nogil:
-    # Asking OpenMP for the processors costs a system call, which a small problem is spared.
-    return available_threads(requested) if elements >= 2 * THREAD_ELEMENTS else 1
+cdef Status run_rescaled(
+    const Problem* given, const Resources* resources, double* loss
+) noexcept nogil:
+    cdef Problem problem = given[0]
+    rescale(&problem)
+    return kernels[works_in_double(&problem)](&problem, resources, loss)
 
 
 cdef inline Status run(
@@ -62,9 +55,63 @@ cdef inline Status run(
     return status
 
 
+cdef int call(
+    Operation operation, Dtype dtype, const Options* options, Arguments arguments
+) noexcept nogil:
+    """Runs a call from the C-level API."""
+    cdef char[STACK_WORKSPACE] workspace
+    cdef Resources resources = Resources(1, spread, &workspace[0], STACK_WORKSPACE)
+    cdef Status status
+    cdef double loss
+    cdef Call checked
+    cdef int refusal = read_call(&checked, operation, dtype, options, &arguments)
+    if refusal != STATUS_OK:
+        return refusal
+    resources.threads = threads_for(checked.elements, checked.threads)
+    status = run(&checked.problem, &resources, &loss)
+    if status == BAD_INPUT:
+        return report_fault(&checked.problem, arguments.bad_index)
+    if status != DONE:
+        return STATUS_NO_MEMORY if status == NO_MEMORY else STATUS_BAD_OPTION
+    if arguments.loss != NULL:
+        arguments.loss[0] = loss
+    return STATUS_OK
+
+
+def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hessian=False, /):
+    """Runs a plan. The flags are for a loss."""
+    cdef Resources resources = Resources(1, spread, NULL, 0)
+    cdef Py_ssize_t elements = plan.prediction.size()
+    cdef Problem problem
+    cdef Status status
+    cdef double loss
+    plan.request(value, gradient, hessian)
+    plan.bind_outputs(host_empty)
+    views = (
+        plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
+        plan.grad_output, plan.values, plan.result, plan.hessian,
+    )
+    cdef Axis* memory = set_problem(&problem, plan, views, plan.order)
+    if elements < GIL_ELEMENTS:
+        status = run(&problem, &resources, &loss)
+    else:
+        with nogil:
+            resources.threads = threads_for(elements, 0)
+            status = run(&problem, &resources, &loss)
+    PyMem_Free(memory)
+    if status == NO_MEMORY:
+        raise MemoryError("cyloss could not allocate its workspace")
+    if status == NO_KERNEL:
+        raise plan.missing_kernel_error("CPU")
+    if status == BAD_INPUT:
+        raise plan.bad_input_error(plan.checked_inputs)
+    return plan.deliver(loss)
+
+
 def _instruction_sets():
-    """Those that this processor runs, lowest first."""
-    return LEVELS[:3 if runs_avx512() else 2 if runs_avx2() else 1]
+    """Those that were built and that this processor runs, lowest first."""
+    runnable = LEVELS[:3 if runs_avx512() else 2 if runs_avx2() else 1]
+    return [name for name in runnable if importlib.util.find_spec(f"cyloss._kernels.{name}_f32")]
 
 
 def _use_instruction_set(name):
@@ -79,7 +126,13 @@ cdef str highest_allowed():
     limit = os.environ.get("CYLOSS_SIMD") or LEVELS[len(LEVELS) - 1]
     if limit not in LEVELS:
         raise ValueError(f"CYLOSS_SIMD is {limit!r}; expected one of {', '.join(LEVELS)}")
-    return _instruction_sets()[:LEVELS.index(limit) + 1][-1]
+    allowed = [name for name in _instruction_sets() if LEVELS.index(name) <= LEVELS.index(limit)]
+    if not allowed:
+        raise ImportError(
+            "cyloss was built without kernels that this processor and CYLOSS_SIMD allow; "
+            "build it again with baseline among CYLOSS_INSTRUCTION_SETS"
+        )
+    return allowed[len(allowed) - 1]
 
 
 _use_instruction_set(highest_allowed())

@@ -12,8 +12,13 @@ if TYPE_CHECKING:
     from cyloss._view import View
 
 
-def bad_value(plan: Plan, view: View, position: tuple[int, ...]) -> ValueError:
-    """`position` is on the prediction's axes; the message gives it on the argument's own."""
+def bad_value(plan: Plan, view: View | None, flat_index: int) -> ValueError:
+    """The message gives the value's position on the argument's own axes."""
+    if view is None:
+        return ValueError("an input held an invalid value, but changed while it was being read")
+    by_element = plan.row["is_elementwise"] and view.name != "labels"
+    walked = plan.prediction.shape if by_element else view.shape
+    position = np.unravel_index(flat_index, walked) if walked else ()
     lined_up = tuple(at if length > 1 else 0 for at, length in zip(position, view.shape))
     value = view.array.reshape(view.shape)[lined_up]
     along_long_axes = (at for at, length in zip(lined_up, view.shape) if length > 1)
@@ -27,7 +32,7 @@ def _expected(plan: Plan, view: View, value: float) -> str:
     if argument == "labels":
         return _expected_label(plan, value)
     if argument == "probabilities":
-        if plan.name == "cross_entropy":
+        if not plan.row["is_elementwise"]:
             return "a probability in [0, 1]. For logits, use softmax_cross_entropy" + _swapped(plan)
         return "a probability in [0, 1]. For logits, use binary_cross_entropy_with_logits"
     if argument == "targets" and plan.axis < 0:
@@ -39,7 +44,7 @@ def _expected(plan: Plan, view: View, value: float) -> str:
 
 def _expected_label(plan: Plan, value: float) -> str:
     classes = plan.prediction.shape[plan.axis]
-    if plan.name == "sigmoid_focal_loss":
+    if plan.row["is_elementwise"]:
         return f"a whole number from 0 to {classes}, or -1 to ignore the row"
     accepted = f"a whole number from 0 to {classes - 1}"
     if plan.ignore_index is not None:
@@ -50,7 +55,7 @@ def _expected_label(plan: Plan, value: float) -> str:
         return accepted + ". If the classes are numbered from 1, subtract 1"
     if value in (-1, -100, 255):
         return accepted + f". If it marks padding, pass ignore_index={value:.0f}"
-    if 0 < value < 1 and plan.name != "softmax_focal_loss":
+    if 0 < value < 1 and plan.row["takes_dense_targets"]:
         return accepted + f". Soft targets have the shape of {plan.prediction.name}"
     return accepted
 

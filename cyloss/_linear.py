@@ -7,21 +7,14 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
-from cyloss._linear_call import (
-    Layer,
-    LinearCall,
-    checked_call,
-    gradient_outs,
-    loss_out,
-    result_dtype,
-)
-from cyloss._loss import with_methods
+from cyloss._gradient_methods import with_methods
+from cyloss._linear_call import Arguments, Layer, LinearCall, checked_call
+from cyloss._linear_gradients import Gradients
 from cyloss._losses import softmax_cross_entropy
 
 if TYPE_CHECKING:
-    from cyloss._loss import Loss, P
+    from cyloss._gradient_methods import Loss, P
     from cyloss._types import Array, Reduction
-    from cyloss._view import View
 
 # A chunk's logits and rows of `hidden` together take the memory of this many float32 logits.
 CHUNK_LOGITS = 2**24
@@ -69,9 +62,7 @@ def _counts(call: LinearCall, span: dict[str, np.ndarray]) -> np.ndarray:
         counts &= labels != int(options["ignore_index"])
     if "sample_weight" in span:
         counts &= span["sample_weight"] != 0
-    if options["class_weight"] is not None and not (
-        options["label_smoothing"] or options["z_loss"]
-    ):
+    if options["class_weight"] is not None and call.plan.only_label_counts:
         counts[counts] = options["class_weight"][labels[counts]] != 0
     return counts
 
@@ -158,67 +149,19 @@ def _accumulate(call: LinearCall, losses: np.ndarray | None, gradients: Layer | 
     return total
 
 
-def _is_apart(out: View, inputs: list[View]) -> bool:
-    """Whether writing there leaves alone what a later chunk reads."""
-    return not any(map(out.overlaps, inputs))
-
-
-def _room_for_d_hidden(call: LinearCall, out: View | None) -> Any:
-    """Each row is written once, after its own was read, so `hidden` itself will do."""
-    if out:
-        inputs = call.inputs()
-        if _is_apart(out, inputs[1:] if out.coincides_with(inputs[0]) else inputs):
-            return out.array
-    return np.empty_like(call.layer.hidden, result_dtype(call.layer.hidden))
-
-
-def _zeroed_sum(call: LinearCall, like: np.ndarray, out: View | None) -> Any:
-    if out and out.dtype == call.working and _is_apart(out, call.inputs()):
-        out.array[...] = 0
-        return out.array
-    return np.zeros_like(like, call.working)
-
-
-def _delivered(result: np.ndarray, out: View | None, given: Any, dtype: np.dtype[Any]) -> Any:
-    if out is None:
-        return result.astype(dtype, copy=False) if result.ndim else result[()]
-    if result is not out.array:
-        out.array[...] = result
-    return given
-
-
-def _run(call: LinearCall, value: bool, gradient: bool, hessian: bool) -> Any:
-    losses, out = None, None if gradient else loss_out(call)
-    if out and _is_apart(out, call.inputs()):
-        losses = out.array
-    elif value and call.options["reduction"] == "none":
-        losses = np.empty(call.per_sample["labels"].shape, call.working)
+def _run(arguments: Arguments, value: bool, gradient: bool, hessian: bool) -> Any:
+    call = checked_call(arguments, value, gradient)
+    losses = call.plan.values.array if call.plan.values else None
+    gradients = Gradients(call, arguments.out) if gradient else None
     with np.errstate(all="ignore"):  # NaN and overflow are results, as in every other loss
-        total, gradients = (
-            _with_gradients(call, losses) if gradient else (_accumulate(call, losses, None), None)
-        )
-    loss = total if losses is None else _delivered(losses, out, call.out, call.working)
-    return (loss, gradients) if value and gradient else loss if value else gradients
+        total = _accumulate(call, losses, gradients.sums if gradients else None)
+        if gradients is None:
+            return call.plan.deliver(total)
+        return (call.plan.deliver(total), gradients.delivered()) if value else gradients.delivered()
 
 
-def _with_gradients(call: LinearCall, losses: np.ndarray | None) -> tuple[float, Any]:
-    outs, (_, weight, bias) = gradient_outs(call), call.layer
-    sums = Layer(
-        _room_for_d_hidden(call, outs[0]),
-        _zeroed_sum(call, weight, outs[1]),
-        None if bias is None else _zeroed_sum(call, bias, outs[2]),
-    )
-    total = _accumulate(call, losses, sums)
-    return total, tuple(
-        None
-        if array is None or result is None
-        else _delivered(result, out, given, result_dtype(array))
-        for result, out, given, array in zip(sums, outs, call.out or [None] * 3, call.layer)
-    )
-
-
-def _linear_loss(describe: Callable[P, LinearCall]) -> Loss[P]:
-    return with_methods(describe, _run)
+def _linear_loss(describe: Callable[P, Arguments]) -> Loss[P]:
+    return with_methods(describe, [_run])
 
 
 @_linear_loss
@@ -241,7 +184,7 @@ def linear_cross_entropy(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
-) -> LinearCall:
+) -> Arguments:
     """`softmax_cross_entropy(hidden @ weight.T + bias, labels)`, without holding all the logits.
 
     `hidden` is `(..., width)`, `weight` is `(classes, width)`, `bias` is `(classes,)`, and
@@ -266,4 +209,4 @@ def linear_cross_entropy(
         "ignore_index": ignore_index,
     }
     layer = hidden, weight, bias
-    return checked_call(layer, labels, sample_weight, grad_output, options, out, device)
+    return Arguments(layer, labels, sample_weight, grad_output, options, out, device)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cyloss._loss import loss, loss_with_hessian
+from cyloss._backends import number_on_host
+from cyloss._gradient_methods import loss, loss_with_hessian
 from cyloss._plan import Plan, class_axis_loss, elementwise_loss
 
 if TYPE_CHECKING:
@@ -109,10 +110,11 @@ def sigmoid_focal_loss(
     >>> losses.round(6).tolist()
     [[0.526401, 0.175467]]
     """
+    count = None if fg_num is None else number_on_host("fg_num", fg_num)
     return elementwise_loss(
         "sigmoid_focal_loss", logits, targets, weight,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        alpha=alpha, gamma=gamma, background=background, fg_num=fg_num, log_floor=log_floor,
+        alpha=alpha, gamma=gamma, background=background, fg_num=count, log_floor=log_floor,
     )  # fmt: skip
 
 

@@ -10,12 +10,11 @@ from typing import Any, Callable
 import numpy as np
 
 from cyloss import _losses
+from cyloss._plan import OPERATIONS
 from cyloss._view import host_array
 
 Derivatives = tuple[np.ndarray, np.ndarray]
 
-_SIGMOID_LOSSES = ("binary_cross_entropy_with_logits", "sigmoid_focal_loss")
-_SOFTMAX_LOSSES = ("softmax_cross_entropy", "softmax_focal_loss")
 _REFUSED_OPTIONS = {
     **dict.fromkeys(["weight", "sample_weight"], "weights come from the booster's data set"),
     **dict.fromkeys(
@@ -36,7 +35,7 @@ class MarginLoss:
         self.name = _checked_name(loss)
         _check_option_names(loss, options)
         self._loss, self._options = loss, options
-        self._is_softmax = self.name in _SOFTMAX_LOSSES
+        self._is_softmax = not OPERATIONS[self.name]["is_elementwise"]
         self._takes_class_labels = self._is_softmax or options.get("background") is not None
         self._check_option_values()
 
@@ -63,7 +62,7 @@ class MarginLoss:
     @property
     def gamma(self) -> float:
         """0 for a plain loss."""
-        return float(self._options.get("gamma", 2 if self.name.endswith("focal_loss") else 0))
+        return float({**OPERATIONS[self.name]["defaults"], **self._options}.get("gamma") or 0)
 
     def mean(self, margins: Any, labels: Any, weights: Any) -> float:
         return self._loss(*self._by_row(margins, labels), sample_weight=weights, **self._options)
@@ -138,7 +137,7 @@ class Objective(MarginLoss):
 
 
 def _checked_name(loss: Any) -> str:
-    names = _SIGMOID_LOSSES + _SOFTMAX_LOSSES
+    names = [name for name, row in OPERATIONS.items() if row["has_hessian"]]
     for name in names:
         if loss is getattr(_losses, name):
             return name

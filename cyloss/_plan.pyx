@@ -1,47 +1,79 @@
 """Decides what a call means, once for both devices: shapes, dtypes, target form and options."""
 cimport cython
-from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
-from cpython.number cimport PyNumber_Index
-from libc.float cimport DBL_MAX
-from libc.math cimport INFINITY, NAN
-from libc.stdint cimport UINT64_MAX, int64_t
-from libc.stdlib cimport labs
 
-from cyloss._problem cimport *
+from cyloss._host.from_plan cimport Sizes, sizes_of
+from cyloss._host.rescaling cimport mean_divisor
+from cyloss._lowering cimport (
+    Constants, allows_hessian, allows_ignore_index, constants_of, only_label_counts, set_class_unit,
+    set_defaults, variant_of,
+)
+from cyloss._operations cimport (
+    CAPPED, CLASS_AXIS_SUMMARY, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LABELS, OPERATION_COUNT,
+    OPTION_COUNT, TEMPERED, Description, Operation, Option, Rule, description_of, rule_of,
+)
+from cyloss._planning.cold_paths cimport divisor_as_normalizer, located_fault, rescale_plan
+from cyloss._planning.outputs cimport new_output, require_apart, returned, sort_axes
+from cyloss._planning.scalars cimport (
+    axis_of, flag, integer, no_hessian_error, normalizer_from_fg_num, set_device, set_ignore_index,
+    set_number, set_reduction,
+)
+from cyloss._planning.shapes cimport (
+    broadcast_argument, class_axis_of, class_sample_weight, class_weight_of, element_sample_weight,
+    line_up_class_target, line_up_dense_elements, line_up_focal_labels, mismatch,
+    require_class_axis, require_target_form, same_shape, set_grad_output,
+)
+from cyloss._problem cimport (
+    FLOAT32, LONGDOUBLE, NONE, Settings, highest_label, is_elementwise, is_loss,
+)
 from cyloss._scales cimport (
-    WeightRange, class_unit_for, divides_by_weights, needs_rescaling, scales_for,
+    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, NO_SUM, SAMPLE_WEIGHTS, WeightRange, class_unit_for,
+    needs_rescaling, scales_for, weight_sum_of,
 )
-from cyloss._view cimport (
-    MAX_DIMS, View, checked_out, host_view, share_memory, view_of_input, view_of_output,
-)
-
-import numbers
+from cyloss._view cimport view_of_input, view_of_output
 
 import numpy as np
 
-include "_planning/scalars.pxi"
-include "_planning/shapes.pxi"
-include "_planning/outputs.pxi"
+from cyloss._errors import bad_value
 
-cdef dict REDUCTIONS = {"mean": MEAN, "sum": SUM, "none": NONE}
-cdef tuple WORKING_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
-
-# Each operation's code, and what its prediction is called.
-cdef dict OPERATIONS = {
-    "binary_cross_entropy": (BINARY_CROSS_ENTROPY, "probabilities"),
-    "binary_cross_entropy_with_logits": (BINARY_CROSS_ENTROPY_WITH_LOGITS, "logits"),
-    "sigmoid_focal_loss": (SIGMOID_FOCAL_LOSS, "logits"),
-    "cross_entropy": (CROSS_ENTROPY, "probabilities"),
-    "nll_loss": (NLL_LOSS, "log_probabilities"),
-    "softmax_cross_entropy": (SOFTMAX_CROSS_ENTROPY, "logits"),
-    "softmax_focal_loss": (SOFTMAX_FOCAL_LOSS, "logits"),
-    "softmax_kl_divergence": (SOFTMAX_KL_DIVERGENCE, "logits"),
-    "log_softmax": (LOG_SOFTMAX, "x"),
-    "log_softmax_grad": (LOG_SOFTMAX_GRAD, "y"),
-    "softmax": (SOFTMAX, "x"),
-    "softmax_grad": (SOFTMAX_GRAD, "y"),
-    "logsumexp": (LOGSUMEXP, "x"),
+cdef dict VARIANT_NAMES = {
+    GENERAL: "general", LABELLED: "labelled", TEMPERED: "tempered", CAPPED: "capped"
 }
+cdef dict SUM_NAMES = {
+    NO_SUM: None, SAMPLE_WEIGHTS: "sample_weights", ELEMENT_WEIGHTS: "element_weights",
+    ELEMENTS_OF_ROWS: "elements_of_rows",
+}
+cdef dict OPERATION_CODES = {}, OPTION_CODES = {}  # by name
+cdef Settings[OPERATION_COUNT] default_settings
+OPERATIONS = {}  # the table's rows, for Python
+
+
+cdef read_table():
+    cdef Description row
+    cdef Settings* settings
+    cdef Rule rule
+    cdef int operation, i
+    for operation in range(<int>OPERATION_COUNT):
+        row, settings = description_of(<Operation>operation), &default_settings[operation]
+        set_defaults(settings, <Operation>operation)
+        name, defaults = row.name.decode("ascii"), {}
+        for i in range(OPTION_COUNT):
+            rule = rule_of(<Option>(1 << i), <Operation>operation, &settings.numbers)
+            option = rule.name.decode("ascii")
+            OPTION_CODES[option] = 1 << i
+            if settings.options >> i & 1:
+                is_none = rule.takes_none and rule.by_default == rule.neutral
+                defaults[option] = None if is_none else rule.by_default
+        OPERATION_CODES[name] = operation, row.prediction.decode("ascii")
+        OPERATIONS[name] = {
+            "is_loss": is_loss(settings), "is_elementwise": is_elementwise(settings),
+            "takes_dense_targets": row.features & DENSE_TARGETS != 0,
+            "takes_labels": row.features & LABELS != 0, "has_hessian": row.features & HESSIAN != 0,
+            "defaults": defaults,
+            "variants": [text for code, text in VARIANT_NAMES.items() if row.variants & code],
+        }
+
+
+read_table()
 
 
 @cython.final
@@ -63,42 +95,34 @@ cdef class Plan:
 
     @property
     def name(self):
-        return [name for name, (code, _) in OPERATIONS.items() if code == self.operation][0]
+        return description_of(self.settings.operation).name.decode("ascii")
+
+    @property
+    def row(self):
+        return OPERATIONS[self.name]
 
     @property
     def axis_order(self):
         return [self.order[axis] for axis in range(self.prediction.ndim)]
 
     @property
-    def divides_by_weights(self):
-        return divides_by_weights(&self.options)
+    def checked_inputs(self):
+        """Those in which a kernel may find a bad value."""
+        return self.prediction, self.target, self.weight, self.class_weight, self.pos_weight
 
     def out_views(self):
         given = self.out, self.hessian_out
         return [view_of_output("out", out) for out in given if out is not None]
 
-    def class_unit(self, double largest_weight):
-        return class_unit_for(&self.options, largest_weight, self.prediction.code > FLOAT32)
-
-    def needs_rescaling(self, double weight_sum, double smallest_weight, double largest_weight):
-        return needs_rescaling(
-            &self.options, weight_sum, WeightRange(smallest_weight, largest_weight),
-            self.prediction.code > FLOAT32,
-        )
-
-    def scales(self, Py_ssize_t count, double weight_sum, double class_unit):
-        return scales_for(
-            &self.options, count, self.weight is not None or self.class_weight is not None,
-            self.prediction.code > FLOAT32, weight_sum, class_unit,
-        )
-
-    cdef request(self, bint value, bint result, bint hessian):
+    cpdef request(self, bint value, bint result, bint hessian):
         """Says which of a loss's value, gradient and Hessian to compute."""
+        if not is_loss(&self.settings):
+            return
         self.wants_value, self.wants_result, self.wants_hessian = value, result, hessian
-        if not result and self.out is not None and self.options.reduction != NONE:
+        if not result and self.out is not None and self.settings.reduction != NONE:
             raise ValueError("out was given, but a reduced loss is a float; use reduction='none'")
-        if hessian and (self.options.softcap != 0 or self.options.z_loss != 0):
-            raise ValueError("grad_and_hess supports neither softcap nor z_loss; leave them out")
+        if hessian and not allows_hessian(&self.settings):
+            raise no_hessian_error(&self.settings)
         if hessian and self.out is not None:
             if not isinstance(self.out, tuple):
                 raise TypeError(
@@ -109,9 +133,9 @@ cdef class Plan:
             self.out, self.hessian_out = self.out
 
     cpdef bind_outputs(self, empty):
-        if self.wants_value and self.options.reduction == NONE:
+        if self.wants_value and self.settings.reduction == NONE:
             self.values = new_output(
-                self, empty, not is_elementwise(self.operation),
+                self, empty, not is_elementwise(&self.settings),
                 None if self.wants_result else self.out,
             )
         if self.wants_result:
@@ -128,47 +152,91 @@ cdef class Plan:
         value = loss if self.values is None else returned(self.values)
         return (value, returned(self.result)) if self.wants_result else value
 
+    # The lowering, for callers written in Python.
 
-cdef Plan new_plan(str name, prediction, out):
+    @property
+    def variant(self):
+        return VARIANT_NAMES[variant_of(&self.settings)]
+
+    @property
+    def only_label_counts(self):
+        return only_label_counts(&self.settings)
+
+    @property
+    def weight_sum(self):
+        return SUM_NAMES[weight_sum_of(&self.settings)]
+
+    @property
+    def sizes(self):
+        cdef Sizes sizes = sizes_of(self, self.order)
+        return sizes.count, sizes.classes, sizes.inner, highest_label(&self.settings, sizes.classes)
+
+    def constants(self, double class_unit):
+        cdef Constants constants = constants_of(
+            &self.settings, sizes_of(self, self.order).classes, self.prediction.code > FLOAT32
+        )
+        set_class_unit(&constants, class_unit)
+        return constants
+
+    def class_unit(self, double largest_weight):
+        return class_unit_for(&self.settings, largest_weight, self.prediction.code > FLOAT32)
+
+    def needs_rescaling(self, double weight_sum, double smallest_weight, double largest_weight):
+        return needs_rescaling(
+            &self.settings, weight_sum, WeightRange(smallest_weight, largest_weight),
+            self.prediction.code > FLOAT32,
+        )
+
+    def scales(self, double weight_sum, double class_unit):
+        return scales_for(
+            &self.settings, sizes_of(self, self.order).count,
+            not (self.weight is None and self.class_weight is None and self.pos_weight is None),
+            self.prediction.code > FLOAT32, weight_sum, class_unit,
+        )
+
+    # Cold paths, which run on the host for both devices. `inputs` are `checked_inputs` there.
+
+    def missing_kernel_error(self, device):
+        return NotImplementedError(f"{self.name} has no {self.variant} kernel for the {device}")
+
+    def bad_input_error(self, tuple inputs):
+        return bad_value(self, *located_fault(self, inputs))
+
+    def mean_divisor(self):
+        """Of a valid call on the host, as a `normalizer` for its parts."""
+        return divisor_as_normalizer(self)
+
+    def rescale_weights(self, tuple inputs):
+        """Takes the second run's settings, and its weights as host arrays."""
+        rescale_plan(self, inputs, np.empty)
+
+
+cdef Plan new_plan(str name, prediction, out, dict options):
     cdef Plan plan = Plan.__new__(Plan)
-    plan.operation, prediction_name = <tuple>OPERATIONS[name]
-    plan.options, plan.axis, plan.out = default_settings(), -1, out
+    cdef int operation
+    cdef Option option
+    operation, prediction_name = <tuple>OPERATION_CODES[name]
+    plan.settings, plan.axis, plan.out = default_settings[operation], -1, out
     plan.prediction = view_of_input(prediction_name, prediction)
     if plan.prediction.code == LONGDOUBLE:
         raise TypeError(
             f"{prediction_name} has dtype {plan.prediction.dtype} (longdouble); "
             "expected float16, bfloat16, float32 or float64"
         )
+    for keyword, value in options.items():
+        option = OPTION_CODES[keyword]
+        if not plan.settings.options & option:
+            raise TypeError(f"{name} has no option {keyword}")
+        set_number(&plan.settings, option, value)
     sort_axes(plan.prediction, plan.order)
     return plan
 
 
-cdef set_grad_output(Plan plan, grad_output):
-    cdef View view
-    if grad_output is None:
-        return
-    if isinstance(grad_output, float):
-        plan.options.grad_output = grad_output
-        return
-    view = view_of_input("grad_output", grad_output)
-    if view.ndim == 0 and not view.on_device:
-        plan.options.grad_output = read_scalar(view.data, view.code)
-    elif view.ndim and plan.options.reduction != NONE:
-        raise ValueError(
-            f"grad_output has shape {view.own_shape}; expected a scalar, unless reduction='none'"
-        )
-    elif is_elementwise(plan.operation):
-        plan.grad_output = broadcast_argument("grad_output", view.array, plan.prediction)
-    else:
-        line_up_sample_grad_output(plan, view)
-        plan.grad_output = view
-
-
 def elementwise_loss(
     str name, prediction, targets, weight, reduction, sample_weight, normalizer, grad_output, out,
-    device, *, log_floor=None, pos_weight=None, alpha=None, gamma=0.0, background=None, fg_num=None,
+    device, /, *, pos_weight=None, background=None, fg_num=None, **options,
 ):
-    cdef Plan plan = new_plan(name, prediction, out)
+    cdef Plan plan = new_plan(name, prediction, out, options)
     plan.target = view_of_input("targets", targets)
     if background is None:
         line_up_dense_elements(plan)
@@ -180,11 +248,11 @@ def elementwise_loss(
                 "fg_num and normalizer were both given; fg_num=n is normalizer=max(n, 1)"
             )
         normalizer = normalizer_from_fg_num(fg_num)
-    set_reduction(&plan.options, reduction, normalizer)
+    set_reduction(&plan.settings, reduction, normalizer)
     if sample_weight is None:
         plan.weight = broadcast_argument("weight", weight, plan.prediction)
     elif weight is None:
-        plan.weight, plan.options.weight_counts = element_sample_weight(
+        plan.weight, plan.settings.weight_counts = element_sample_weight(
             sample_weight, plan.prediction
         ), True
     else:
@@ -192,11 +260,7 @@ def elementwise_loss(
             "weight and sample_weight were both given; pass their product as sample_weight, "
             "or as weight with a normalizer"
         )
-    plan.class_weight = broadcast_argument("pos_weight", pos_weight, plan.prediction)
-    plan.options.floor = floor_of("log_floor", log_floor)
-    plan.options.gamma = nonnegative("gamma", gamma)
-    if alpha is not None:
-        plan.options.alpha = number("alpha", alpha, 0, 1, "a number in [0, 1], or None")
+    plan.pos_weight = broadcast_argument("pos_weight", pos_weight, plan.prediction)
     set_grad_output(plan, grad_output)
     set_device(plan, device)
     return plan
@@ -204,57 +268,47 @@ def elementwise_loss(
 
 def class_axis_loss(
     str name, prediction, targets, axis, ignore_index, class_weight, reduction, sample_weight,
-    normalizer, grad_output, out, device, *, log_floor=None, label_smoothing=0.0, gamma=0.0,
-    temperature=1.0, softcap=None, z_loss=0.0,
+    normalizer, grad_output, out, device, /, **options,
 ):
-    cdef Plan plan = new_plan(name, prediction, out)
+    cdef Plan plan = new_plan(name, prediction, out, options)
     plan.target = view_of_input("targets", targets)
     plan.axis = class_axis_of(axis, plan.prediction, plan.target)
     line_up_class_target(plan)
     require_target_form(plan)
     if ignore_index is not None:
         ignore_index = integer("ignore_index", ignore_index, "an integer or None")
-        if plan.options.has_labels:
-            set_ignore_index(plan, ignore_index)
-        elif ignore_index >= 0:
+        if not allows_ignore_index(&plan.settings, ignore_index < 0):
             raise ValueError(
                 f"ignore_index is {ignore_index}, but it applies to labels and these targets are "
                 "dense; leave samples out with sample_weight"
             )
-    set_reduction(&plan.options, reduction, normalizer)
+        if plan.settings.has_labels:
+            set_ignore_index(plan, ignore_index)
+    set_reduction(&plan.settings, reduction, normalizer)
     if sample_weight is not None:
         plan.weight = class_sample_weight(sample_weight, plan.prediction, plan.axis)
-        plan.options.weight_counts = True
+        plan.settings.weight_counts = True
     if class_weight is not None:
         plan.class_weight = class_weight_of(class_weight, plan.prediction, plan.axis)
-    plan.options.floor = floor_of("log_floor", log_floor)
-    plan.options.gamma = nonnegative("gamma", gamma)
-    plan.options.z_loss = nonnegative("z_loss", z_loss)
-    plan.options.temperature = factor("temperature", temperature)
-    plan.options.softcap = 0 if softcap is None else factor("softcap", softcap)
-    plan.options.label_smoothing = number(
-        "label_smoothing", label_smoothing, 0, 1, "a number in [0, 1]"
-    )
     set_grad_output(plan, grad_output)
     set_device(plan, device)
     return plan
 
 
 def plain_function(
-    str name, x, axis, out, device, *, grad_output=None, shift_floor=None, keepdims=False
+    str name, x, axis, out, device, /, *, grad_output=None, keepdims=False, **options
 ):
-    cdef Plan plan = new_plan(name, x, out)
+    cdef Plan plan = new_plan(name, x, out, options)
     cdef tuple shape = plan.prediction.own_shape
     if axis is None:
         raise TypeError("axis is None; expected an integer. For the whole array, ravel it first")
     require_class_axis(plan.prediction)
     plan.axis = axis_of(axis, plan.prediction)
-    plan.options.floor = floor_of("shift_floor", shift_floor)
-    if plan.operation in (LOG_SOFTMAX_GRAD, SOFTMAX_GRAD):
+    if plan.settings.features & DENSE_TARGETS:
         plan.target = view_of_input("grad_output", grad_output)
         if not same_shape(plan.target, plan.prediction):
             raise ValueError(f"{mismatch(plan.target, plan.prediction)}; expected the same shape")
-    if plan.operation == LOGSUMEXP:
+    if plan.settings.kind == CLASS_AXIS_SUMMARY:
         plan.wants_value = True
         kept = (1,) if flag("keepdims", keepdims) else ()
         plan.values_shape = shape[:plan.axis] + kept + shape[plan.axis + 1:]

@@ -1,29 +1,11 @@
 # One call, described without Python objects: what the planner and the C API hand to the kernels.
 cimport cython
 from libc.math cimport INFINITY, NAN, ldexp
-from libc.stdint cimport (
-    int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
-)
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
+from cyloss._operations cimport CLASS_AXIS_LOSS, ELEMENTWISE_LOSS, Kind, Numbers, Operation
 
-cdef enum Operation:
-    # Elementwise losses
-    BINARY_CROSS_ENTROPY
-    BINARY_CROSS_ENTROPY_WITH_LOGITS
-    SIGMOID_FOCAL_LOSS
-    # Class-axis losses
-    CROSS_ENTROPY
-    NLL_LOSS
-    SOFTMAX_FOCAL_LOSS
-    SOFTMAX_KL_DIVERGENCE
-    SOFTMAX_CROSS_ENTROPY
-    # Plain functions
-    LOG_SOFTMAX
-    LOG_SOFTMAX_GRAD
-    SOFTMAX
-    SOFTMAX_GRAD
-    LOGSUMEXP
 
 cdef enum Dtype:
     FLOAT16
@@ -52,7 +34,8 @@ cdef enum Status:
     DONE
     BAD_INPUT
     NO_MEMORY
-    EXTREME_WEIGHTS  # nothing was written; see _host/rescaling.pxi
+    NO_KERNEL
+    EXTREME_WEIGHTS  # nothing was written; see _host/rescaling.pxd
 
 # What a label becomes when it names no class.
 cdef enum:
@@ -60,16 +43,8 @@ cdef enum:
     BAD_LABEL = -2
 
 cdef enum:
+    MAX_THREADS = 1024
     THREAD_ELEMENTS = 16384  # at least; enough to pay for waking a thread
-
-cdef extern from *:
-    """
-    /* Within these, a temperature or a softcap and its inverse are normal in float32. */
-    #define CYLOSS_SMALLEST_FACTOR 1e-30
-    #define CYLOSS_LARGEST_FACTOR 1e30
-    """
-    const double SMALLEST_FACTOR "CYLOSS_SMALLEST_FACTOR"
-    const double LARGEST_FACTOR "CYLOSS_LARGEST_FACTOR"
 
 ctypedef struct Axis:
     Py_ssize_t length
@@ -89,9 +64,13 @@ ctypedef struct Rescaling:
     bint folds  # only the label's class weight counts, so its exponent moves to the sample's
     int weight_exponent, class_exponent
 
+# A call, less its arrays.
 ctypedef struct Settings:
+    Operation operation
+    Kind kind  # this and the next three are from its row of the table
+    int features, options, variants
+    Numbers numbers
     Reduction reduction
-    double normalizer  # negative if absent
     int normalizer_exponent  # a further power of two, for a divisor beyond double's range
     Rescaling rescaling
     double grad_output  # the scalar form
@@ -99,25 +78,18 @@ ctypedef struct Settings:
     bint has_labels
     bint has_ignore_index
     int64_t ignore_index  # for uint64 labels, its bits
-    int64_t first_label  # the label of class 0; only the focal loss has another than 0
-    double floor  # log_floor or shift_floor; -inf if absent
-    double alpha  # negative if absent
-    double gamma
-    double label_smoothing
-    double temperature
-    double softcap  # 0 if absent
-    double z_loss
+    int64_t first_label  # the label of class 0; 1 if a background label comes before it
 
 ctypedef struct Problem:
-    Operation operation
-    Settings options
+    Settings settings
     Py_ssize_t count  # positions
     Py_ssize_t classes
     Py_ssize_t inner  # elements from one class to the next, in the order of the walk
     Operand prediction
     Operand target  # dense, labels, or a plain gradient function's grad_output
     Operand weight
-    Operand class_weight  # pos_weight, for an elementwise loss
+    Operand class_weight
+    Operand pos_weight
     Operand grad_output
     Operand values  # output: one for each position
     Operand result  # output of the prediction's shape
@@ -137,31 +109,17 @@ ctypedef Status (*Kernels)(
 ) noexcept nogil
 
 
-cdef inline bint is_elementwise(Operation operation) noexcept nogil:
-    return operation <= SIGMOID_FOCAL_LOSS
+cdef inline bint is_elementwise(const Settings* settings) noexcept nogil:
+    return settings.kind == ELEMENTWISE_LOSS
 
 
-cdef inline bint is_loss(Operation operation) noexcept nogil:
-    return operation <= SOFTMAX_CROSS_ENTROPY
+cdef inline bint is_loss(const Settings* settings) noexcept nogil:
+    return settings.kind == ELEMENTWISE_LOSS or settings.kind == CLASS_AXIS_LOSS
 
 
-cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
-    # A capped logit near 50 is off by 1e-5 in float32, and so would its probability be.
-    return problem.prediction.dtype > FLOAT32 or problem.options.softcap != 0
-
-
-cdef inline Settings default_settings() noexcept nogil:
-    return Settings(
-        reduction=NONE, normalizer=-1, normalizer_exponent=0,
-        rescaling=Rescaling(False, False, 0, 0), grad_output=1, weight_counts=False,
-        has_labels=False, has_ignore_index=False, ignore_index=0, first_label=0, floor=-INFINITY,
-        alpha=-1, gamma=0, label_smoothing=0, temperature=1, softcap=0, z_loss=0,
-    )
-
-
-cdef inline int64_t highest_label(const Problem* problem) noexcept nogil:
-    # The focal loss has one more label: the background.
-    return problem.classes - (0 if problem.operation == SIGMOID_FOCAL_LOSS else 1)
+cdef inline int64_t highest_label(const Settings* settings, Py_ssize_t classes) noexcept nogil:
+    """An elementwise loss has one more label: the background."""
+    return classes if is_elementwise(settings) else classes - 1
 
 
 cdef inline int64_t integer_label(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cyloss._cpu import _execute
+from cyloss._backends import BACKENDS
 from cyloss._plan import plain_function
 
 if TYPE_CHECKING:
@@ -25,7 +25,8 @@ def log_softmax(
     >>> cyloss.log_softmax([0.0, -1000.0]).tolist()
     [0.0, -1000.0]
     """
-    return _execute(plain_function("log_softmax", x, axis, out, device, shift_floor=shift_floor))
+    plan = plain_function("log_softmax", x, axis, out, device, shift_floor=shift_floor)
+    return BACKENDS[plan.on_gpu](plan)
 
 
 def log_softmax_grad(
@@ -38,7 +39,7 @@ def log_softmax_grad(
     [0.5, -0.5]
     """
     plan = plain_function("log_softmax_grad", y, axis, out, device, grad_output=grad_output)
-    return _execute(plan)
+    return BACKENDS[plan.on_gpu](plan)
 
 
 def softmax(x: Array, axis: int = -1, *, out: Any = None, device: str | None = None) -> Any:
@@ -48,7 +49,8 @@ def softmax(x: Array, axis: int = -1, *, out: Any = None, device: str | None = N
     >>> cyloss.softmax([1000.0, 1000.0, float("-inf")]).tolist()
     [0.5, 0.5, 0.0]
     """
-    return _execute(plain_function("softmax", x, axis, out, device))
+    plan = plain_function("softmax", x, axis, out, device)
+    return BACKENDS[plan.on_gpu](plan)
 
 
 def softmax_grad(
@@ -60,7 +62,8 @@ def softmax_grad(
     >>> cyloss.softmax_grad([0.5, 0.5], [1, 0]).tolist()
     [0.25, -0.25]
     """
-    return _execute(plain_function("softmax_grad", y, axis, out, device, grad_output=grad_output))
+    plan = plain_function("softmax_grad", y, axis, out, device, grad_output=grad_output)
+    return BACKENDS[plan.on_gpu](plan)
 
 
 def logsumexp(
@@ -72,4 +75,5 @@ def logsumexp(
     >>> cyloss.logsumexp([[1000.0, 1000.0]]).round(6).tolist()
     [1000.693147]
     """
-    return _execute(plain_function("logsumexp", x, axis, out, device, keepdims=keepdims))
+    plan = plain_function("logsumexp", x, axis, out, device, keepdims=keepdims)
+    return BACKENDS[plan.on_gpu](plan)

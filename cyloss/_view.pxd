@@ -32,6 +32,8 @@ cdef class View:
     cdef Py_ssize_t size(self) noexcept
 
 
+cdef bint is_real_scalar(value) except -1
+cdef object result_dtype(View prediction, Dtype code)
 cdef View host_view(str name, array, dtype, Dtype code)
 cpdef View view_of_input(str name, source)
 cdef View view_of_output(str name, source)

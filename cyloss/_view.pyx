@@ -4,7 +4,10 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from libc.stdlib cimport labs
 
-from cyloss._problem cimport *
+from cyloss._problem cimport (
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT8, UINT16,
+    UINT32, UINT64, Dtype,
+)
 
 import numbers
 from types import SimpleNamespace
@@ -15,6 +18,7 @@ cdef enum:
     OVERLAP_WORK = 10000  # NumPy's candidate solutions: under a millisecond
 
 cdef object ndarray = np.ndarray
+cdef tuple WORKING_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 cdef dict CODES = {
     np.dtype(name): code
     for name, code in [
@@ -171,6 +175,17 @@ cdef object code_of(dtype):
     if code is None and dtype.name == "bfloat16" and dtype.isnative:
         code = CODES[dtype] = BFLOAT16
     return code
+
+
+cdef bint is_real_scalar(value) except -1:
+    return isinstance(value, numbers.Real) or (
+        getattr(value, "shape", None) == () and not np.iscomplexobj(value)
+        and not isinstance(value, (str, bytes))
+    )
+
+
+cdef object result_dtype(View prediction, Dtype code):
+    return prediction.dtype if code == prediction.code else WORKING_DTYPES[code == FLOAT64]
 
 
 cdef View host_view(str name, array, dtype, Dtype code):

@@ -1,10 +1,10 @@
 """The `device` fixture, the options, the markers and Hypothesis's settings."""
 
-import cuda_option
 import pytest
 from hypothesis import HealthCheck, settings
+from support import cuda_option
 
-pytest.register_assert_rewrite("checks")
+pytest.register_assert_rewrite("support.checks")
 
 settings.register_profile(
     "seeded",
@@ -37,7 +37,7 @@ def pytest_configure(config):
     if config.getoption("cuda"):
         config.pluginmanager.register(cuda_option.OnGpu(), "cuda")
     if config.getoption("wide"):
-        from devices import add_kernels
+        from support.devices import add_kernels
 
         add_kernels("wide", config.rootpath / "build/wide/cyloss/_kernels")
 
@@ -50,7 +50,7 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc):
     # Last, so that one case runs on each device in a row and its reference is computed once.
-    from devices import CPU_DEVICES
+    from support.devices import CPU_DEVICES
 
     cuda = metafunc.config.pluginmanager.get_plugin("cuda")
     under_test = [cuda.device] if cuda else CPU_DEVICES

@@ -189,7 +189,7 @@ def test_the_booster_keeps_its_buffer_and_earlier_results():
 
 
 def as_the_first_release_pickled_them(_):
-    return pickle.loads(Path(__file__).with_name("released_objectives.pickle").read_bytes())
+    return pickle.loads((Path(__file__).parent / "release/frozen/objectives.pickle").read_bytes())
 
 
 @pytest.mark.parametrize(

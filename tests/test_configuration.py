@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from devices import INSTRUCTION_SETS
+from support.devices import INSTRUCTION_SETS
 
 import cyloss
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import reference
-from catalog import LOSS_NAMES, methods_of
-from devices import HAS_GPU
-from optional import HAS_BOOSTERS_AND_DASK
+from support import reference
+from support.catalog import LOSS_NAMES, methods_of
+from support.devices import HAS_GPU
+from support.optional import HAS_BOOSTERS_AND_DASK
 
 import cyloss
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     BCEL,
     CLASS_AXIS,
     FLOATS,
@@ -21,7 +21,7 @@ from catalog import (
     signed,
     weights,
 )
-from checks import check
+from support.checks import check
 
 REALS = [*FLOATS, np.longdouble, *INTEGERS, np.bool_]
 LABELLED_CLASS_AXIS = [variant for variant in CLASS_AXIS if variant.has_labels]

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     BCE,
     BCEL,
     CE,
@@ -28,9 +28,9 @@ from catalog import (
     each_variant,
     weights,
 )
-from checks import check, snapshot
-from devices import HAS_GPU
-from layouts import c_order, fortran, read_only, reversed_axes
+from support.checks import check, snapshot
+from support.devices import HAS_GPU
+from support.layouts import c_order, fortran, read_only, reversed_axes
 
 import cyloss
 

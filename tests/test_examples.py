@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from optional import import_or_skip
 from scipy.optimize import brentq
 from scipy.special import expit, log_softmax, softmax
 from sklearn.metrics import average_precision_score
+from support.optional import import_or_skip
 from threadpoolctl import threadpool_limits
 
 from examples import calibration, segmentation

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     BCE,
     BCEL,
     CE,
@@ -21,7 +21,7 @@ from catalog import (
     each_variant,
     signed,
 )
-from checks import check
+from support.checks import check
 
 INF, NAN = np.inf, np.nan
 TARGETS = [0, 1, 0.5, 0.3, 1e-6, 1 - 2**-20]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     HESSIAN_NAMES,
     LOSSES,
     REDUCTIONS,

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import reference
-from catalog import BCEL, FOCAL, SCE, SOFTMAX_FOCAL, weights
 from numpy.testing import assert_allclose
 from scipy.optimize import root
+from support import reference
+from support.catalog import BCEL, FOCAL, SCE, SOFTMAX_FOCAL, weights
 
 import cyloss
 from cyloss.boosting import initial_score

@@ -7,8 +7,8 @@ import pydoc
 import re
 
 import pytest
-import reference
-from catalog import (
+from support import reference
+from support.catalog import (
     BCE,
     BCEL,
     CE,

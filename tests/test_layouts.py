@@ -4,9 +4,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from catalog import LOSSES, VARIANT, VARIANTS, each_dtype, each_variant, signed, weights
-from checks import check
-from layouts import LAYOUTS, WRITABLE, broadcast_first, fortran, reversed_axes, sliced
+from support.catalog import LOSSES, VARIANT, VARIANTS, each_dtype, each_variant, signed, weights
+from support.checks import check
+from support.layouts import LAYOUTS, WRITABLE, broadcast_first, fortran, reversed_axes, sliced
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 GEOMETRIES = [((37, 5), 1), ((5, 131), 1), ((3, 6, 19), 1), ((3, 4, 21), 2), ((4, 2, 3, 5), 0)]

@@ -8,8 +8,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import reference
-from catalog import (
+from support import reference
+from support.catalog import (
     FLOATS,
     METHODS,
     PRECISIONS,
@@ -20,8 +20,8 @@ from catalog import (
     signed,
     weights,
 )
-from checks import assert_between, assert_same_bits, permitted
-from layouts import LAYOUTS, WRITABLE, poisoned, read_only
+from support.checks import assert_between, assert_same_bits, permitted
+from support.layouts import LAYOUTS, WRITABLE, poisoned, read_only
 
 import cyloss
 from cyloss import _linear, linear_cross_entropy

@@ -4,10 +4,18 @@ import itertools
 
 import numpy as np
 import pytest
-from catalog import GEOMETRIES, PRECISIONS, VARIANT, VARIANTS, each_dtype, each_variant, weights
-from checks import assert_between, expected, expected_hessian, is_per_sample, snapshot
-from layouts import WRITABLE, c_order, fortran, poisoned, sliced
 from numpy.lib.stride_tricks import as_strided
+from support.catalog import (
+    GEOMETRIES,
+    PRECISIONS,
+    VARIANT,
+    VARIANTS,
+    each_dtype,
+    each_variant,
+    weights,
+)
+from support.checks import assert_between, expected, expected_hessian, is_per_sample, snapshot
+from support.layouts import WRITABLE, c_order, fortran, poisoned, sliced
 
 
 def unreduced(variant, shape, dtype, axis):

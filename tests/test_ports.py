@@ -6,9 +6,9 @@ enough for that to make up for it, with the entries that reach each operator's c
 
 import numpy as np
 import pytest
-from catalog import BCE, CE, FOCAL, PRECISIONS, call, each_dtype, signed, weights
-from checks import assert_between, permitted
-from reference import Exact, widen, working_dtype
+from support.catalog import BCE, CE, FOCAL, PRECISIONS, call, each_dtype, signed, weights
+from support.checks import assert_between, permitted
+from support.reference import Exact, widen, working_dtype
 
 FLT_MIN = float(np.finfo(np.float32).tiny)
 

@@ -1,7 +1,9 @@
 """Seeded random combinations of shape, strides, dtype and options."""
 
 import numpy as np
-from catalog import (
+from hypothesis import given
+from hypothesis import strategies as st
+from support.catalog import (
     FOCAL,
     KL,
     REDUCTIONS,
@@ -14,10 +16,8 @@ from catalog import (
     signed,
     weights,
 )
-from checks import check
-from hypothesis import given
-from hypothesis import strategies as st
-from layouts import LAYOUTS, filled, poisoned
+from support.checks import check
+from support.layouts import LAYOUTS, filled, poisoned
 
 DTYPES = [np.float32, np.float64, np.float16, *([bfloat16] if bfloat16 else [])]
 FRACTIONS = st.integers(0, 1000).map(lambda thousandths: thousandths / 1000)

@@ -3,10 +3,10 @@
 import mpmath
 import numpy as np
 import pytest
-import reference
-from catalog import BCE, BCEL, CE, FOCAL, KL, NLL, SCE, SOFTMAX_FOCAL, VARIANTS
-from checks import assert_between, permitted
 from mpmath import exp, fsum, log, mpf
+from support import reference
+from support.catalog import BCE, BCEL, CE, FOCAL, KL, NLL, SCE, SOFTMAX_FOCAL, VARIANTS
+from support.checks import assert_between, permitted
 
 # Each formula as documented, with no care for cancellation: 800 digits absorb it.
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from catalog import BCE, BCEL, FLOATS, FOCAL, SCE, call, each_dtype, size_marks
-from checks import check
 from numpy import inf
+from support.catalog import BCE, BCEL, FLOATS, FOCAL, SCE, call, each_dtype, size_marks
+from support.checks import check
 
 
 def case(report, name, prediction, target, value, gradient=None, **options):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     ALONG_AXIS,
     CLASS_AXIS,
     DENSE_ELEMENTWISE,
@@ -18,7 +18,7 @@ from catalog import (
     signed,
     weights,
 )
-from checks import check
+from support.checks import check
 
 
 @each_variant(VARIANTS)

@@ -67,7 +67,8 @@ def probe(request, tmp_path_factory):
         [
             *compiler.split(), "-O2", "-ffp-contract=off", "-Wall", "-Werror",
             f"-DCYLOSS_VECTOR_BYTES={vector_bytes}", f"-DCYLOSS_REAL_BYTES={real_bytes}",
-            f"-I{HERE.parent}/cyloss/_kernels", HERE / "vector_probe.c", "-o", program,
+            f"-I{HERE.parent}/cyloss/_kernels", HERE / "support/vector_probe.c",
+            "-o", program,
         ],
         check=True,
     )  # fmt: skip

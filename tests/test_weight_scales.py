@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     CLASS_AXIS,
     GEOMETRIES,
     LOSSES,
@@ -16,7 +16,7 @@ from catalog import (
     row,
     weights,
 )
-from checks import check
+from support.checks import check
 
 import cyloss
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     CLASS_AXIS,
     CLASS_WEIGHTED,
     ELEMENTWISE,
@@ -19,7 +19,7 @@ from catalog import (
     signed,
     weights,
 )
-from checks import check
+from support.checks import check
 
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 GARBAGE = [np.nan, np.inf, -np.inf, 255, -7.5]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from catalog import (
+from support.catalog import (
     ALONG_AXIS,
     DENSE_ELEMENTWISE,
     ELEMENTWISE,
@@ -15,7 +15,7 @@ from catalog import (
     signed,
     weights,
 )
-from checks import assert_same_bits, check
+from support.checks import assert_same_bits, check
 
 import cyloss
 

@@ -1,4 +1,14 @@
-# The functions that _cpu.pxd exports.
+# The functions that _cpu.pxd exports. Included, since they must be defined in its own module.
+from libc.stdint cimport int64_t
+
+from cyloss._host.from_pointers cimport Arguments
+from cyloss._operations cimport (
+    BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, CROSS_ENTROPY, LOGSUMEXP, LOG_SOFTMAX,
+    LOG_SOFTMAX_GRAD, NLL_LOSS, SIGMOID_FOCAL_LOSS, SOFTMAX, SOFTMAX_CROSS_ENTROPY,
+    SOFTMAX_FOCAL_LOSS, SOFTMAX_GRAD, SOFTMAX_KL_DIVERGENCE,
+)
+from cyloss._problem cimport FLOAT32, FLOAT64
+
 
 cdef const char* status_message(int status) noexcept nogil:
     if status == STATUS_OK:

@@ -16,7 +16,7 @@
 #include <pthread.h>
 
 /* In bytes. Asking is slow, for the main thread's answer comes from /proc, so each asks once. */
-static Py_ssize_t stack_left(void) {
+static inline Py_ssize_t stack_left(void) {
     static __thread void *lowest;
     static __thread size_t size;
     pthread_attr_t attributes;

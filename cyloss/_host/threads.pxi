@@ -1,6 +1,15 @@
-# The one parallel loop, and how many threads it gets.
-
+# The one parallel loop, and how many threads it gets. Included, since only a .pyx holds variables.
+from cython.parallel cimport prange, threadid
+from libc.limits cimport INT_MAX
 from libc.stdlib cimport free, malloc
+
+from cyloss._host.platform cimport (
+    enter_kernel_mode, leave_kernel_mode, omp_get_max_threads, omp_get_num_procs,
+    omp_get_thread_limit, stack_left,
+)
+from cyloss._planning.scalars cimport integer
+from cyloss._problem cimport MAX_THREADS, THREAD_ELEMENTS, Task
+
 
 ctypedef void (*Handler)() noexcept nogil
 ctypedef void* (*ThreadBody)(void* argument) noexcept nogil
@@ -57,6 +66,11 @@ cdef int available_threads(int requested) noexcept nogil:
         if not environment_decides:
             threads = min(threads, omp_get_num_procs(), quota_threads)
     return min(threads, omp_get_thread_limit(), thread_ceiling)
+
+
+cdef inline int threads_for(Py_ssize_t elements, int requested) noexcept nogil:
+    # Asking OpenMP for the processors costs a system call, which a small problem is spared.
+    return available_threads(requested) if elements >= 2 * THREAD_ELEMENTS else 1
 
 
 cdef void* wait_at(void* gate) noexcept nogil:

@@ -4,11 +4,6 @@ from libc.stdint cimport uint16_t
 
 
 cdef extern from "vector.h" nogil:
-    """
-    /* Formulas reach the loops as constant function pointers, and must be inlined there. */
-    #undef CYTHON_INLINE
-    #define CYTHON_INLINE inline __attribute__((always_inline))
-    """
     ctypedef float real
     ctypedef float vec
     ctypedef int mask
@@ -87,3 +82,32 @@ cdef extern from "vector_convert.h" nogil:
     void vectors_to_rows(const real* vectors, Py_ssize_t step, real* rows, Py_ssize_t pitch)
     void short_rows_to_vectors(real* vectors, Py_ssize_t step, const real* rows, int width)
     void vectors_to_short_rows(const real* vectors, Py_ssize_t step, real* rows, int width)
+
+
+cdef enum:
+    CACHE_LINE = 64
+    SIDE_BY_SIDE = 2  # vectors whose sums and tops all fit in registers
+
+
+cdef inline vec term(vec coefficient, vec v) noexcept nogil:
+    """Their product, but 0 for a zero coefficient even beside an infinity."""
+    return only(nonzero(coefficient), coefficient * v)
+
+
+cdef inline mask outside(vec v, real lowest, real highest) noexcept nogil:
+    """NaN is outside too."""
+    return less(v, splat(lowest)) | above_or_nan(v, splat(highest))
+
+
+cdef inline Py_ssize_t divide_up(Py_ssize_t count, Py_ssize_t step) noexcept nogil:
+    return (count + step - 1) // step
+
+
+cdef inline Py_ssize_t round_up(Py_ssize_t count, Py_ssize_t step) noexcept nogil:
+    return divide_up(count, step) * step
+
+
+cdef inline void prefetch_batch(const char* batch) noexcept nogil:
+    cdef size_t line
+    for line in range(BATCH * sizeof(real) // CACHE_LINE):
+        prefetch(batch + line * CACHE_LINE)

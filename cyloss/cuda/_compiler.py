@@ -41,7 +41,7 @@ def options_for(dtype_code: int) -> list[str]:
 @functools.cache
 def _fingerprint(nvcc: str) -> bytes:
     version = subprocess.run([nvcc, "--version"], capture_output=True, check=False).stdout
-    return version + b"".join(header.read_bytes() for header in sorted(SOURCES.glob("*.cuh")))
+    return version + b"".join(header.read_bytes() for header in sorted(SOURCES.rglob("*.cuh")))
 
 
 def _cache_folder() -> Path:
@@ -68,14 +68,14 @@ def _write_entry(entry: Path, cubin: bytes) -> None:
             draft.replace(entry)
 
 
-def load_module(family: str, dtype_code: int, architecture: str) -> Any:
-    """Loads `family`.cu into the current context."""
+def load_module(file: str, dtype_code: int, architecture: str) -> Any:
+    """Loads a .cu file into the current context."""
     from pycuda.compiler import SourceModule
 
     pycuda, nvcc, options = pycuda_driver(), find_nvcc(), options_for(dtype_code)
-    source = (SOURCES / f"{family}.cu").read_text()
+    source = (SOURCES / file).read_text()
     key = hashlib.sha256(_fingerprint(nvcc) + repr((source, options)).encode()).hexdigest()
-    entry = _cache_folder() / f"{family}-{architecture}-{key[:32]}.cubin"
+    entry = _cache_folder() / f"{Path(file).stem}-{architecture}-{key[:32]}.cubin"
     cubin = _read_entry(entry)
     if cubin is not None:
         return pycuda.module_from_buffer(cubin)
@@ -92,7 +92,7 @@ def load_module(family: str, dtype_code: int, architecture: str) -> Any:
             )
         except pycuda.CompileError as error:
             raise RuntimeError(
-                f"{nvcc} could not compile {family}.cu for {architecture}; check that the CUDA "
+                f"{nvcc} could not compile {file} for {architecture}; check that the CUDA "
                 f"toolkit supports this GPU and the host's C++ compiler. {error}"
             ) from error
         for compiled in Path(folder).glob("*.cubin"):

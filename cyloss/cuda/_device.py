@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from cyloss.cuda import _compiler, _driver
+from cyloss.cuda._context import Context, pycuda
 from cyloss.cuda._memory import Pool
 from cyloss.cuda._tiling import Limits
 
 if TYPE_CHECKING:
     from cyloss._view import View
-
-pycuda = _driver.pycuda_driver()
 
 _STATIC_SHARED_BYTES = 8192  # reduce.cuh's scratch
 
@@ -26,15 +23,14 @@ _lock = threading.Lock()
 class Device:
     def __init__(self, index: int, context: Any = None) -> None:
         gpu, attribute = pycuda.Device(index), pycuda.device_attribute
-        # The primary context is the one that PyTorch and CuPy use.
-        self.index, self.context = index, context or gpu.retain_primary_context()
+        self.index, self.context = index, Context(index, context)
         self.limits = Limits(
             multiprocessors=gpu.get_attribute(attribute.MULTIPROCESSOR_COUNT),
             shared_bytes=gpu.get_attribute(attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
             - _STATIC_SHARED_BYTES,
             memory=gpu.total_memory(),
         )
-        self.pool = Pool(self)
+        self.pool = Pool(self.context, self.limits.memory)
         self._architecture = "sm_{}{}".format(*gpu.compute_capability())
         self._modules: dict[tuple[str, int], Any] = {}
         self._kernels: dict[tuple[str, int], Any] = {}
@@ -42,23 +38,9 @@ class Device:
         # Never collected: at exit PyCUDA would free these with no context, and abort or warn.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def is_known_alive(self) -> bool:
-        """A caller's own context may have been destroyed, unless it is current."""
-        keys = (self.index, None), (self.index, pycuda.Context.get_current())
-        return any(_devices.get(key) is self for key in keys)
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """A context left pushed aborts its thread's exit, so each use pushes and pops."""
-        self.context.push()
-        try:
-            yield
-        finally:
-            self.context.pop()
-
     def launch(
         self,
-        family: str,
+        source: str,
         name: str,
         dtype_code: int,
         argument: ctypes.Structure,
@@ -68,11 +50,11 @@ class Device:
     ) -> None:
         # The lock also keeps another thread from changing the kernel's block shape meanwhile.
         with self._lock:
-            if (family, dtype_code) not in self._modules:
-                module = _compiler.load_module(family, dtype_code, self._architecture)
-                self._modules[family, dtype_code] = module
+            if (source, dtype_code) not in self._modules:
+                module = _compiler.load_module(source, dtype_code, self._architecture)
+                self._modules[source, dtype_code] = module
             if (name, dtype_code) not in self._kernels:
-                kernel = self._modules[family, dtype_code].get_function(name)
+                kernel = self._modules[source, dtype_code].get_function(name)
                 limit = pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
                 kernel.set_attribute(limit, self.limits.shared_bytes)
                 self._kernels[name, dtype_code] = kernel.prepare(f"{ctypes.sizeof(argument)}s")

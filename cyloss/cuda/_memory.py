@@ -5,14 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cyloss.cuda._driver import pycuda_driver
-
-if TYPE_CHECKING:
-    from cyloss.cuda._device import Device
-
-pycuda = pycuda_driver()
+from cyloss.cuda._context import Context, pycuda
 
 KEPT_SHARE = 1 / 8  # of the device's memory, at most, waits for reuse
 KEPT_BLOCKS = 32
@@ -21,13 +16,13 @@ KEPT_BLOCKS = 32
 class Pool:
     """Keeps freed blocks, since allocating and freeing cost the driver more than a small loss."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._process = device, os.getpid()
+    def __init__(self, context: Context, memory: int) -> None:
+        self._context, self._memory, self._process = context, memory, os.getpid()
         self._free: list[tuple[int, Any]] = []  # sizes and blocks, oldest first
         self._lock = threading.RLock()  # a collection can free a buffer during any call here
 
     def allocate(self, size: int) -> Buffer:
-        """The device must be active."""
+        """The context must be active."""
         with self._lock:
             for kept in self._free[::-1]:
                 if kept[0] == size and kept in self._free:
@@ -38,7 +33,7 @@ class Pool:
         except pycuda.MemoryError:
             if not self._free:
                 raise MemoryError(
-                    f"cuda:{self._device.index} is out of memory: could not allocate {size:,} "
+                    f"cuda:{self._context.index} is out of memory: could not allocate {size:,} "
                     "bytes. Free other arrays, pass out=, or use a smaller batch"
                 ) from None
         self._trim(0)
@@ -49,14 +44,14 @@ class Pool:
         # At exit or in a forked child, the driver must be left alone.
         if sys.is_finalizing() or os.getpid() != self._process:
             return
-        if self._device.is_known_alive():
-            self._trim(self._device.limits.memory * KEPT_SHARE)
+        if self._context.is_known_alive():
+            self._trim(self._memory * KEPT_SHARE)
 
     def _trim(self, limit: float) -> None:
         with self._lock:
             while len(self._free) > KEPT_BLOCKS or sum(size for size, _ in self._free) > limit:
                 _, block = self._free.pop(0)
-                with self._device.active():
+                with self._context.active():
                     block.free()
 
 

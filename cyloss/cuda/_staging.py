@@ -7,30 +7,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cyloss.cuda import _arguments
-from cyloss.cuda._arguments import Dtype
-from cyloss.cuda._device import Device, pycuda
+from cyloss.cuda._arguments import Conversion, Dtype, structs
+from cyloss.cuda._context import pycuda
+from cyloss.cuda._device import Device
 from cyloss.cuda._tiling import THREADS, divide_up
 
 if TYPE_CHECKING:
     from cyloss._view import View
 
 BLOCKS_PER_MULTIPROCESSOR = 32
-
-
-class Conversion(IntEnum):
-    """As in operands.cu."""
-
-    AS_IT_IS = 0
-    TO_LABEL = 1
-    TO_ANY_NUMBER = 2
-    TO_NONNEGATIVE = 3
-    TO_UNIT_INTERVAL = 4
 
 
 class Strided(NamedTuple):
@@ -53,7 +42,7 @@ def _stored_shape(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return [length if stride else min(length, 1) for length, stride in zip(shape, strides)]
 
 
-def _as_double(array: Any, conversion: Conversion) -> Any:
+def _as_double(array: Any, conversion: int) -> Any:
     """GPUs have no long double. A value that only rounding would make valid becomes NaN."""
     with np.errstate(over="ignore"):
         rounded = array.astype(np.float64)
@@ -72,13 +61,14 @@ def _bytes_of(array: Any) -> Any:
 
 
 class Staging:
-    """One call's temporaries. The device must be active."""
+    """One call's temporaries. The context must be active."""
 
     def __init__(self, device: Device, code: int, order: Sequence[int]) -> None:
         self.device, self.order = device, order
         self.code = code  # what the kernels are compiled for
         self.real = Dtype.FLOAT64 if code == Dtype.FLOAT64 else Dtype.FLOAT32
         self.real_size = 8 if code == Dtype.FLOAT64 else 4
+        self.structs = structs(code == Dtype.FLOAT64)
         self.not_a_label = -1
         self._buffers: list[Any] = []
 
@@ -99,7 +89,7 @@ class Staging:
             pycuda.memcpy_htod(address, _bytes_of(np.ascontiguousarray(array)))
         return address
 
-    def strided(self, view: View, conversion: Conversion = Conversion.AS_IT_IS) -> Strided:
+    def strided(self, view: View, conversion: int = Conversion.AS_IT_IS) -> Strided:
         """A host array is copied over, without the repeats of a broadcast."""
         strides = self.ordered(view.strides)
         if view.on_device:
@@ -120,7 +110,7 @@ class Staging:
         source: Strided,
         target: Strided,
         shape: Sequence[int],
-        conversion: Conversion = Conversion.AS_IT_IS,
+        conversion: int = Conversion.AS_IT_IS,
     ) -> None:
         axes: list[list[int]] = []  # length and both strides, fastest first
         for length, *strides in reversed(list(zip(shape, source.strides, target.strides))):
@@ -129,15 +119,15 @@ class Staging:
             elif length > 1:
                 axes.append([length, *strides])
         count = math.prod(shape)
-        argument = _arguments.Copy(
+        argument = self.structs.Copy(
             source.address, target.address, count, len(axes), source.code, source.itemsize,
             conversion, self.not_a_label, *zip(*axes),
         )  # fmt: skip
         blocks = self.blocks(divide_up(count, THREADS))
-        self.device.launch("operands", "copy", self.code, argument, blocks, THREADS)
+        self.device.launch("operands.cu", "copy", self.code, argument, blocks, THREADS)
 
     def packed(
-        self, source: Strided, shape: Sequence[int], codes: Collection[int], conversion: Conversion
+        self, source: Strided, shape: Sequence[int], codes: Collection[int], conversion: int
     ) -> Strided:
         """Dense in `shape`, and converted unless its dtype is among `codes`."""
         if source.code in codes:
@@ -152,11 +142,11 @@ class Staging:
         return target
 
     def operand(
-        self, view: View | None, walked: Sequence[int], conversion: Conversion, whole: bool = False
+        self, view: View | None, walked: Sequence[int], conversion: int, whole: bool = False
     ) -> Any:
         """Unless `whole`, a broadcast over leading and trailing axes is left to the kernel."""
         if view is None:
-            return _arguments.Operand()
+            return self.structs.Operand()
         source = self.strided(view, conversion)
         varying = [axis for axis, stride in enumerate(source.strides) if stride or whole]
         first, last = (varying[0], varying[-1] + 1) if varying else (0, 0)
@@ -167,7 +157,7 @@ class Staging:
             codes = {Dtype(self.code), self.real, Dtype.UINT8, Dtype.BOOL}
         source = self.packed(source, shape, codes, conversion)
         period = math.prod(shape) if math.prod(walked[:first]) > 1 else 0
-        return _arguments.Operand(source.address, source.code, math.prod(walked[last:]), period)
+        return self.structs.Operand(source.address, source.code, math.prod(walked[last:]), period)
 
     def output(self, view: View) -> Strided:
         """Where the kernels write it; `deliver` takes it from there."""

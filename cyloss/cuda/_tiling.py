@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     strategy: str
     threads: int
     shared_bytes: int
-    # The fields of `Tiling` in class_axis.cuh:
+    # The fields of `Tiling` in arguments.cuh:
     outer_tiles: int
     segments: int
     inner_tiles: int

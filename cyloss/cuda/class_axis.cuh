@@ -5,31 +5,19 @@
 // chooses the tile and the team. A row too long for one tile is cut into segments and read twice:
 // for each segment's sums and, after a second kernel has merged those, for the results.
 //
-// An operation is a struct derived from Operation, with up to three formulas:
-//   terms   adds one class to its sample's sums, and returns what `emit` gets as `x`
-//   finish  from a sample's sums, its value and the factors that `emit` needs
-//   emit    one class's result
+// An operation is a struct derived from Operation, with up to four formulas:
+//   terms    adds one class to its sample's sums, and returns what `emit` gets as `x`
+//   finish   from a sample's sums, its value and the factors that `emit` needs
+//   emit     one class's result
+//   hessian  one class's second derivative, from what `terms` returned
 #pragma once
 #include "mirror.cuh"
 #include "reduce.cuh"
-
-constexpr int MAX_SUMS = 4;
 
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 
 struct Entry {
     real x, t, w;  // t is 0 for labels; w is the class weight, or 1
-};
-
-struct Sums {
-    real top;  // the largest x, NaN aside
-    real of[MAX_SUMS];
-};
-
-struct Factors {
-    real top, scale;  // where the gradient's scale is 0, the result is 0
-    real label_gradient, of[3];
-    real label_hessian, curvatures[4];
 };
 
 struct Sample {
@@ -46,40 +34,17 @@ struct Operation {
     static constexpr bool keeps = false;  // `terms` returns something other than x
     static constexpr bool dense = false;  // reads t and w
     static constexpr bool has_hessian = false;
-    static constexpr int max_threads = MAX_THREADS;
-    static INLINE real hessian(const Constants &, real, const Factors &) {
-        return 0;
-    }  // from what `terms` returned
+    static INLINE real hessian(const Constants &, real, const Factors &) { return 0; }
     static INLINE real terms(const Constants &, Entry e, Sums &, bool &) { return e.x; }
     static INLINE real emit(const Constants &, Entry, const Factors &) { return 0; }
     // Restates a segment's sums relative to the whole row's top.
     static INLINE void rebase(const Constants &, double *, real, real) {}
 };
 
-enum Phase { WHOLE_ROWS, SEGMENT_SUMS, SEGMENT_SUMS_FROM_TOP, SEGMENT_RESULTS };
-
-// _arguments.py mirrors this.
-struct Tiling {
-    Sums *segment_sums;  // for each sample, one for each segment
-    Factors *factors;    // for each sample
-    index_t phase;
-    index_t outer_tiles, segments, inner_tiles;
-    index_t tile_outer, segment, tile_inner;
-    index_t team, team_stride;
-    index_t class_pitch;  // items between a sample's classes in shared memory
-    index_t skew;         // each next sample starts this many classes on, to spread over the banks
-    index_t target_offset;  // bytes, in shared memory
-};
-
-struct ClassProblem {
-    Problem p;
-    Tiling tiling;
-};
-
 INLINE index_t smaller(index_t a, index_t b) { return a < b ? a : b; }
 
 // The part of a tile that belongs to one thread.
-struct Share {
+struct Portion {
     Box box;
     index_t first;  // the tile's first element
     index_t segment, first_class, sample;
@@ -88,7 +53,7 @@ struct Share {
     int member, start;
     bool has_sample;
 
-    INLINE Share(const Problem &p, const Tiling &g, unsigned tile) {
+    INLINE Portion(const Problem &p, const Tiling &g, unsigned tile) {
         const unsigned line = tile / unsigned(g.inner_tiles), slab = line / unsigned(g.segments);
         const index_t first_inner = (tile - line * g.inner_tiles) * g.tile_inner;
         const index_t first_outer = slab * g.tile_outer;
@@ -143,7 +108,7 @@ INLINE void finish_sample(const Problem &p, index_t sample, const Weighting &w, 
     if (p.values) static_cast<real *>(p.values)[sample] = term(p.k.value_scale, value);
 }
 
-INLINE const unsigned char *read_targets(const Operand &target, const Share &my,
+INLINE const unsigned char *read_targets(const Operand &target, const Portion &my,
                                          unsigned char *to) {
     if (target.dtype == CYLOSS_DTYPE) return read_box<Stored>(target.data, my.first, my.box, to);
     if (target.dtype == REAL_DTYPE) return read_box<real>(target.data, my.first, my.box, to);
@@ -157,7 +122,7 @@ template <class Op, bool whole> INLINE void run_tile(const Problem &p, const Til
     // What `terms` returned replaces x in the tile, if it loses no precision there.
     const bool stashes = Op::keeps && sizeof(Stored) == sizeof(real) && whole;
     double total = 0;
-    const Share my(p, g, blockIdx.x);
+    const Portion my(p, g, blockIdx.x);
     const int offset = misalignment(Op::sums ? p.x + my.first : p.result + my.first);
     Stored *x = reinterpret_cast<Stored *>(dynamic_shared + offset);
     const unsigned char *t = nullptr;
@@ -278,8 +243,18 @@ template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
         __VA_ARGS__(c.p, c.tiling);                                                            \
     }
 
-// A wide row takes 1024 threads, which leaves each of them 64 registers.
-#define CLASS_AXIS_KERNELS(name, Op)                                       \
-    CLASS_AXIS_KERNEL(name##_rows, Op::max_threads, 1, run_tile<Op, true>) \
-    CLASS_AXIS_KERNEL(name##_segments, 256, 3, run_tile<Op, false>)        \
+#define CLASS_AXIS_KERNEL_SET(name, Op, row_threads)                   \
+    CLASS_AXIS_KERNEL(name##_rows, row_threads, 1, run_tile<Op, true>) \
+    CLASS_AXIS_KERNEL(name##_segments, 256, 3, run_tile<Op, false>)    \
     CLASS_AXIS_KERNEL(name##_merge, 256, 1, merge_loop<Op>)
+
+// A file of formulas ends in one of these for each variant. _kernel_index.py finds them there.
+
+// A wide row takes 1024 threads, which leaves each of them 64 registers.
+#define CLASS_AXIS_KERNELS(name, Op) CLASS_AXIS_KERNEL_SET(name, Op, MAX_THREADS)
+// For formulas that need more registers than that.
+#define HEAVY_CLASS_AXIS_KERNELS(name, Op) CLASS_AXIS_KERNEL_SET(name, Op, 256)
+// For formulas that read only the labelled entries.
+#define LABEL_ONLY_KERNELS(name, Op) \
+    static_assert(Op::sums == 0);    \
+    CLASS_AXIS_KERNEL_SET(name, Op, MAX_THREADS)

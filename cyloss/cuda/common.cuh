@@ -1,89 +1,13 @@
-// What every kernel shares: the precision, the arguments, and how operands are read.
-// A module is compiled for one prediction dtype, CYLOSS_DTYPE.
+// What every kernel shares: how operands are read, and a little arithmetic.
 #pragma once
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include "arguments.cuh"
 
 #define INLINE __device__ __forceinline__
 
-// As in _problem.pxd.
-enum Dtype {
-    FLOAT16,
-    BFLOAT16,
-    FLOAT32,
-    FLOAT64,
-    LONGDOUBLE,
-    BOOL,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    UINT8,
-    UINT16,
-    UINT32,
-    UINT64
-};
-
-#if CYLOSS_DTYPE == 0
-using Stored = __half;
-#elif CYLOSS_DTYPE == 1
-using Stored = __nv_bfloat16;
-#elif CYLOSS_DTYPE == 2
-using Stored = float;
-#else
-using Stored = double;
-#endif
-
-#if CYLOSS_DTYPE == 3
-using real = double;
-#define REAL_DTYPE FLOAT64
-#define REAL_MAX 1.7976931348623157e308
-#define REAL_MIN 2.2250738585072014e-308
-#else
-using real = float;
-#define REAL_DTYPE FLOAT32
-#define REAL_MAX 3.402823466e38f
-#define REAL_MIN 1.175494351e-38f
-#endif
-
-using index_t = long long;
 #define INFINITE real(INFINITY)
 #define MAX_THREADS 1024
 #define IGNORED (-1)
 #define BAD_LABEL (-2)
-
-// A dense array whose item `position / repeat % period` belongs to a position.
-// Numbers are of the prediction's dtype, `real`, bool or uint8. Labels are int64, int32 or bytes.
-struct Operand {
-    const unsigned char *data;      // null if absent
-    index_t dtype, repeat, period;  // a period of 0 never repeats
-};
-
-// One block's share of a sum, and whether it met bad input.
-struct Partial {
-    double total;
-    index_t bad;
-};
-
-// _arguments.py mirrors these two.
-struct Constants {
-    real unit, value_scale, gradient_scale;
-    real floor, positive_alpha, negative_alpha, gamma;
-    real target_share, uniform_share, label_share, z_loss;
-    real coldness;  // 1 / temperature
-    double temperature, wide_coldness, softcap, inverse_softcap;
-};
-
-struct Problem {
-    const Stored *x;
-    Stored *result, *hessian;  // outputs are null if unwanted
-    void *values;              // `Stored` for an elementwise loss, otherwise `real`
-    Partial *partials;
-    Operand target, weight, class_weight, grad_output;
-    index_t count, classes, inner;  // count: elements, or else samples
-    index_t has_labels, has_ignore_index, ignore_index, first_label, highest_label;
-    Constants k;
-};
 
 INLINE index_t item_of(const Operand &operand, index_t position) {
     if (operand.repeat != 1) position /= operand.repeat;
@@ -162,12 +86,6 @@ INLINE real exponential(real x) { return __expf(x); }
 #else
 INLINE real exponential(real x) { return exp(x); }
 #endif
-
-INLINE real focal_power(const Constants &k, real base) {
-    if (k.gamma == 2) return base * base;
-    if (k.gamma == 1) return base;
-    return k.gamma == 0 ? 1 : pow(at_most(1, base), k.gamma);
-}
 
 // For a denominator between 2^-126 and 2^126.
 INLINE float quotient(float a, float b) { return __fdividef(a, b); }

@@ -106,7 +106,7 @@ INLINE void element_loop(const Problem &p) {
         load_items(p.x + first, count, x);
         if constexpr (weighted) {
             load_operand(p.weight, first, count, weights);
-            load_operand(p.class_weight, first, count, pos_weights);
+            load_operand(p.pos_weight, first, count, pos_weights);
             load_operand(p.grad_output, first, count, upstream);
 #pragma unroll
             for (int i = 0; i < PACK; i++)

@@ -1,20 +1,6 @@
 // The passes around a loss: packing operands, summing weights, and the last stage of a sum.
 #include "reduce.cuh"
 
-#define MAX_AXES 64
-
-// What a copy does to each item. Rounding could carry an invalid number into range, so a
-// conversion that knows the valid range turns the others into NaN.
-enum Conversion { AS_IT_IS, TO_LABEL, TO_ANY_NUMBER, TO_NONNEGATIVE, TO_UNIT_INTERVAL };
-
-struct Copy {
-    const unsigned char *source;
-    unsigned char *target;
-    index_t count, ndim, dtype, itemsize, conversion;
-    index_t not_a_label;
-    index_t lengths[MAX_AXES], source_strides[MAX_AXES], target_strides[MAX_AXES];  // fastest first
-};
-
 template <class T> INLINE T as(const unsigned char *item) {
     return *reinterpret_cast<const T *>(item);
 }

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pins
-import reference
+from support import reference
 
 from cyloss import _cpu
 

@@ -4,8 +4,8 @@ import ctypes
 import json
 
 from binding import CCall, bind
-from catalog import PRECISIONS, VARIANT, VARIANTS, weights
-from devices import CPU_DEVICES
+from support.catalog import PRECISIONS, VARIANT, VARIANTS, weights
+from support.devices import CPU_DEVICES
 
 PROCESS = ctypes.CDLL(None)
 Words = ctypes.c_ssize_t * 12

@@ -7,7 +7,7 @@ import numpy as np
 import pins
 import pytest
 from binding import STATUS_NAMES, UNWRITTEN, CCall, Options, bind
-from catalog import (
+from support.catalog import (
     CLASS_AXIS,
     GEOMETRIES,
     LOSSES,

@@ -7,7 +7,7 @@ import numpy as np
 import pins
 import pytest
 from binding import UNWRITTEN, CCall, Options
-from catalog import (
+from support.catalog import (
     CLASS_AXIS,
     ELEMENTWISE,
     GEOMETRIES,
@@ -22,7 +22,7 @@ from catalog import (
     signed,
     weights,
 )
-from checks import assert_between, assert_same_bits, describe, expected
+from support.checks import assert_between, assert_same_bits, describe, expected
 
 
 def python_results(cpu, call):

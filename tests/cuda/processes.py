@@ -12,7 +12,7 @@ import cyloss
 PREAMBLE = """
 import numpy as np
 import cyloss
-import reference
+from support import reference
 
 x = np.random.default_rng(0).normal(size=(5, 40))
 exact = reference.evaluate("softmax", x)[0].value.astype(float)

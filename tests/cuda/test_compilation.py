@@ -8,7 +8,7 @@ from cyloss.cuda._arguments import Dtype
 
 DTYPES = [Dtype.FLOAT16, Dtype.BFLOAT16, Dtype.FLOAT32, Dtype.FLOAT64]
 each_source = pytest.mark.parametrize(
-    "source", sorted(_compiler.SOURCES.glob("*.cu")), ids=lambda path: path.stem
+    "source", sorted(_compiler.SOURCES.rglob("*.cu")), ids=lambda path: path.stem
 )
 
 

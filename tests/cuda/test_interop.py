@@ -2,13 +2,13 @@
 
 from importlib.util import find_spec
 
-import gpu
 import numpy as np
 import pytest
-from catalog import VARIANT, VARIANTS, each_variant, weights
-from checks import assert_between, assert_same_bits, check, expected
-from layouts import fortran
 from pycuda import driver, gpuarray
+from support import gpu
+from support.catalog import VARIANT, VARIANTS, each_variant, weights
+from support.checks import assert_between, assert_same_bits, check, expected
+from support.layouts import fortran
 
 import cyloss
 

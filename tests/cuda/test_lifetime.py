@@ -4,14 +4,14 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import gpu
 import numpy as np
 import pytest
 import standin
-from catalog import VARIANT
-from checks import assert_same_bits, check
 from processes import run
 from pycuda import driver
+from support import gpu
+from support.catalog import VARIANT
+from support.checks import assert_same_bits, check
 
 import cyloss
 
@@ -69,8 +69,8 @@ def test_a_result_is_read_and_dropped_in_another_thread():
     "script",
     [
         "step()",
-        "import gpu; kept = cyloss.softmax(gpu.upload(x))",
-        "import gpu; cycle = [cyloss.softmax(gpu.upload(x))]; cycle.append(cycle)",
+        "from support import gpu; kept = cyloss.softmax(gpu.upload(x))",
+        "from support import gpu; cycle = [cyloss.softmax(gpu.upload(x))]; cycle.append(cycle)",
         "import threading; threading.Thread(target=step).start()",
         "import atexit; atexit.register(step); step()",
         "import sys; step(); sys.exit()",

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import gpu
 import numpy as np
 import pytest
 import standin
 from pycuda import driver
 from pycuda.compiler import SourceModule
+from support import gpu
 
 pytestmark = pytest.mark.standin
 

@@ -3,15 +3,22 @@
 import math
 from functools import cache
 
-import gpu
 import numpy as np
 import pytest
 import standin
-from catalog import ALONG_AXIS, DENSE_ELEMENTWISE, VARIANT, each_dtype, each_variant, weights
-from checks import assert_between, assert_same_bits, check, expected
-from devices import CPU_DEVICES
-from layouts import filled, poisoned
 from pycuda import driver
+from support import gpu
+from support.catalog import (
+    ALONG_AXIS,
+    DENSE_ELEMENTWISE,
+    VARIANT,
+    each_dtype,
+    each_variant,
+    weights,
+)
+from support.checks import assert_between, assert_same_bits, check, expected
+from support.devices import CPU_DEVICES
+from support.layouts import filled, poisoned
 
 import cyloss
 from cyloss.cuda import _device, _tiling

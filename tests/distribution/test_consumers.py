@@ -7,9 +7,9 @@ import sysconfig
 
 import numpy as np
 import pytest
-from catalog import BCEL, SCE, call
-from checks import assert_between, expected
 from environments import ROOT, run
+from support.catalog import BCEL, SCE, call
+from support.checks import assert_between, expected
 
 import cyloss
 

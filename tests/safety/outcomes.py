@@ -4,8 +4,8 @@ import zlib
 from contextlib import contextmanager
 
 import numpy as np
-from catalog import VARIANTS, weights
-from devices import CPU_DEVICES
+from support.catalog import VARIANTS, weights
+from support.devices import CPU_DEVICES
 
 import cyloss
 

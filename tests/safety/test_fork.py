@@ -6,10 +6,10 @@ import warnings
 
 import joblib
 import pytest
-from catalog import VARIANT
 from isolation import run_function, run_script
 from neighbour import build_neighbour
 from outcomes import checksum, checksums, threaded_calls
+from support.catalog import VARIANT
 
 import cyloss
 

@@ -9,9 +9,10 @@ import os
 import random
 
 import numpy as np
-import reference
 import test_linear
-from catalog import (
+from outcomes import arrays_of
+from support import reference
+from support.catalog import (
     BCE,
     CE,
     INTEGERS,
@@ -23,9 +24,8 @@ from catalog import (
     signed,
     weights,
 )
-from checks import assert_between, check, describe, expected, snapshot
-from layouts import LAYOUTS
-from outcomes import arrays_of
+from support.checks import assert_between, check, describe, expected, snapshot
+from support.layouts import LAYOUTS
 
 import cyloss
 

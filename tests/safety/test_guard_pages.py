@@ -6,7 +6,10 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from catalog import (
+from isolation import run_script
+from outcomes import arrays_of, checksum, fused_methods, parts, threads, weighted, written_to_out
+from pages import Fenced
+from support.catalog import (
     FLOATS,
     INTEGERS,
     LOSSES,
@@ -17,9 +20,6 @@ from catalog import (
     each_variant,
     signed,
 )
-from isolation import run_script
-from outcomes import arrays_of, checksum, fused_methods, parts, threads, weighted, written_to_out
-from pages import Fenced
 
 LANES = 16  # of the widest vector
 FENCED = defaultdict(Fenced)  # one for each argument

@@ -6,10 +6,10 @@ import sys
 import warnings
 
 import numpy as np
-from catalog import VARIANT, VARIANTS, signed
 from isolation import run_function
-from layouts import byte_swapped, fortran, unaligned
 from outcomes import BEST, arrays_of, fused_methods, threads, weighted, with_each_array
+from support.catalog import VARIANT, VARIANTS, signed
+from support.layouts import byte_swapped, fortran, unaligned
 
 CALLS = 100_000
 

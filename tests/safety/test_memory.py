@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from catalog import VARIANT, VARIANTS, bfloat16, without
 from isolation import run_function, status_bytes
 from outcomes import BEST, checksum, fused_methods, parts, threads
 from pages import sink, untouched
+from support.catalog import VARIANT, VARIANTS, bfloat16, without
 
 LIMIT = 16_000_000
 # Freed blocks go back to the system, so that no call can hide in what an earlier one left.

@@ -6,10 +6,10 @@ import re
 
 import numpy as np
 import pytest
-from catalog import VARIANT
 from isolation import run_function, run_script
 from neighbour import build_neighbour
 from outcomes import BEST, checksums, threaded_calls, threads
+from support.catalog import VARIANT
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 

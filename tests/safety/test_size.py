@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
-import reference
-from catalog import LOSSES, VARIANT, VARIANTS, each_variant
-from checks import assert_between, check, expected
 from outcomes import BEST, weighted, with_each_array
 from pages import sink, untouched
+from support import reference
+from support.catalog import LOSSES, VARIANT, VARIANTS, each_variant
+from support.checks import assert_between, check, expected
 
 import cyloss
 

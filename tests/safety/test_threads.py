@@ -6,10 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from catalog import LOSSES, VARIANT, VARIANTS, each_variant
-from checks import assert_between, expected
 from isolation import run_function, run_script
-from layouts import c_order, fortran, sliced
 from outcomes import (
     BEST,
     checksum,
@@ -22,6 +19,9 @@ from outcomes import (
     with_each_array,
     written_to_out,
 )
+from support.catalog import LOSSES, VARIANT, VARIANTS, each_variant
+from support.checks import assert_between, expected
+from support.layouts import c_order, fortran, sliced
 
 import cyloss
 

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from catalog import (
+from outcomes import BEST, arrays_of, parts, weighted, with_each_array
+from support.catalog import (
     BCE,
     BCEL,
     CE,
@@ -27,8 +28,7 @@ from catalog import (
     call,
     each_variant,
 )
-from checks import assert_between, check, expected
-from outcomes import BEST, arrays_of, parts, weighted, with_each_array
+from support.checks import assert_between, check, expected
 
 import cyloss
 

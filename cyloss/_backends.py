@@ -1,0 +1,31 @@
+"""Hands a plan to the CPU or to a GPU. The GPU backend loads when it is first needed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from cyloss import _cpu
+from cyloss._view import view_of_input
+
+if TYPE_CHECKING:
+    from cyloss._plan import Plan
+
+
+def _execute_on_gpu(plan: Plan, *wanted: bool) -> Any:
+    from cyloss.cuda._execute import execute
+
+    return execute(plan, *wanted)
+
+
+# By `plan.on_gpu`. Each takes the plan, and whether to give a loss's value, gradient and Hessian.
+BACKENDS = _cpu._execute, _execute_on_gpu
+
+
+def number_on_host(name: str, source: object) -> object:
+    """Fetches an array of one element from a GPU. Anything else is left for the planner."""
+    view = view_of_input(name, source)
+    if not view.on_device or set(view.shape) - {1}:
+        return view.array
+    from cyloss.cuda._execute import download
+
+    return download(view)

@@ -1,0 +1,115 @@
+"""Makes a loss, with its gradient methods, out of the one function that spells its signature."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Callable, cast
+
+from cyloss._backends import BACKENDS
+from cyloss._plan import OPERATIONS
+
+if TYPE_CHECKING:
+    from typing import Protocol
+
+    from typing_extensions import ParamSpec
+
+    from cyloss._plan import Plan
+
+    P = ParamSpec("P")
+
+    class Loss(Protocol[P]):
+        __name__: str
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+        def grad(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+        def value_and_grad(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]: ...
+
+    class LossWithHessian(Loss[P], Protocol[P]):
+        def grad_and_hess(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]: ...
+
+
+_METHOD_DOCS = {
+    "grad": """The gradient of `{name}` with respect to its prediction.
+
+It takes the loss's arguments, and `grad_output`: the upstream gradient, which is a scalar or,
+with `reduction="none"`, an array that broadcasts to the loss's shape.
+""",
+    "value_and_grad": """`{name}` and its gradient, as a pair, from one pass over the data.
+
+It takes the arguments of `{name}.grad`. `out` receives the gradient.
+""",
+    "grad_and_hess": """The gradient of `{name}` and its exact diagonal Hessian, as a pair.
+
+It takes the arguments of `{name}.grad`, and scales both alike. `out` is a pair of arrays.
+""",
+}
+_SHARED_KEYWORDS = {
+    "axis": "the class axis; by default the last, where the shapes leave no doubt",
+    "ignore_index": "samples with this label do not count; None keeps all",
+    "class_weight": "a weight for each class; with labels, a mean divides by those picked",
+    "reduction": '"mean" or "sum" for a float, "none" for an array of losses',
+    "sample_weight": "a weight or mask for each sample; a mean divides by its sum",
+    "normalizer": "a number to divide by, in place of the mean's own divisor",
+    "out": "an array to write the result into; it may be the prediction",
+    "device": '"cpu", "cuda" or "cuda:1"; by default, where the prediction is',
+}
+
+
+def _keyword_help(signature: inspect.Signature) -> str:
+    shared = [name for name in signature.parameters if name in _SHARED_KEYWORDS]
+    return "\nShared keywords:\n\n" + "".join(
+        f"    {name:15}{_SHARED_KEYWORDS[name]}\n" for name in shared
+    )
+
+
+def with_methods(
+    describe: Callable[P, Any], backends: Sequence[Callable[..., Any]], hessian: bool = False
+) -> Loss[P]:
+    """`describe` turns the arguments into a call, whose `on_gpu` picks one of the backends.
+
+    The result is a plain function, so `help`, `inspect` and `pickle` treat it as one.
+    """
+    name = describe.__name__
+
+    def value(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if "grad_output" in kwargs:
+            raise TypeError(f"{name}() takes no grad_output; {name}.grad and .value_and_grad do")
+        call = describe(*args, **kwargs)
+        return backends[call.on_gpu](call, True, False, False)
+
+    def grad(*args: P.args, **kwargs: P.kwargs) -> Any:
+        call = describe(*args, **kwargs)
+        return backends[call.on_gpu](call, False, True, False)
+
+    def value_and_grad(*args: P.args, **kwargs: P.kwargs) -> Any:
+        call = describe(*args, **kwargs)
+        return backends[call.on_gpu](call, True, True, False)
+
+    def grad_and_hess(*args: P.args, **kwargs: P.kwargs) -> Any:
+        call = describe(*args, **kwargs)
+        return backends[call.on_gpu](call, False, True, True)
+
+    signature = inspect.signature(describe).replace(return_annotation=inspect.Signature.empty)
+    for method in [grad, value_and_grad] + [grad_and_hess] * hessian:
+        method.__module__, method.__qualname__ = "cyloss", f"{name}.{method.__name__}"
+        method.__doc__ = _METHOD_DOCS[method.__name__].format(name=name)
+        vars(method)["__signature__"] = signature
+        vars(value)[method.__name__] = method
+    functools.update_wrapper(value, describe, assigned=("__name__", "__qualname__"))
+    value.__doc__ = f"{inspect.getdoc(describe)}\n{_keyword_help(signature)}"
+    value.__module__ = "cyloss"
+    vars(value)["__signature__"] = signature.replace(
+        parameters=[p for p in signature.parameters.values() if p.name != "grad_output"]
+    )
+    return cast("Loss[P]", value)
+
+
+def loss(describe: Callable[P, Plan]) -> Loss[P]:
+    return with_methods(describe, BACKENDS, OPERATIONS[describe.__name__]["has_hessian"])
+
+
+def loss_with_hessian(describe: Callable[P, Plan]) -> LossWithHessian[P]:
+    """The table decides whether there is one. This only tells type checkers."""
+    return cast("LossWithHessian[P]", loss(describe))

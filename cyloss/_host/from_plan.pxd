@@ -1,0 +1,85 @@
+# Turns a plan's views into a problem.
+from cpython.mem cimport PyMem_Malloc
+
+from cyloss._plan cimport Plan
+from cyloss._problem cimport Axis, Operand, Problem, is_elementwise
+from cyloss._view cimport MAX_DIMS, View
+
+
+cdef enum:
+    OPERANDS = 9
+
+ctypedef struct Sizes:
+    Py_ssize_t count, classes, inner  # as in Problem
+
+
+cdef inline Sizes sizes_of(Plan plan, const int* order) noexcept:
+    cdef Sizes sizes = Sizes(1, 1, 1)
+    cdef int i
+    for i in reversed(range(plan.prediction.ndim)):
+        if order[i] == plan.axis:
+            sizes.classes, sizes.inner = plan.prediction.lengths[plan.axis], sizes.count
+        if order[i] != plan.axis or is_elementwise(&plan.settings):
+            sizes.count *= plan.prediction.lengths[order[i]]
+    return sizes
+
+
+cdef inline Axis* set_operand(
+    Operand* operand, View view, View prediction, const int* order, int class_axis, Axis* axes
+) noexcept:
+    """Merges the axes that the view steps through evenly. Returns the next free `Axis`."""
+    cdef int i, axis, count = 0
+    if view is None:
+        operand.data = NULL
+        return axes
+    for i in reversed(range(prediction.ndim)):
+        axis = order[i]
+        if axis == class_axis or prediction.lengths[axis] <= 1:
+            continue
+        if count and view.steps[axis] == axes[count - 1].length * axes[count - 1].stride:
+            axes[count - 1].length *= prediction.lengths[axis]
+        else:
+            axes[count] = Axis(prediction.lengths[axis], view.steps[axis])
+            count += 1
+    if count == 0:
+        axes[0], count = Axis(1, 0), 1
+    operand[0] = Operand(
+        view.data, view.code, count, axes, view.steps[class_axis] if class_axis >= 0 else 0
+    )
+    if operand.data == NULL:
+        operand.data = ""  # an empty array needs an address, since NULL means absent
+    return axes + count
+
+
+cdef inline Axis* set_problem(
+    Problem* problem, Plan plan, tuple views, const int* order
+) except NULL:
+    """`views` are in the order of Problem's operands. Returns their axes, to be freed."""
+    cdef View prediction = plan.prediction
+    cdef Axis* memory = <Axis*>PyMem_Malloc(OPERANDS * (prediction.ndim + 1) * sizeof(Axis))
+    cdef Axis* axes = memory
+    cdef Sizes sizes = sizes_of(plan, order)
+    cdef int i, class_axis = -1 if is_elementwise(&plan.settings) else plan.axis
+    cdef Operand** operands = [
+        &problem.prediction, &problem.target, &problem.weight, &problem.class_weight,
+        &problem.pos_weight, &problem.grad_output, &problem.values, &problem.result,
+        &problem.hessian,
+    ]
+    if memory == NULL:
+        raise MemoryError
+    problem.settings = plan.settings
+    problem.count, problem.classes, problem.inner = sizes.count, sizes.classes, sizes.inner
+    for i in range(OPERANDS):
+        axes = set_operand(
+            operands[i], <View>views[i] if i < len(views) else None, prediction, order,
+            plan.axis if i == 1 else class_axis, axes,  # focal labels are walked by sample
+        )
+    return memory
+
+
+cdef inline Axis* set_problem_in_c_order(Problem* problem, Plan plan, tuple views) except NULL:
+    cdef int[MAX_DIMS] c_order
+    cdef int axis
+    for axis in range(MAX_DIMS):
+        c_order[axis] = axis
+    return set_problem(problem, plan, views, c_order)

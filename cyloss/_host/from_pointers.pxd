@@ -1,0 +1,255 @@
+# Checks a call from the C-level API, and makes it a problem.
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from libc.math cimport isnan
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from cyloss._cpu cimport (
+    REDUCTION_MEAN, REDUCTION_NONE, STATUS_BAD_CLASS_WEIGHT, STATUS_BAD_LABEL, STATUS_BAD_OPTION,
+    STATUS_BAD_PREDICTION, STATUS_BAD_SIZE, STATUS_BAD_TARGET, STATUS_BAD_WEIGHT,
+    STATUS_NULL_ARGUMENT, STATUS_OK, STATUS_OVERLAP, Options, default_options,
+)
+from cyloss._host.bad_input cimport CLASS_WEIGHT, POS_WEIGHT, TARGET, WEIGHT, Fault, find_fault
+from cyloss._lowering cimport (
+    allows_hessian, allows_ignore_index, set_background, set_defaults, set_option,
+)
+from cyloss._operations cimport (
+    ALPHA, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING, LOG_FLOOR, NORMALIZER,
+    POS_WEIGHTS, SHIFT_FLOOR, SOFTCAP, TEMPERATURE, Z_LOSS, Operation, Option, Rule, rule_of,
+)
+from cyloss._problem cimport (
+    FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
+    is_loss,
+)
+
+
+cdef extern from * nogil:
+    bint product_overflows "__builtin_mul_overflow"(Py_ssize_t a, Py_ssize_t b, Py_ssize_t* product)
+
+ctypedef struct Arguments:
+    const void* prediction
+    const void* targets
+    const int64_t* labels
+    Py_ssize_t outer, classes, inner
+    double* loss
+    void* losses
+    void* grad
+    void* hess
+    Py_ssize_t* bad_index
+
+# How contiguous operands are walked, by element, by sample, or not at all.
+ctypedef struct Walks:
+    Axis[2] elements
+    Axis each, label, same
+
+ctypedef struct Call:
+    Problem problem
+    Walks walks
+    Py_ssize_t elements
+    int threads
+
+
+cdef inline bint offer(Settings* settings, Option option, double value) noexcept nogil:
+    """An operation that lacks the option passes over it. False if it is refused."""
+    return not settings.options & option or set_option(
+        rule_of(option, settings.operation, &settings.numbers), value
+    )
+
+
+cdef inline bint demand(Settings* settings, Option option, double value) noexcept nogil:
+    """A loss that lacks the option refuses it, unless it changes nothing."""
+    cdef Rule rule = rule_of(option, settings.operation, &settings.numbers)
+    if value == rule.neutral:
+        rule.field[0] = value
+        return True
+    return set_option(rule, value) if settings.options & option else not is_loss(settings)
+
+
+cdef inline bint set_numbers(Settings* settings, const Options* options) noexcept nogil:
+    if settings.options & ALPHA and isnan(options.alpha):
+        settings.numbers.alpha = rule_of(ALPHA, settings.operation, &settings.numbers).neutral
+    elif not offer(settings, ALPHA, options.alpha):
+        return False
+    return (
+        (options.normalizer == 0 or offer(settings, NORMALIZER, options.normalizer))
+        and (isnan(options.log_floor) or offer(settings, LOG_FLOOR, options.log_floor))
+        and offer(settings, SHIFT_FLOOR, options.shift_floor)
+        and offer(settings, GAMMA, options.gamma)
+        and demand(settings, LABEL_SMOOTHING, options.label_smoothing)
+        and demand(settings, TEMPERATURE, options.temperature)
+        and demand(settings, SOFTCAP, options.softcap)
+        and demand(settings, Z_LOSS, options.z_loss)
+    )
+
+
+cdef inline bint arrays_apply(
+    const Settings* settings, const Options* options, const Arguments* arguments
+) noexcept nogil:
+    if options.reduction == REDUCTION_NONE:
+        if arguments.loss != NULL:
+            return False
+    elif arguments.losses != NULL or options.grad_outputs != NULL:
+        return False
+    return (
+        (options.pos_weight == NULL or settings.features & POS_WEIGHTS != 0)
+        and (options.class_weight == NULL or settings.features & CLASS_WEIGHTS != 0)
+        and (options.weight == NULL or is_elementwise(settings) and options.sample_weight == NULL)
+    )
+
+
+cdef inline bint set_labels(
+    Settings* settings, const Options* options, const Arguments* arguments
+) noexcept nogil:
+    settings.has_labels = arguments.labels != NULL
+    if is_elementwise(settings):
+        return not settings.has_labels or set_background(
+            settings, options.background, arguments.classes
+        )
+    if not (settings.features & LABELS and options.has_ignore_index):
+        return True
+    settings.has_ignore_index, settings.ignore_index = True, options.ignore_index
+    return allows_ignore_index(settings, options.ignore_index < 0)
+
+
+cdef inline bint set_settings(
+    Settings* settings, const Options* options, const Arguments* arguments
+) noexcept nogil:
+    """False if an option is refused."""
+    if not set_numbers(settings, options):
+        return False
+    if not is_loss(settings):
+        return True
+    settings.reduction, settings.grad_output = <Reduction>options.reduction, options.grad_output
+    settings.weight_counts = options.sample_weight != NULL
+    return (
+        REDUCTION_MEAN <= options.reduction <= REDUCTION_NONE
+        and arrays_apply(settings, options, arguments) and set_labels(settings, options, arguments)
+        and (arguments.hess == NULL or allows_hessian(settings))
+    )
+
+
+cdef inline Operand contiguous(const void* data, Dtype dtype, const Axis* axis) noexcept nogil:
+    return Operand(<char*>data, dtype, 1, axis, 0)
+
+
+cdef inline void set_operands(
+    Problem* problem, Dtype dtype, const Options* options, const Arguments* arguments, Walks* walks
+) noexcept nogil:
+    cdef Py_ssize_t itemsize = 4 if dtype == FLOAT32 else 8, inner = arguments.inner
+    cdef Axis rows = Axis(arguments.outer, arguments.classes * inner * itemsize)
+    cdef Operand whole = contiguous(arguments.prediction, dtype, &walks.each)
+    problem.classes, problem.inner = arguments.classes, inner
+    problem.count = arguments.outer * (
+        arguments.classes if is_elementwise(&problem.settings) else inner
+    )
+    walks.each, walks.same = Axis(problem.count, itemsize), Axis(problem.count, 0)
+    walks.label = Axis(arguments.outer * inner, sizeof(int64_t))
+    problem.values = contiguous(arguments.losses, dtype, &walks.each)
+    problem.grad_output = contiguous(options.grad_outputs, dtype, &walks.each)
+    problem.weight = contiguous(options.sample_weight, dtype, &walks.each)
+    if options.weight != NULL:
+        problem.weight.data = <char*>options.weight
+    problem.pos_weight = contiguous(options.pos_weight, dtype, &walks.each)
+    problem.class_weight = Operand(<char*>options.class_weight, dtype, 1, &walks.same, itemsize)
+    if not is_elementwise(&problem.settings):
+        walks.elements[0], walks.elements[1] = Axis(inner, itemsize), rows
+        whole.axes, whole.class_stride = &walks.elements[inner <= 1], inner * itemsize
+        whole.ndim = 2 if inner > 1 else 1
+    problem.prediction = problem.target = problem.result = problem.hessian = whole
+    problem.hessian.data = <char*>arguments.hess
+    problem.target.data, problem.result.data = <char*>arguments.targets, <char*>arguments.grad
+    if arguments.labels != NULL:
+        problem.target = contiguous(arguments.labels, INT64, &walks.label)
+
+
+cdef inline bint meet(
+    const char* a, Py_ssize_t a_bytes, const char* b, Py_ssize_t b_bytes
+) noexcept nogil:
+    return a != NULL and b != NULL and a < b + b_bytes and b < a + a_bytes
+
+
+cdef inline bint clobbers_input(
+    const Problem* problem, const char* output, Py_ssize_t size, Py_ssize_t whole,
+    const Walks* walks,
+) noexcept nogil:
+    """Sizes are in bytes; `whole` is the prediction's."""
+    cdef Py_ssize_t each = walks.each.length * walks.each.stride
+    cdef Py_ssize_t target = walks.label.length * 8 if problem.settings.has_labels else whole
+    if output == NULL:
+        return False
+    return (
+        (meet(output, size, problem.prediction.data, whole)
+         and (output != problem.prediction.data or size != whole))
+        or meet(output, size, problem.target.data, target)
+        or meet(output, size, problem.weight.data, each)
+        or meet(output, size, problem.grad_output.data, each)
+        or meet(output, size, problem.pos_weight.data, each)
+        or meet(output, size, problem.class_weight.data, problem.classes * walks.each.stride)
+    )
+
+
+cdef inline int report_fault(const Problem* problem, Py_ssize_t* bad_index) noexcept nogil:
+    cdef Fault fault = find_fault(problem)
+    if bad_index != NULL:
+        bad_index[0] = fault.index
+    if fault.culprit == TARGET:
+        return STATUS_BAD_LABEL if problem.settings.has_labels else STATUS_BAD_TARGET
+    if fault.culprit == WEIGHT:
+        return STATUS_BAD_WEIGHT
+    if fault.culprit in (CLASS_WEIGHT, POS_WEIGHT):
+        return STATUS_BAD_CLASS_WEIGHT
+    return STATUS_BAD_PREDICTION
+
+
+cdef inline int read_call(
+    Call* call, Operation operation, Dtype dtype, const Options* given, const Arguments* arguments
+) noexcept nogil:
+    """Returns a status."""
+    cdef Problem* problem = &call.problem
+    cdef Options options = default_options()
+    cdef Py_ssize_t samples, elements, whole, each
+    cdef bint takes_target
+    set_defaults(&problem.settings, operation)
+    takes_target = problem.settings.features & (DENSE_TARGETS | LABELS)
+    if arguments.bad_index != NULL:
+        arguments.bad_index[0] = -1
+    if given != NULL:
+        # A caller built against an earlier release gets the defaults of the later fields.
+        if given.size == sizeof(Options):
+            options = given[0]
+        elif sizeof(size_t) <= given.size < sizeof(Options):
+            memcpy(&options, given, given.size)
+        else:
+            return STATUS_BAD_OPTION
+    if (
+        min(arguments.outer, arguments.classes, arguments.inner) < 0
+        or product_overflows(arguments.outer, arguments.inner, &samples)
+        or product_overflows(samples, arguments.classes, &elements)
+        or max(samples, elements) > PY_SSIZE_T_MAX // 8
+    ):
+        return STATUS_BAD_SIZE
+    if (arguments.labels != NULL and arguments.targets != NULL) or elements and (
+        arguments.prediction == NULL
+        or (arguments.hess != NULL and arguments.grad == NULL)
+        or (takes_target and arguments.labels == NULL and arguments.targets == NULL)
+    ):
+        return STATUS_NULL_ARGUMENT
+    if not 0 <= options.threads <= MAX_THREADS or not set_settings(
+        &problem.settings, &options, arguments
+    ):
+        return STATUS_BAD_OPTION
+    if not is_loss(&problem.settings):
+        options.sample_weight = options.weight = options.grad_outputs = NULL
+        options.class_weight = options.pos_weight = NULL
+    set_operands(problem, dtype, &options, arguments, &call.walks)
+    whole, each = elements * call.walks.each.stride, problem.count * call.walks.each.stride
+    if (
+        clobbers_input(problem, problem.result.data, whole, whole, &call.walks)
+        or clobbers_input(problem, problem.values.data, each, whole, &call.walks)
+        or meet(problem.result.data, whole, problem.values.data, each)
+        or clobbers_input(problem, problem.hessian.data, whole, whole, &call.walks)
+        or meet(problem.result.data, whole, problem.hessian.data, whole)
+    ):
+        return STATUS_OVERLAP
+    call.elements, call.threads = elements, options.threads
+    return STATUS_OK

@@ -1,0 +1,141 @@
+# Binary cross entropy, of probabilities and of logits.
+#
+# A `hard` form is for targets that are all 0 or 1, and takes about two thirds of the operations.
+from cyloss._kernels.job cimport Kernel
+from cyloss._kernels.loops.elementwise cimport (
+    Element, ElementTile, Operands, run_formula, run_stage,
+)
+from cyloss._kernels.vector cimport (
+    assume, choose_by_sign, exp_nonpositive, less, log1p_unit, log_likelihood, log_one_plus,
+    log_probability, magnitude, maximum, minus_magnitude, mul_add, negated_if, no_lanes, splat,
+    term, times_sign_of, vec,
+)
+from cyloss._lowering cimport Constants
+from cyloss._operations cimport BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, GENERAL
+
+
+cdef enum:  # the stages for probabilities
+    LOG_OF_ONE
+    LOG_OF_ZERO
+    LOG_OF_TARGET = 0  # the hard form's only one
+
+
+cdef inline vec log_of_one(const Constants* k, Operands v) noexcept nogil:
+    return log_probability(v.x)
+
+
+cdef inline vec log_of_zero(const Constants* k, Operands v) noexcept nogil:
+    return log_one_plus(-v.x)
+
+
+cdef inline vec log_of_target(const Constants* k, Operands v) noexcept nogil:
+    return log_likelihood(v.x, v.t)
+
+
+cdef inline Element probability_element(Operands v, vec value) noexcept nogil:
+    cdef vec one = splat(1), p = v.x
+    cdef Element element
+    element.value = value
+    element.gradient = (p - v.t) / maximum(splat(1e-12), p * (one - p))
+    element.hessian = splat(0)  # not offered
+    element.bad = less(p, splat(0)) | less(one, p)
+    return element
+
+
+cdef inline Element binary_cross_entropy(const Constants* k, Operands v) noexcept nogil:
+    cdef vec of_one = term(v.t, maximum(splat(k.floor), v.staged[LOG_OF_ONE]))
+    cdef vec of_zero = term(splat(1) - v.t, maximum(splat(k.floor), v.staged[LOG_OF_ZERO]))
+    return probability_element(v, splat(0) - of_one - of_zero)
+
+
+cdef inline Element hard_binary_cross_entropy(const Constants* k, Operands v) noexcept nogil:
+    return probability_element(v, splat(0) - maximum(splat(k.floor), v.staged[LOG_OF_TARGET]))
+
+
+cdef inline bint probabilities_kernel(
+    const Constants* k, const ElementTile* tile, bint hard
+) noexcept nogil:
+    assume(tile.hessian == NULL)
+    if hard:
+        run_stage(k, tile, LOG_OF_TARGET, log_of_target)
+        return run_formula(k, tile, hard_binary_cross_entropy, True)
+    run_stage(k, tile, LOG_OF_ONE, log_of_one)
+    run_stage(k, tile, LOG_OF_ZERO, log_of_zero)
+    return run_formula(k, tile, binary_cross_entropy, False)
+
+
+# The logistic losses work with |x|. Of the two outcomes, the `likely` one has probability
+# 1 / (1 + e) and the `unlikely` one e / (1 + e), where e = exp(-|x|). Neither cancels.
+
+cdef enum:  # the stages
+    ODDS  # e
+    LOG1P_ODDS
+
+
+cdef inline vec unlikely_odds(const Constants* k, Operands v) noexcept nogil:
+    return exp_nonpositive(minus_magnitude(v.x))
+
+
+cdef inline vec log1p_of_odds(const Constants* k, Operands v) noexcept nogil:
+    return log1p_unit(v.staged[ODDS])
+
+
+cdef inline vec logistic_curvature(vec mass, vec e) noexcept nogil:
+    return mass * e / ((splat(1) + e) * (splat(1) + e))
+
+
+cdef inline Element binary_cross_entropy_with_logits(const Constants* k, Operands v) noexcept nogil:
+    cdef vec e = v.staged[ODDS], positive = v.w * v.t, negative = splat(1) - v.t
+    cdef vec likely_target = choose_by_sign(v.x, negative, positive)
+    cdef vec unlikely_target = choose_by_sign(v.x, positive, negative)
+    cdef vec residual = mul_add(-likely_target, e, unlikely_target)
+    cdef Element element
+    element.value = mul_add(
+        positive + negative, v.staged[LOG1P_ODDS], term(unlikely_target, magnitude(v.x))
+    )
+    element.gradient = times_sign_of(residual, v.x) / (splat(1) + e)
+    element.hessian = logistic_curvature(positive + negative, e)
+    element.bad = no_lanes()
+    return element
+
+
+# Against a hard target, a logit is the log-odds of the wrong outcome or their negative.
+ctypedef struct Mistake:
+    vec miss, hit  # the probabilities of the wrong outcome and of the right one
+    vec entropy
+
+
+cdef inline Mistake mistake_of(Operands v) noexcept nogil:
+    cdef vec wrong = negated_if(v.t, v.x), e = v.staged[ODDS], one = splat(1)
+    return Mistake(
+        choose_by_sign(wrong, e, one) / (one + e), choose_by_sign(wrong, one, e) / (one + e),
+        v.staged[LOG1P_ODDS] + maximum(splat(0), wrong),
+    )
+
+
+cdef inline Element hard_binary_cross_entropy_with_logits(
+    const Constants* k, Operands v
+) noexcept nogil:
+    cdef Mistake mistake = mistake_of(v)
+    cdef Element element
+    element.value, element.gradient = mistake.entropy, negated_if(v.t, mistake.miss)
+    element.hessian, element.bad = logistic_curvature(splat(1), v.staged[ODDS]), no_lanes()
+    return element
+
+
+cdef inline bint logits_kernel(
+    const Constants* k, const ElementTile* tile, bint hard
+) noexcept nogil:
+    run_stage(k, tile, ODDS, unlikely_odds)
+    if tile.hessian == NULL:  # only the value needs it
+        run_stage(k, tile, LOG1P_ODDS, log1p_of_odds)
+    if hard and tile.weight_mask == 0:
+        return run_formula(k, tile, hard_binary_cross_entropy_with_logits, True)
+    return run_formula(k, tile, binary_cross_entropy_with_logits, False)
+
+
+cdef inline void find_binary_kernel(int code, Kernel* kernel) noexcept nogil:
+    if code == BINARY_CROSS_ENTROPY | GENERAL:
+        kernel.evaluate_tile = probabilities_kernel
+    elif code == BINARY_CROSS_ENTROPY_WITH_LOGITS | GENERAL:
+        kernel.evaluate_tile = logits_kernel

@@ -1,0 +1,82 @@
+# Cross entropy of logits with a target on every class. Its variants differ in how far below the
+# top they put a logit. That distance is halved, because between two finite logits it can overflow.
+from cyloss._kernels.formulas.exponentials cimport (
+    TOTAL, add_exponential, rest_of, set_curvatures, softmax_hessian,
+)
+from cyloss._kernels.loops.class_formulas cimport Entry, Sample
+from cyloss._kernels.vector cimport (
+    REAL_MAX, exp_nonpositive, log_one_plus, mul_add, nan_if, nonzero, only, outside, splat, term,
+    vec,
+)
+from cyloss._lowering cimport Constants
+
+
+cdef enum:  # the sums, after those of the exponentials
+    MASS = TOTAL + 1  # of the weighted targets
+    HALF_DISTANCE  # each times its weighted target
+    BAD_TARGETS  # NaN if there is one
+
+cdef enum:  # the factors
+    WHOLE_MASS  # with the label's, and what the cost of the logits' level adds
+    SCALE_OVER_TOTAL
+    PER_TARGET
+
+ctypedef vec (*HalfDistance)(const Constants* k, vec x, vec top) noexcept nogil
+
+
+cdef inline vec plain_distance(const Constants* k, vec x, vec top) noexcept nogil:
+    return mul_add(x, splat(-0.5), top * splat(0.5))
+
+
+cdef inline vec z_of(vec half_distance) noexcept nogil:
+    return splat(0) - (half_distance + half_distance)
+
+
+cdef inline vec weighted_target(const Constants* k, Entry entry) noexcept nogil:
+    return entry.w * mul_add(splat(k.target_share), entry.t, splat(k.uniform_share))
+
+
+cdef inline vec dense_terms(
+    const Constants* k, Entry entry, vec half_distance, vec* terms
+) noexcept nogil:
+    terms[MASS] = weighted_target(k, entry)
+    terms[HALF_DISTANCE] = term(terms[MASS], half_distance)
+    terms[BAD_TARGETS] = nan_if(outside(entry.t, 0, REAL_MAX), splat(0))
+    return add_exponential(z_of(half_distance), terms)
+
+
+cdef inline vec dense_gradient(vec e, vec target, const vec* factors) noexcept nogil:
+    # mass p - target, arranged to stay accurate at the top class of a one-hot row.
+    cdef vec residual = mul_add(factors[WHOLE_MASS], e, -target)
+    return mul_add(residual, factors[SCALE_OVER_TOTAL], target * factors[PER_TARGET])
+
+
+cdef inline void dense_finish(
+    const Constants* k, Sample* s, HalfDistance distance, vec level
+) noexcept nogil:
+    """`level` is the top logit, after the temperature and the cap."""
+    cdef vec rest = rest_of(s), z = z_of(distance(k, s.picked, s.top)), e = exp_nonpositive(z)
+    cdef vec at_label = s.label_weight * splat(k.label_share), mass = s.sums[MASS] + at_label
+    cdef vec log_total = log_one_plus(rest), scale = s.scale * splat(k.inverse_temperature)
+    cdef vec distances = s.sums[HALF_DISTANCE] + s.sums[HALF_DISTANCE]
+    cdef vec hessian_scale = scale * splat(k.inverse_temperature / k.last_hessian_factor)
+    s.value = term(mass, log_total) + distances - term(at_label, z)
+    s.bad = nonzero(s.sums[BAD_TARGETS])
+    set_curvatures(s, hessian_scale * mass, splat(0), splat(0))
+    s.label_hessian = softmax_hessian(k, e, s.curvatures)
+    if k.z_loss != 0:
+        level += log_total
+        s.value += splat(k.z_loss) * level * level
+        mass += splat(2 * k.z_loss) * level
+    else:
+        s.scale = only(nonzero(mass), s.scale)
+    s.factors[WHOLE_MASS] = mass
+    s.factors[SCALE_OVER_TOTAL] = scale / (splat(1) + rest)
+    s.factors[PER_TARGET] = -rest * s.factors[SCALE_OVER_TOTAL]
+    s.label_gradient = dense_gradient(
+        e, mul_add(s.label_weight, splat(k.uniform_share), at_label), s.factors
+    )
+
+
+cdef inline vec dense_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    return dense_gradient(entry.x, weighted_target(k, entry), factors)

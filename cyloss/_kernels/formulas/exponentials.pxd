@@ -1,0 +1,73 @@
+# What the softmax family shares. Its denominator is kept as 1 + rest, for a confident sample's
+# loss is log1p(rest), and a sum that includes the 1 has lost it.
+from cyloss._kernels.loops.class_formulas cimport Entry, Sample
+from cyloss._kernels.loops.phases cimport emit_hessians
+from cyloss._kernels.loops.sample_state cimport Sweep
+from cyloss._kernels.vector cimport (
+    choose, exp_nonpositive, less, mul_add, only_if_negative, splat, vec,
+)
+from cyloss._lowering cimport Constants
+
+
+cdef enum:  # the sums, of e = exp(x - top)
+    BELOW_TOP  # without the classes that tie for the top
+    TOTAL
+
+cdef enum:  # the factor
+    PER_EXPONENTIAL
+
+
+cdef inline vec denominator_terms(vec z, vec e, vec* terms) noexcept nogil:
+    terms[BELOW_TOP], terms[TOTAL] = only_if_negative(z, e), e
+    return e
+
+
+cdef inline vec add_exponential(vec z, vec* terms) noexcept nogil:
+    return denominator_terms(z, exp_nonpositive(z), terms)
+
+
+cdef inline vec rest_of(const Sample* s) noexcept nogil:
+    """BELOW_TOP serves only if no classes tie for the top."""
+    return choose(less(s.sums[TOTAL], splat(1.75)), s.sums[BELOW_TOP], s.sums[TOTAL] - splat(1))
+
+
+cdef inline vec exponential_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    return add_exponential(entry.x - top, terms)
+
+
+cdef inline vec exponential_emit(
+    const Constants* k, Entry entry, const vec* factors
+) noexcept nogil:
+    return entry.x * factors[PER_EXPONENTIAL]
+
+
+# Every loss of a softmax p has the Hessian a p (1 - p) + b p^2.
+
+cdef enum:  # the curvatures
+    REST
+    SCALED_A  # a / total^2
+    SCALED_B  # b miss / total^2, where `miss` keeps b in range
+    INVERSE_MISS
+
+
+cdef inline void set_curvatures(
+    Sample* s, vec a, vec b_times_miss, vec inverse_miss
+) noexcept nogil:
+    cdef vec rest = rest_of(s), total = splat(1) + rest
+    s.curvatures[REST], s.curvatures[INVERSE_MISS] = rest, inverse_miss
+    s.curvatures[SCALED_A] = a / (total * total)
+    s.curvatures[SCALED_B] = b_times_miss / (total * total)
+
+
+cdef inline vec softmax_hessian(const Constants* k, vec e, const vec* curvatures) noexcept nogil:
+    cdef vec over_e = mul_add(
+        curvatures[SCALED_A], splat(1) - e + curvatures[REST],
+        curvatures[SCALED_B] * (e * curvatures[INVERSE_MISS]),
+    )
+    return e * over_e * splat(k.last_hessian_factor)
+
+
+cdef inline void softmax_hessians(const Sweep* sweep) noexcept nogil:
+    emit_hessians(sweep, softmax_hessian)

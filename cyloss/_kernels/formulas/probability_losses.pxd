@@ -1,0 +1,111 @@
+# Cross entropy of probabilities, and of log-probabilities (nll).
+from cyloss._kernels.job cimport Kernel
+from cyloss._kernels.loops.class_formulas cimport Entry, Sample, Traits, zero_emit
+from cyloss._kernels.loops.phases cimport run_phase
+from cyloss._kernels.loops.sample_state cimport Phase, Sweep
+from cyloss._kernels.vector cimport (
+    REAL_MAX, less, log_probability, magnitude, mask, maximum, nan_if, nonzero, only, outside,
+    splat, term, vec,
+)
+from cyloss._lowering cimport Constants
+from cyloss._operations cimport CROSS_ENTROPY, GENERAL, LABELLED, NLL_LOSS
+
+
+cdef enum:  # the sums
+    LOG_LIKELIHOOD
+    BAD_ENTRIES  # NaN if there is one
+
+cdef enum:  # the factor
+    NEGATED_SCALE
+
+
+cdef inline vec floored_log(const Constants* k, vec p) noexcept nogil:
+    return maximum(splat(k.floor), log_probability(p))
+
+
+cdef inline mask not_probability(vec p) noexcept nogil:
+    return less(p, splat(0)) | less(splat(1.01), p)
+
+
+cdef inline vec cross_entropy_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    terms[LOG_LIKELIHOOD] = term(entry.w * entry.t, floored_log(k, entry.x))
+    terms[BAD_ENTRIES] = nan_if(outside(entry.t, 0, REAL_MAX) | not_probability(entry.x), splat(0))
+    return entry.x
+
+
+cdef inline void weighted_sum_finish(const Constants* k, Sample* s) noexcept nogil:
+    s.value = splat(0) - s.sums[LOG_LIKELIHOOD]
+    s.bad = nonzero(s.sums[BAD_ENTRIES])
+    s.factors[NEGATED_SCALE] = -s.scale
+
+
+cdef inline vec cross_entropy_emit(
+    const Constants* k, Entry entry, const vec* factors
+) noexcept nogil:
+    cdef vec target = entry.w * entry.t
+    return only(nonzero(target), target * factors[NEGATED_SCALE] / magnitude(entry.x))
+
+
+cdef inline void labelled_cross_entropy_finish(const Constants* k, Sample* s) noexcept nogil:
+    cdef vec negated_scale = -s.scale
+    s.value = term(s.label_weight, splat(0) - floored_log(k, s.picked))
+    s.bad = not_probability(s.picked)
+    s.label_gradient = cross_entropy_emit(
+        k, Entry(s.picked, splat(1), s.label_weight), &negated_scale
+    )
+
+
+cdef inline vec nll_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    terms[LOG_LIKELIHOOD] = term(entry.w * entry.t, entry.x)
+    terms[BAD_ENTRIES] = nan_if(outside(entry.t, 0, REAL_MAX), splat(0))
+    return entry.x
+
+
+cdef inline vec nll_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    return term(entry.w * entry.t, factors[NEGATED_SCALE])
+
+
+cdef inline void labelled_nll_finish(const Constants* k, Sample* s) noexcept nogil:
+    s.value = term(s.label_weight, splat(0) - s.picked)
+    s.label_gradient = term(s.label_weight, -s.scale)
+
+
+cdef inline bint cross_entropy_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True),
+        cross_entropy_terms, weighted_sum_finish, cross_entropy_emit,
+    )
+
+
+cdef inline bint labelled_cross_entropy_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=False, sums=0, keeps=False, dense=False),
+        NULL, labelled_cross_entropy_finish, zero_emit,
+    )
+
+
+cdef inline bint nll_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True),
+        nll_terms, weighted_sum_finish, nll_emit,
+    )
+
+
+cdef inline bint labelled_nll_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=False, sums=0, keeps=False, dense=False),
+        NULL, labelled_nll_finish, zero_emit,
+    )
+
+
+cdef inline void find_probability_kernel(int code, Kernel* kernel) noexcept nogil:
+    if code == CROSS_ENTROPY | GENERAL:
+        kernel.run_phase = cross_entropy_kernel
+    elif code == CROSS_ENTROPY | LABELLED:
+        kernel.run_phase = labelled_cross_entropy_kernel
+    elif code == NLL_LOSS | GENERAL:
+        kernel.run_phase = nll_kernel
+    elif code == NLL_LOSS | LABELLED:
+        kernel.run_phase = labelled_nll_kernel

@@ -1,0 +1,136 @@
+# The plain functions.
+from cyloss._kernels.formulas.exponentials cimport (
+    PER_EXPONENTIAL, add_exponential, denominator_terms, exponential_emit, exponential_terms,
+    rest_of,
+)
+from cyloss._kernels.job cimport Kernel
+from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits, zero_emit
+from cyloss._kernels.loops.phases cimport run_phase
+from cyloss._kernels.loops.sample_state cimport Phase, Sweep
+from cyloss._kernels.vector cimport (
+    REAL_MAX, exp_any, exp_floored, log_one_plus, maximum, minimum, mul_add, splat, vec,
+)
+from cyloss._lowering cimport Constants
+from cyloss._operations cimport (
+    GENERAL, LOGSUMEXP, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, SOFTMAX, SOFTMAX_GRAD,
+)
+
+
+cdef enum:  # log_softmax's factor
+    LOG_TOTAL
+
+
+cdef inline void softmax_finish(const Constants* k, Sample* s) noexcept nogil:
+    s.factors[PER_EXPONENTIAL] = splat(1) / (splat(1) + rest_of(s))
+
+
+cdef inline vec log_softmax_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    return denominator_terms(entry.x - top, exp_floored(entry.x - top, splat(k.floor)), terms)
+
+
+cdef inline void log_softmax_finish(const Constants* k, Sample* s) noexcept nogil:
+    s.factors[LOG_TOTAL] = log_one_plus(rest_of(s))
+
+
+cdef inline vec log_softmax_emit(
+    const Constants* k, Entry entry, const vec* factors
+) noexcept nogil:
+    return maximum(splat(k.floor), entry.x - factors[SHIFT]) - factors[LOG_TOTAL]
+
+
+cdef inline vec logsumexp_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    # A finite shift spares an infinite row the NaN of inf - inf.
+    top = minimum(splat(REAL_MAX), maximum(splat(-REAL_MAX), top))
+    return add_exponential(minimum(splat(0), entry.x - top), terms)
+
+
+cdef inline void logsumexp_finish(const Constants* k, Sample* s) noexcept nogil:
+    s.value = s.top + log_one_plus(rest_of(s))
+
+
+# In the gradients, `x` is the forward output and `t` the upstream gradient.
+
+cdef enum:  # their sum, which is their factor too
+    UPSTREAM
+
+
+cdef inline void gradient_finish(const Constants* k, Sample* s) noexcept nogil:
+    s.factors[UPSTREAM] = s.sums[UPSTREAM]
+
+
+cdef inline vec log_softmax_grad_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    terms[UPSTREAM] = entry.t
+    return entry.x
+
+
+cdef inline vec log_softmax_grad_emit(
+    const Constants* k, Entry entry, const vec* factors
+) noexcept nogil:
+    return mul_add(exp_any(entry.x), -factors[UPSTREAM], entry.t)
+
+
+cdef inline vec softmax_grad_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    terms[UPSTREAM] = entry.t * entry.x
+    return entry.x
+
+
+cdef inline vec softmax_grad_emit(
+    const Constants* k, Entry entry, const vec* factors
+) noexcept nogil:
+    return entry.x * (entry.t - factors[UPSTREAM])
+
+
+cdef inline bint softmax_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False),
+        exponential_terms, softmax_finish, exponential_emit,
+    )
+
+
+cdef inline bint log_softmax_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False),
+        log_softmax_terms, log_softmax_finish, log_softmax_emit,
+    )
+
+
+cdef inline bint logsumexp_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False),
+        logsumexp_terms, logsumexp_finish, zero_emit,
+    )
+
+
+cdef inline bint softmax_grad_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True),
+        softmax_grad_terms, gradient_finish, softmax_grad_emit,
+    )
+
+
+cdef inline bint log_softmax_grad_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True),
+        log_softmax_grad_terms, gradient_finish, log_softmax_grad_emit,
+    )
+
+
+cdef inline void find_softmax_kernel(int code, Kernel* kernel) noexcept nogil:
+    if code == SOFTMAX | GENERAL:
+        kernel.run_phase = softmax_kernel
+    elif code == LOG_SOFTMAX | GENERAL:
+        kernel.run_phase = log_softmax_kernel
+    elif code == LOGSUMEXP | GENERAL:
+        kernel.run_phase = logsumexp_kernel
+    elif code == SOFTMAX_GRAD | GENERAL:
+        kernel.run_phase = softmax_grad_kernel
+    elif code == LOG_SOFTMAX_GRAD | GENERAL:
+        kernel.run_phase = log_softmax_grad_kernel

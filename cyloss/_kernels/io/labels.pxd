@@ -1,0 +1,197 @@
+# Reads and checks labels, and picks or marks the classes that they name.
+from libc.math cimport NAN
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memset
+
+from cyloss._kernels.io.conversion cimport (
+    Block, Stored, block_at, fill, is_working_dtype, longdouble,
+)
+from cyloss._kernels.vector cimport (
+    BATCH, LANES, divide_up, first_lane, load_bfloat16, real, round_up,
+)
+from cyloss._problem cimport (
+    BAD_LABEL, BFLOAT16, BOOL, FLOAT32, FLOAT64, IGNORED, INT8, INT16, INT32, INT64, LONGDOUBLE,
+    UINT8, UINT16, UINT32, UINT64, Operand, Problem, float_label, highest_label, integer_label,
+    read_scalar,
+)
+
+
+cdef enum:
+    LABEL_TILE = 128
+
+
+cdef inline void read_label_run(
+    const Stored* source, Py_ssize_t step, Block block, const Problem* problem, int64_t* labels
+) noexcept nogil:
+    cdef int64_t highest = highest_label(&problem.settings, problem.classes)
+    cdef int64_t ignore_index = problem.settings.ignore_index
+    cdef bint ignores = problem.settings.has_ignore_index, is_bool = block.dtype == BOOL
+    cdef Py_ssize_t i
+    cdef Stored label
+    for i in range(block.length):
+        label = source[i * step]
+        if Stored is longdouble:
+            labels[i] = float_label(label, highest, ignores, ignore_index)
+        elif Stored is float or Stored is double:
+            labels[i] = float_label(<double>label, highest, ignores, ignore_index)
+        else:
+            if Stored is uint8_t:
+                label = label != 0 if is_bool else label
+            labels[i] = integer_label(<int64_t>label, highest, ignores, ignore_index)
+
+
+cdef inline void read_label_items(
+    const Stored* first, Block block, const Problem* problem, int64_t* labels
+) noexcept nogil:
+    cdef Py_ssize_t row, step = block.stride // <Py_ssize_t>sizeof(Stored)
+    cdef const Stored* source
+    for row in range(block.rows):
+        source = <const Stored*>(<const char*>first + row * block.row_stride)
+        if step == 1:  # a constant step vectorises
+            read_label_run(source, 1, block, problem, labels + row * block.length)
+        else:
+            read_label_run(source, step, block, problem, labels + row * block.length)
+
+
+cdef inline bint copy_plain_labels(
+    const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
+) noexcept nogil:
+    """The usual case, in few operations: contiguous int64 labels, all of them classes.
+
+    Without `labels`, it only tells whether they are.
+    """
+    cdef Block block = block_at(&problem.target, first, count)
+    cdef const int64_t* source = <const int64_t*>block.data
+    cdef uint64_t highest = highest_label(&problem.settings, problem.classes), signs = 0
+    cdef Py_ssize_t i
+    if block.dtype != INT64 or block.stride != sizeof(int64_t) or block.length < count or (
+        problem.settings.has_ignore_index and <uint64_t>problem.settings.ignore_index <= highest
+    ):
+        return False
+    for i in range(count):
+        if labels != NULL:
+            labels[i] = source[i]
+        signs |= <uint64_t>source[i] | (highest - <uint64_t>source[i])
+    return signs >> 63 == 0
+
+
+cdef inline bint read_labels(
+    const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
+) noexcept nogil:
+    """Each becomes its value, IGNORED or BAD_LABEL. True if one is either of those."""
+    cdef Block block
+    cdef Py_ssize_t i, left = count
+    cdef int64_t signs = 0
+    cdef double label
+    if copy_plain_labels(problem, first, count, labels):
+        return False
+    while left > 0:
+        block = block_at(&problem.target, first, left)
+        if block.dtype == INT64 or block.dtype == UINT64:
+            read_label_items(<const int64_t*>block.data, block, problem, labels)
+        elif block.dtype == INT32:
+            read_label_items(<const int32_t*>block.data, block, problem, labels)
+        elif block.dtype == UINT8 or block.dtype == BOOL:
+            read_label_items(<const uint8_t*>block.data, block, problem, labels)
+        elif block.dtype == FLOAT32:
+            read_label_items(<const float*>block.data, block, problem, labels)
+        elif block.dtype == FLOAT64:
+            read_label_items(<const double*>block.data, block, problem, labels)
+        elif block.dtype == LONGDOUBLE:
+            read_label_items(<const longdouble*>block.data, block, problem, labels)
+        elif block.dtype == INT8:
+            read_label_items(<const int8_t*>block.data, block, problem, labels)
+        elif block.dtype == INT16:
+            read_label_items(<const int16_t*>block.data, block, problem, labels)
+        elif block.dtype == UINT16:
+            read_label_items(<const uint16_t*>block.data, block, problem, labels)
+        elif block.dtype == UINT32:
+            read_label_items(<const uint32_t*>block.data, block, problem, labels)
+        else:
+            label = read_scalar(block.data, block.dtype)
+            block.rows = block.length = 1
+            read_label_items(&label, block, problem, labels)
+        first += block.rows * block.length
+        labels += block.rows * block.length
+        left -= block.rows * block.length
+    for i in range(count):
+        signs |= (labels - count)[i]
+    return signs < 0
+
+
+cdef inline void gather_labelled(
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, real* target
+) noexcept nogil:
+    """Each sample's entry at its label; 0 if it has none."""
+    cdef Py_ssize_t i, done = 0
+    cdef uint16_t[LANES] bits
+    cdef const char* address
+    cdef Block block
+    memset(bits, 0, sizeof(bits))
+    while done < count:
+        block = block_at(operand, first + done, count - done)
+        for i in range(block.length):
+            if labels[done + i] < 0:
+                target[done + i] = 0
+                continue
+            address = block.data + i * block.stride + labels[done + i] * operand.class_stride
+            if is_working_dtype(block.dtype):
+                target[done + i] = (<const real*>address)[0]
+            elif block.dtype == BFLOAT16:
+                # Not by way of a double, since narrowing that would flush a subnormal.
+                bits[0] = (<const uint16_t*>address)[0]
+                target[done + i] = first_lane(load_bfloat16(bits))
+            else:
+                target[done + i] = <real>read_scalar(address, block.dtype)
+        done += block.length
+
+
+cdef inline void expand_label(
+    int64_t label, int64_t first_label, Py_ssize_t count, real* targets, real* weights
+) noexcept nogil:
+    """Marks a sample's label among `count` zeroed targets, which begin at `first_label`."""
+    cdef Py_ssize_t i
+    if label == IGNORED:
+        memset(weights, 0, count * sizeof(real))
+    elif label == BAD_LABEL:
+        # The formula's loop then reports it, unless its weight is 0.
+        for i in range(count):
+            targets[i] = NAN
+    elif 0 <= label - first_label < count:
+        targets[label - first_label] = 1
+
+
+cdef inline bint expand_labels(
+    const Problem* problem, Py_ssize_t first, Py_ssize_t count, real* targets, real* weights
+) noexcept nogil:
+    """Turns focal labels into this tile's one-hot targets, and zeroes ignored rows' weights.
+
+    True if a label is ignored or bad.
+    """
+    cdef bint classless = False
+    cdef Py_ssize_t classes = problem.classes, inner = problem.inner
+    cdef Py_ssize_t i, samples, length, line, done = 0
+    cdef int64_t[LABEL_TILE] labels
+    cdef int64_t label
+    fill(targets, round_up(count, BATCH), 0)
+    while done < count:
+        line = (first + done) // inner
+        label = problem.settings.first_label + line % classes
+        if inner == 1:
+            samples = min(
+                <Py_ssize_t>LABEL_TILE, divide_up(line % classes + count - done, classes)
+            )
+            classless |= read_labels(problem, line // classes, samples, labels)
+            for i in range(samples):
+                length = min(count - done, classes - (label - problem.settings.first_label))
+                expand_label(labels[i], label, length, targets + done, weights + done)
+                label = problem.settings.first_label
+                done += length
+        else:
+            i = (first + done) % inner
+            samples = min(<Py_ssize_t>LABEL_TILE, count - done, inner - i)
+            classless |= read_labels(problem, line // classes * inner + i, samples, labels)
+            for i in range(samples):
+                expand_label(labels[i], label, 1, targets + done + i, weights + done + i)
+            done += samples
+    return classless

@@ -1,0 +1,129 @@
+# Reads and checks weights, and applies them and the divisor to values and gradients.
+from libc.stdint cimport int64_t
+
+from cyloss._kernels.io.conversion cimport (
+    ANY_NUMBER, NONNEGATIVE, fill, in_place, pad_batch, view_positions, write_positions,
+)
+from cyloss._kernels.io.labels cimport LABEL_TILE, gather_labelled
+from cyloss._kernels.job cimport Job
+from cyloss._kernels.vector cimport (
+    LANES, REAL_MAX, any_lane, divide_up, less, load, mask, max_of_lanes, maximum, no_lanes,
+    nonzero, only, outside, real, splat, store, term, vec,
+)
+from cyloss._problem cimport BAD_LABEL, FLOAT32, IGNORED, Axis, Operand, Problem, stored_weight
+from cyloss._scales cimport WeightRange, rescaled_class_weight, rescaled_weight, tiny_weight
+
+
+cdef inline bint read_weights(
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, real unit, real* weights
+) noexcept nogil:
+    """The weights (1 if absent) times `unit`, then 0 to a whole batch. True if one is bad."""
+    cdef const real* source
+    cdef mask bad = no_lanes()
+    cdef Py_ssize_t i
+    if operand.data == NULL:
+        fill(weights, count, unit)
+        pad_batch(weights, count)
+        return False
+    source = view_positions(operand, first, count, NONNEGATIVE, weights)
+    for i in range(divide_up(count, LANES)):
+        bad |= outside(load(source + i * LANES), 0, REAL_MAX)
+        store(weights + i * LANES, load(source + i * LANES) * splat(unit))
+    return any_lane(bad)
+
+
+cdef inline bint scan_class_weights(const Problem* problem, WeightRange* found) noexcept nogil:
+    """True if one is bad."""
+    cdef real[LABEL_TILE + LANES] weights
+    cdef Axis axis = Axis(problem.classes, problem.class_weight.class_stride)
+    cdef Operand operand = Operand(
+        problem.class_weight.data, problem.class_weight.dtype, 1, &axis, 0
+    )
+    cdef vec largest = splat(0), tiny = splat(<real>tiny_weight(problem.prediction.dtype > FLOAT32))
+    cdef Py_ssize_t i, at, count, first = 0
+    cdef double stored
+    while first < axis.length:
+        count = min(<Py_ssize_t>LABEL_TILE, axis.length - first)
+        if read_weights(&operand, first, count, 1, weights):
+            return True
+        for i in range(divide_up(count, LANES)):
+            largest = maximum(largest, load(weights + i * LANES))
+            if any_lane(less(load(weights + i * LANES), tiny)):  # a 0 here may have flushed
+                for at in range(first + i * LANES, first + min((i + 1) * LANES, count)):
+                    stored = stored_weight(&operand, at, 0)
+                    found.smallest = stored if 0 < stored < found.smallest else found.smallest
+        first += LABEL_TILE
+    found.largest = max_of_lanes(largest)
+    return False
+
+
+cdef inline void rescale_weights(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, real* weights,
+    real* label_weights,
+) noexcept nogil:
+    """Reads them again. `labels` is NULL unless they are those of a class-axis loss."""
+    cdef Py_ssize_t i
+    cdef int64_t label
+    for i in range(count):
+        label = 0 if labels == NULL else labels[i]
+        weights[i] = <real>rescaled_weight(job.problem, first + i, label) * job.unit
+        if labels != NULL and label >= 0:
+            label_weights[i] = <real>rescaled_class_weight(job.problem, label)
+
+
+cdef inline bint is_unweighted(const Problem* problem) noexcept nogil:
+    return problem.weight.data == NULL and problem.class_weight.data == NULL
+
+
+cdef inline bint weigh_samples(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, bint classless,
+    real* weights, real* label_weights,
+) noexcept nogil:
+    """An ignored sample gets weight 0. `classless` is from `read_labels`. True on bad input."""
+    cdef const Problem* problem = job.problem
+    cdef bint bad = read_weights(&problem.weight, first, count, job.unit, weights)
+    cdef Py_ssize_t i
+    fill(label_weights, count, 1)
+    if problem.settings.rescaling.active:
+        rescale_weights(
+            job, first, count, labels if problem.settings.has_labels else NULL, weights,
+            label_weights,
+        )
+    elif problem.settings.has_labels and problem.class_weight.data != NULL:
+        gather_labelled(&problem.class_weight, first, count, labels, label_weights)
+        for i in range(count):
+            label_weights[i] *= job.constants.class_unit
+    if classless:
+        for i in range(count):
+            bad |= (labels[i] == BAD_LABEL) & (weights[i] != 0)
+            weights[i] = 0 if labels[i] == IGNORED else weights[i]
+    return bad
+
+
+cdef inline void gradient_scales(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, const real* weights, real* scales
+) noexcept nogil:
+    """What multiplies each gradient: 0 where the weight is 0, whatever grad_output holds."""
+    cdef const real* upstream = NULL
+    cdef Py_ssize_t i
+    cdef vec weight, scale
+    if job.problem.grad_output.data != NULL:
+        upstream = view_positions(&job.problem.grad_output, first, count, ANY_NUMBER, scales)
+    for i in range(divide_up(count, LANES)):
+        weight = load(weights + i * LANES)
+        scale = weight * splat(job.gradient_scale)
+        if upstream != NULL:
+            scale *= load(upstream + i * LANES)
+        store(scales + i * LANES, only(nonzero(weight), scale))
+
+
+cdef inline void write_values(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, real* values
+) noexcept nogil:
+    cdef real* scaled = in_place(&job.problem.values, first, count, values)
+    cdef vec scale = splat(job.value_scale)
+    cdef Py_ssize_t i
+    for i in range(divide_up(count, LANES)):
+        store(scaled + i * LANES, term(scale, load(values + i * LANES)))
+    if scaled == values:
+        write_positions(&job.problem.values, first, count, values)

@@ -1,0 +1,260 @@
+# Sweeps along rows. A last, partial vector overlaps the one before it.
+from libc.math cimport INFINITY, isnan
+from libc.string cimport memset
+
+from cyloss._kernels.io.panels cimport line_of
+from cyloss._kernels.loops.class_formulas cimport (
+    CURVATURES, FACTORS, MAX_SUMS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
+)
+from cyloss._kernels.loops.sample_state cimport (
+    FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample, state_row,
+)
+from cyloss._kernels.vector cimport (
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, divide_up, first_lane, last_lanes, load,
+    max_of_lanes, maximum, only, prefetch, real, splat, store, stream, stream_pieces, sum_of_lanes,
+    vec,
+)
+from cyloss._lowering cimport Constants
+
+
+cdef enum:
+    BLOCK_VECTORS = 32  # terms that a lane adds up before they join a sum of such sums
+
+
+cdef inline vec splat_state(const Sweep* sweep, int row, Py_ssize_t sample) noexcept nogil:
+    return splat(state_row(sweep, row)[sample])
+
+
+cdef inline bint is_active(const Sweep* sweep, Py_ssize_t sample) noexcept nogil:
+    return not isnan(state_row(sweep, OVERRIDDEN)[sample])
+
+
+cdef inline Row row_at(const Sweep* sweep, Traits traits, Py_ssize_t sample) noexcept nogil:
+    cdef const real* x = sweep.x.data + sample * sweep.x.pitch
+    cdef Row row = Row(x, NULL, NULL, line_of(sweep.out, sample), sweep.classes)
+    if traits.dense:
+        row.t, row.w = line_of(sweep.t, sample), sweep.w
+    return row
+
+
+cdef inline void load_entries(
+    const Constants* k, const Row* row, const real* x, Py_ssize_t at, int vectors,
+    Entry* entries,
+) noexcept nogil:
+    cdef int i
+    for i in range(vectors):
+        entries[i] = Entry(load(x + at + i * LANES), splat(0), splat(1))
+    if row.t != NULL:
+        for i in range(vectors):
+            entries[i].t = load(row.t + at + i * LANES)
+    if row.w != NULL:
+        for i in range(vectors):
+            entries[i].w = load(row.w + at + i * LANES) * splat(k.class_unit)
+
+
+cdef inline vec top_of(const real* x, Py_ssize_t length) noexcept nogil:
+    cdef vec top = maximum(load(x + length - LANES), splat(-INFINITY))
+    cdef Py_ssize_t at = 0
+    cdef vec[4] tops
+    cdef int i
+    if length >= 8 * LANES:
+        for i in range(4):
+            tops[i] = top
+        while at + 4 * LANES <= length:
+            for i in range(4):
+                tops[i] = maximum(load(x + at + i * LANES), tops[i])
+            at += 4 * LANES
+        top = maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3]))
+    while at + LANES < length:
+        top = maximum(load(x + at), top)
+        at += LANES
+    return top
+
+
+cdef inline void find_tops_along(const Sweep* sweep) noexcept nogil:
+    cdef Py_ssize_t sample
+    for sample in range(sweep.samples):
+        sweep.partial[sample] = max_of_lanes(top_of(line_of(sweep.x, sample), sweep.classes))
+
+
+cdef inline void add_vectors(
+    const Constants* k, const Row* row, Py_ssize_t at, int vectors, vec top,
+    Traits traits, Terms formula, const char** ahead, vec* sums,
+) noexcept nogil:
+    """All loads and formulas come before any store or branch, so the compiler interleaves them."""
+    cdef Entry[IN_FLIGHT] entries
+    cdef vec[MAX_SUMS] terms
+    cdef int i, j
+    if ahead != NULL:
+        for j in range(3 if traits.dense else 2):
+            for i in range(vectors):
+                if i * sizeof(vec) % CACHE_LINE == 0:
+                    prefetch(ahead[j] + (at + i * LANES) * sizeof(real))
+    load_entries(k, row, row.x, at, vectors, entries)
+    for i in range(vectors):
+        entries[i].x = formula(k, entries[i], top, terms)
+        for j in range(traits.sums):
+            sums[j] += terms[j]
+    if traits.keeps and row.out != NULL:
+        for i in range(vectors):
+            store(row.out + at + i * LANES, entries[i].x)
+
+
+cdef inline void sum_row(
+    const Constants* k, Row row, vec top, Traits traits, Terms formula, const char** ahead,
+    vec* total,
+) noexcept nogil:
+    cdef Py_ssize_t at = 0, stop, tail = <size_t>row.length % LANES, whole = row.length - tail
+    cdef vec[MAX_SUMS] block
+    cdef vec tail_kept = splat(0)
+    cdef Entry entry
+    cdef int i
+    for i in range(traits.sums):
+        total[i] = splat(0)
+    # The overlapping vector is read first and written last, since `out` may be `x`.
+    if tail:
+        load_entries(k, &row, row.x, row.length - LANES, 1, &entry)
+        tail_kept = formula(k, entry, top, block)
+        for i in range(traits.sums):
+            total[i] = only(last_lanes(tail), block[i])
+    while at < whole:
+        stop = min(at + BLOCK_VECTORS * LANES, whole)
+        for i in range(traits.sums):
+            block[i] = splat(0)
+        # A batch of dense entries spills registers, which only longer formulas in double repay.
+        while not (traits.dense and sizeof(real) == 4) and at + BATCH <= stop:
+            add_vectors(k, &row, at, IN_FLIGHT, top, traits, formula, ahead, block)
+            at += BATCH
+        while at + 2 * LANES <= stop:
+            add_vectors(k, &row, at, 2, top, traits, formula, ahead, block)
+            at += 2 * LANES
+        if at < stop:
+            add_vectors(k, &row, at, 1, top, traits, formula, ahead, block)
+            at += LANES
+        for i in range(traits.sums):
+            total[i] += block[i]
+    if tail and traits.keeps and row.out != NULL:
+        store(row.out + row.length - LANES, tail_kept)
+
+
+cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formula) noexcept nogil:
+    cdef Constants k = sweep.constants[0]
+    cdef const char* ahead[3]
+    cdef vec[MAX_SUMS] total
+    cdef Py_ssize_t sample
+    cdef int i
+    for sample in range(sweep.samples):
+        for i in range(3):
+            ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
+        sum_row(
+            &k, row_at(sweep, traits, sample),
+            splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
+            traits, formula, ahead, total,
+        )
+        for i in range(traits.sums):
+            sweep.partial[i * sweep.state_pitch + sample] = sum_of_lanes(total[i])
+
+
+cdef inline void emit_hessians_along(const Sweep* sweep, Hessian formula) noexcept nogil:
+    """From what `out` holds until the gradient replaces it."""
+    cdef Constants k = sweep.constants[0]
+    cdef Py_ssize_t sample, vector, at
+    cdef vec[CURVATURES] curvatures
+    cdef const real* kept
+    cdef real* hessian
+    cdef int i
+    for sample in range(sweep.samples):
+        kept, hessian = line_of(sweep.out, sample), line_of(sweep.hessian, sample)
+        if not is_active(sweep, sample):
+            memset(hessian, 0, sweep.classes * sizeof(real))
+            continue
+        for i in range(CURVATURES):
+            curvatures[i] = splat_state(sweep, FIRST_CURVATURE + i, sample)
+        for vector in range(divide_up(sweep.classes, LANES)):
+            at = min(vector * LANES, sweep.classes - LANES)
+            store(hessian + at, formula(&k, load(kept + at), curvatures))
+
+
+cdef inline void emit_vectors(
+    const Constants* k, const Row* row, const real* x, Py_ssize_t at, int vectors,
+    const vec* factors, Emit formula, bint streams,
+) noexcept nogil:
+    cdef Entry[IN_FLIGHT] entries
+    cdef int i
+    load_entries(k, row, x, at, vectors, entries)
+    for i in range(vectors):
+        if streams:
+            stream(row.out + at + i * LANES, formula(k, entries[i], factors))
+        else:
+            store(row.out + at + i * LANES, formula(k, entries[i], factors))
+
+
+cdef inline void emit_row(
+    const Constants* k, Row row, bint active, const vec* factors, Traits traits, Emit formula,
+    bint streams,
+) noexcept nogil:
+    cdef const real* x = <const real*>row.out if traits.keeps or not traits.sums else row.x
+    cdef Py_ssize_t at = 0, last = row.length - LANES
+    cdef Entry entry
+    cdef vec tail
+    if not active:
+        memset(row.out, 0, row.length * sizeof(real))
+        return
+    load_entries(k, &row, x, last, 1, &entry)
+    tail = formula(k, entry, factors)
+    if streams:
+        load_entries(k, &row, x, 0, 1, &entry)
+        stream_pieces(row.out, formula(k, entry, factors))
+        at = -<size_t>row.out % sizeof(vec) // sizeof(real)
+    while at + BATCH - LANES < last:
+        emit_vectors(k, &row, x, at, IN_FLIGHT, factors, formula, streams)
+        at += BATCH
+    while at < last:
+        emit_vectors(k, &row, x, at, 1, factors, formula, streams)
+        at += LANES
+    if streams:
+        stream_pieces(row.out + last, tail)
+    else:
+        store(row.out + last, tail)
+
+
+cdef inline void emit_along(
+    const Sweep* sweep, Traits traits, Emit formula, bint streams
+) noexcept nogil:
+    cdef Constants k = sweep.constants[0]
+    cdef vec[FACTORS] factors
+    cdef Py_ssize_t sample
+    cdef int i
+    for sample in range(sweep.samples):
+        for i in range(FACTORS):
+            factors[i] = splat_state(sweep, FIRST_FACTOR + i, sample)
+        emit_row(
+            &k, row_at(sweep, traits, sample), is_active(sweep, sample), factors, traits, formula,
+            streams,
+        )
+
+
+cdef inline bint run_lone_row(
+    const Constants* k, LoneRow* lone, Traits traits, Terms terms, Finish finish, Emit emit
+) noexcept nogil:
+    """All the phases of one short row, with its state in registers. True on bad input."""
+    cdef Row row = Row(lone.row.x, NULL, NULL, lone.row.out, lone.row.length)
+    cdef Sample s
+    cdef int i
+    if traits.dense:
+        row.t = lone.row.t
+    s.picked, s.label_weight = splat(row.x[max(lone.label, 0)]), splat(1)
+    s.scale, s.top = splat(lone.scale), splat(0)
+    if traits.needs_top:
+        s.top = splat(max_of_lanes(top_of(row.x, row.length)))
+    if traits.sums:
+        sum_row(k, row, s.top, traits, terms, NULL, s.sums)
+    for i in range(traits.sums):
+        s.sums[i] = splat(sum_of_lanes(s.sums[i]))
+    finish_sample(k, splat(1), finish, &s)
+    lone.value = first_lane(s.value)
+    if row.out != NULL:
+        emit_row(k, row, first_lane(s.scale) != 0, s.factors, traits, emit, False)
+        if lone.label >= 0:
+            row.out[lone.label] = first_lane(s.label_gradient)
+    return any_lane(s.bad)

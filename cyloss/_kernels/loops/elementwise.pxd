@@ -1,0 +1,162 @@
+# The innermost elementwise loops: one tile, through each stage and then the formula.
+#
+# A loss is a few stages, and a formula that combines their results with the target. As short loops
+# over a tile they keep the core busier than one long chain of dependent instructions does.
+from cyloss._kernels.vector cimport (
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, any_lane, divide_up, equal, less, load, mask,
+    no_lanes, nonzero, only, outside, prefetch, prefetch_batch, real, splat, store, term, vec,
+)
+from cyloss._lowering cimport Constants
+
+
+cdef enum:
+    ELEMENT_TILE = PAGE_REALS // 2  # all of its buffers and the next tile fit the first cache
+    STAGES = 3
+
+# What a stage or a formula gets, one element in each lane.
+ctypedef struct Operands:
+    vec x, t
+    vec w  # pos_weight, or 1
+    vec[STAGES] staged  # what the stages before it gave
+
+ctypedef struct Element:
+    vec value, gradient, hessian
+    mask bad  # where the prediction is invalid; the loop checks the target
+
+ctypedef vec (*Stage)(const Constants* k, Operands v) noexcept nogil
+ctypedef Element (*ElementFormula)(const Constants* k, Operands v) noexcept nogil
+
+ctypedef struct ElementTile:
+    Py_ssize_t length  # whole batches
+    const real* x
+    const real* t
+    real* staged[STAGES]  # the values then replace the first
+    const real* pos_weights
+    Py_ssize_t weight_mask  # 0 if `pos_weights` is just one vector of ones
+    const real* weights  # or NULL, and then `scales` is unused too
+    const real* scales
+    real* gradient  # or NULL
+    real* hessian  # or NULL
+    real gradient_scale
+    const char* upcoming[4]  # the next tile of x, t, the gradient and the Hessian
+
+# `hard` promises that the targets are all 0 or 1. True on bad input.
+ctypedef bint (*EvaluateTile)(const Constants* k, const ElementTile* tile, bint hard) noexcept nogil
+
+
+cdef inline Operands operands_at(const ElementTile* tile, Py_ssize_t at) noexcept nogil:
+    cdef Operands v
+    cdef int i
+    v.x, v.t = load(tile.x + at), load(tile.t + at)
+    v.w = load(tile.pos_weights + (at & tile.weight_mask))
+    for i in range(STAGES):
+        v.staged[i] = load(tile.staged[i] + at)
+    return v
+
+
+cdef inline void fetch_upcoming(
+    const ElementTile* tile, int operands, int half, Py_ssize_t at
+) noexcept nogil:
+    """The first stage fetches half of the next tile, and the formula the rest."""
+    cdef Py_ssize_t offset = (half * ELEMENT_TILE + at) * (sizeof(real) // 2)
+    cdef int operand, line
+    for operand in range(operands):
+        for line in range(divide_up(BATCH * sizeof(real) // 2, CACHE_LINE)):
+            prefetch(tile.upcoming[operand] + offset + line * CACHE_LINE)
+
+
+cdef inline void run_stage(
+    const Constants* constants, const ElementTile* given, int index, Stage stage
+) noexcept nogil:
+    """Fills `staged[index]`."""
+    cdef Constants k = constants[0]  # copies stay in registers
+    cdef ElementTile tile = given[0]
+    cdef vec[IN_FLIGHT] results
+    cdef Py_ssize_t at = 0
+    cdef int i
+    while at < tile.length:
+        if index == 0:
+            fetch_upcoming(&tile, 3, 0, at)
+        for i in range(IN_FLIGHT):
+            results[i] = stage(&k, operands_at(&tile, at + i * LANES))
+        for i in range(IN_FLIGHT):
+            store(tile.staged[index] + at + i * LANES, results[i])
+        at += BATCH
+
+
+cdef inline mask evaluate_batch(
+    const Constants* k, const ElementTile* tile, Py_ssize_t first, ElementFormula formula,
+    bint hard, int derivatives,
+) noexcept nogil:
+    """All loads and formulas come before any store or branch, so the compiler interleaves them."""
+    cdef Element[IN_FLIGHT] elements
+    cdef mask bad = no_lanes()
+    cdef Py_ssize_t at
+    cdef Operands v
+    cdef int i
+    fetch_upcoming(tile, 3, 1, first)
+    if derivatives == 2:
+        prefetch_batch(tile.upcoming[3] + first * sizeof(real))
+    for i in range(IN_FLIGHT):
+        v = operands_at(tile, first + i * LANES)
+        elements[i] = formula(k, v)
+        if not hard:
+            elements[i].bad |= outside(v.t, 0, 1)
+    if tile.weights != NULL:
+        for i in range(IN_FLIGHT):
+            at = first + i * LANES
+            elements[i].bad &= nonzero(load(tile.weights + at))
+            elements[i].value = term(load(tile.weights + at), elements[i].value)
+            if derivatives:
+                store(tile.gradient + at, term(load(tile.scales + at), elements[i].gradient))
+            if derivatives == 2:
+                store(tile.hessian + at, term(load(tile.scales + at), elements[i].hessian))
+    elif derivatives:
+        for i in range(IN_FLIGHT):
+            at = first + i * LANES
+            store(tile.gradient + at, splat(tile.gradient_scale) * elements[i].gradient)
+            if derivatives == 2:
+                store(tile.hessian + at, splat(tile.gradient_scale) * elements[i].hessian)
+    for i in range(IN_FLIGHT):
+        bad |= elements[i].bad
+        if derivatives < 2:  # no call asks for the value and the Hessian
+            store(tile.staged[0] + first + i * LANES, elements[i].value)
+    return bad
+
+
+cdef inline bint evaluate_batches(
+    Constants k, ElementTile tile, ElementFormula formula, bint hard, int derivatives
+) noexcept nogil:
+    cdef mask bad = no_lanes()
+    cdef Py_ssize_t at = 0
+    while at < tile.length:
+        bad |= evaluate_batch(&k, &tile, at, formula, hard, derivatives)
+        at += BATCH
+    return any_lane(bad)
+
+
+cdef inline bint run_formula(
+    const Constants* k, const ElementTile* tile, ElementFormula formula, bint hard
+) noexcept nogil:
+    """A `hard` formula is only for targets of 0 and 1, which need no check. True on bad input."""
+    if tile.hessian != NULL:
+        return evaluate_batches(k[0], tile[0], formula, hard, 2)
+    if tile.gradient != NULL:
+        return evaluate_batches(k[0], tile[0], formula, hard, 1)
+    return evaluate_batches(k[0], tile[0], formula, hard, 0)
+
+
+cdef inline bint has_hard_targets(const ElementTile* tile) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    cdef mask soft
+    cdef vec t
+    cdef int i
+    while at < tile.length:
+        soft = no_lanes()
+        for i in range(IN_FLIGHT):
+            t = load(tile.t + at + i * LANES)
+            soft |= ~equal(t, only(less(splat(0), t), splat(1)))
+        if any_lane(soft):
+            return False
+        at += BATCH
+    return True

@@ -1,0 +1,46 @@
+# Compiles a class-axis operation's formulas into the loops, wherever it is called with constants.
+from cyloss._kernels.loops.across cimport add_terms_across, emit_across, emit_hessians_across
+from cyloss._kernels.loops.along cimport (
+    add_terms_along, emit_along, emit_hessians_along, run_lone_row,
+)
+from cyloss._kernels.loops.class_formulas cimport Emit, Finish, Hessian, Terms, Traits
+from cyloss._kernels.loops.sample_state cimport (
+    EMIT, FINISH, LONE_ROW, TELL_TRAITS, Phase, RunPhase, Sweep, finish_samples,
+)
+
+
+cdef inline bint run_phase(
+    const Sweep* sweep, Phase phase, Traits traits, Terms terms, Finish finish, Emit emit
+) noexcept nogil:
+    if phase == TELL_TRAITS:
+        sweep.traits[0] = traits
+    elif phase == LONE_ROW:
+        return run_lone_row(sweep.constants, sweep.lone_row, traits, terms, finish, emit)
+    elif phase == FINISH:
+        return finish_samples(sweep[0], traits, finish)
+    elif phase == EMIT and sweep.across:
+        emit_across(sweep[0], traits, emit)
+    elif phase == EMIT and not traits.keeps and sweep.streams:
+        emit_along(sweep, traits, emit, True)
+    elif phase == EMIT:
+        emit_along(sweep, traits, emit, False)
+    elif traits.sums and sweep.across:
+        add_terms_across(sweep[0], traits, terms)
+    elif traits.sums:
+        add_terms_along(sweep, traits, terms)
+    return False
+
+
+cdef inline void emit_hessians(const Sweep* sweep, Hessian formula) noexcept nogil:
+    if sweep.across:
+        emit_hessians_across(sweep, formula)
+    else:
+        emit_hessians_along(sweep, formula)
+
+
+cdef inline Traits traits_of(RunPhase kernel) noexcept nogil:
+    cdef Traits traits
+    cdef Sweep asking
+    asking.traits = &traits
+    kernel(&asking, TELL_TRAITS)
+    return traits

@@ -1,0 +1,146 @@
+# What the innermost class-axis loops work on. A sweep takes some classes of a tile of samples
+# through one phase, in one of two ways:
+#
+#   along   a vector holds classes of one sample (along.pxd)
+#   across  a vector holds one class of several samples (across.pxd)
+#
+# Either way a sample's sums end up in the tile's state, where each lane finishes one sample.
+# What `terms` keeps waits in `out` along, and in `x` across.
+from libc.stdint cimport int64_t
+
+from cyloss._kernels.io.panels cimport Lookahead, Panel
+from cyloss._kernels.loops.class_formulas cimport (
+    CURVATURES, FACTORS, MAX_SUMS, SHIFT, Finish, Sample, Traits,
+)
+from cyloss._kernels.vector cimport (
+    LANES, SIDE_BY_SIDE, any_lane, equal, load, mask, nan_if, no_lanes, nonzero, only, prefetch,
+    real, splat, store, term, vec,
+)
+from cyloss._lowering cimport Constants
+
+
+# A tile's state is a row of one real for each sample, for each of these.
+cdef enum:
+    WEIGHT
+    LABEL  # for an across sweep; negative if there is none
+    LABEL_WEIGHT
+    SCALE
+    OVERRIDDEN  # the class that has its own result: the label, or NaN if every result is 0
+    PICKED
+    VALUE
+    LABEL_GRADIENT
+    FIRST_FACTOR
+    TOP = FIRST_FACTOR + SHIFT
+    FIRST_SUM
+    FIRST_CARRY = FIRST_SUM + MAX_SUMS
+    FIRST_PARTIAL = FIRST_CARRY + MAX_SUMS
+    LABEL_HESSIAN = FIRST_PARTIAL + MAX_SUMS
+    FIRST_CURVATURE
+    STATE_ROWS = FIRST_CURVATURE + CURVATURES
+
+cdef enum Phase:
+    FIND_TOP
+    ADD_TERMS
+    FINISH
+    EMIT
+    LONE_ROW  # all of them at once
+    TELL_TRAITS
+
+ctypedef struct Row:
+    const real* x
+    const real* t  # the last three are NULL if absent
+    const real* w
+    real* out
+    Py_ssize_t length
+
+ctypedef struct LoneRow:
+    Row row
+    int64_t label  # negative if there is none
+    real scale, value
+
+ctypedef struct Sweep:
+    LoneRow* lone_row  # for that phase, which needs only this and the constants
+    Traits* traits  # for TELL_TRAITS, which needs nothing else
+    const Constants* constants
+    bint across, with_hessian
+    bint streams  # `out` is written past the caches
+    Py_ssize_t samples, classes
+    Panel x, t, out, hessian
+    const real* w  # one line of classes, or NULL
+    Py_ssize_t first_class
+    Lookahead[3] ahead  # of x, out and t
+    Lookahead labels_ahead
+    real* state
+    Py_ssize_t state_pitch
+    real* partial  # where FIND_TOP and ADD_TERMS leave their rows
+
+# True on bad input.
+ctypedef bint (*RunPhase)(const Sweep* sweep, Phase phase) noexcept nogil
+ctypedef void (*EmitHessians)(const Sweep* sweep) noexcept nogil
+
+
+cdef inline real* state_row(const Sweep* sweep, int row) noexcept nogil:
+    return sweep.state + row * sweep.state_pitch
+
+
+cdef inline void finish_sample(
+    const Constants* k, vec weight, Finish formula, Sample* s
+) noexcept nogil:
+    cdef int i
+    s.value = s.label_gradient = s.label_hessian = splat(0)
+    for i in range(SHIFT):
+        s.factors[i] = splat(0)
+    for i in range(CURVATURES):
+        s.curvatures[i] = splat(0)
+    s.bad, s.factors[SHIFT] = no_lanes(), s.top
+    formula(k, s)
+    s.bad &= nonzero(weight)
+    # With its unit, a weight can overflow where its class has none.
+    s.value = only(nonzero(s.value), term(weight, s.value))
+    s.label_gradient = only(nonzero(s.scale), s.label_gradient)
+
+
+cdef inline void load_sample(
+    const real* state, Py_ssize_t pitch, Traits traits, Sample* s
+) noexcept nogil:
+    cdef int i
+    s.top, s.picked = load(state + TOP * pitch), load(state + PICKED * pitch)
+    s.label_weight, s.scale = load(state + LABEL_WEIGHT * pitch), load(state + SCALE * pitch)
+    for i in range(traits.sums):
+        s.sums[i] = load(state + (FIRST_SUM + i) * pitch)
+
+
+cdef inline void store_sample(
+    real* state, Py_ssize_t pitch, bint with_hessian, const Sample* s
+) noexcept nogil:
+    cdef int i
+    store(state + VALUE * pitch, s.value)
+    store(state + OVERRIDDEN * pitch, nan_if(equal(s.scale, splat(0)), load(state + LABEL * pitch)))
+    store(state + LABEL_GRADIENT * pitch, s.label_gradient)
+    for i in range(FACTORS):
+        store(state + (FIRST_FACTOR + i) * pitch, s.factors[i])
+    if with_hessian:
+        store(state + LABEL_HESSIAN * pitch, only(nonzero(s.scale), s.label_hessian))
+        for i in range(CURVATURES):
+            store(state + (FIRST_CURVATURE + i) * pitch, s.curvatures[i])
+
+
+cdef inline bint finish_samples(Sweep sweep, Traits traits, Finish formula) noexcept nogil:
+    """True if a sample that counts holds bad input."""
+    cdef Constants k = sweep.constants[0]
+    cdef Py_ssize_t pitch = sweep.state_pitch
+    cdef real* state = sweep.state
+    cdef mask bad = no_lanes()
+    cdef Sample[SIDE_BY_SIDE] samples
+    cdef int i
+    while state < sweep.state + sweep.samples:
+        for i in range(SIDE_BY_SIDE):
+            prefetch(sweep.labels_ahead.data)
+            sweep.labels_ahead.data += LANES * sweep.labels_ahead.sample_stride
+            load_sample(state + i * LANES, pitch, traits, &samples[i])
+            finish_sample(&k, load(state + WEIGHT * pitch + i * LANES), formula, &samples[i])
+            bad |= samples[i].bad
+        for i in range(SIDE_BY_SIDE):
+            store_sample(state + i * LANES, pitch, traits.keeps and sweep.with_hessian, &samples[i])
+        state += SIDE_BY_SIDE * LANES
+    return any_lane(bad)

@@ -1,0 +1,141 @@
+# Takes a tile through one phase, a chunk of classes at a time, on one thread or on several.
+from libc.math cimport INFINITY
+
+from cyloss._kernels.io.conversion cimport fill
+from cyloss._kernels.io.panels cimport Panel, Window
+from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.across cimport find_tops_across
+from cyloss._kernels.loops.along cimport find_tops_along
+from cyloss._kernels.loops.class_formulas cimport MAX_SUMS
+from cyloss._kernels.loops.sample_state cimport (
+    ADD_TERMS, EMIT, FIND_TOP, FIRST_CARRY, FIRST_PARTIAL, FIRST_SUM, TOP, Phase, Sweep, state_row,
+)
+from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, open_panels
+from cyloss._kernels.tiling.tile_sizes cimport Tiling
+from cyloss._kernels.vector cimport (
+    LANES, REAL_MAX, at_most, divide_up, load, magnitude, maximum, only, real, splat, store, vec,
+)
+
+
+# Chunks of one tile that threads share.
+ctypedef struct Wave:
+    const Tile* tile
+    Phase phase
+    Py_ssize_t first_chunk
+
+
+cdef inline void skip(Panel* panel, Py_ssize_t classes, bint across) noexcept nogil:
+    if panel.data != NULL:
+        panel.data += classes * (panel.pitch if across else 1)
+
+
+cdef inline void run_sweep(const Tile* tile, const Sweep* sweep, Phase phase) noexcept nogil:
+    if phase == FIND_TOP and sweep.across:
+        find_tops_across(sweep, tile.tiling.resident and tile.labels != NULL)
+    elif phase == FIND_TOP:
+        find_tops_along(sweep)
+    else:
+        if phase == EMIT and sweep.with_hessian:
+            tile.job.kernel.emit_hessians(sweep)
+        tile.job.kernel.run_phase(sweep, phase)
+
+
+cdef inline void sweep_chunk(
+    const Tile* tile, Phase phase, Py_ssize_t chunk, real* workspace, real* partial
+) noexcept nogil:
+    cdef const Tiling* tiling = tile.tiling
+    cdef Window window = tile.window
+    cdef Sweep sweep = tile.sweep
+    cdef int i
+    window.first_class = chunk * tiling.chunk
+    window.classes -= window.first_class
+    if chunk + 1 < tiling.chunks:
+        window.classes = tiling.chunk
+    sweep.partial = partial
+    if tiling.resident:
+        sweep.classes = window.classes
+        skip(&sweep.x, window.first_class, sweep.across)
+        skip(&sweep.t, window.first_class, sweep.across)
+        skip(&sweep.out, window.first_class, sweep.across)
+        if sweep.w != NULL:
+            sweep.w += window.first_class
+        for i in range(3):
+            sweep.ahead[i].data += window.first_class * sweep.ahead[i].class_stride
+        run_sweep(tile, &sweep, phase)
+        return
+    open_panels(tile, window, phase == FIND_TOP, workspace, &sweep)
+    if phase == EMIT and tiling.traits.keeps and (
+        sweep.across or sweep.out.data == workspace + tiling.x
+    ):
+        # The buffer has held other chunks since, so what was kept is computed again.
+        sweep.partial = workspace + FIRST_PARTIAL * tiling.state_pitch
+        run_sweep(tile, &sweep, ADD_TERMS)
+    run_sweep(tile, &sweep, phase)
+    if phase == EMIT:
+        close_panels(tile, window, &sweep, workspace)
+
+
+cdef inline void merge_chunk(const Tile* tile, Phase phase, const real* partial) noexcept nogil:
+    cdef Py_ssize_t group, at, pitch = tile.sweep.state_pitch
+    cdef real* tops = state_row(&tile.sweep, TOP)
+    cdef real* sums = state_row(&tile.sweep, FIRST_SUM)
+    cdef real* carries = state_row(&tile.sweep, FIRST_CARRY)
+    cdef vec before, added, total, taken
+    cdef int _sum
+    for group in range(divide_up(tile.window.samples, LANES)):
+        at = group * LANES
+        if phase == FIND_TOP:
+            store(tops + at, maximum(load(partial + at), load(tops + at)))
+        elif phase == ADD_TERMS:
+            # Kahan's summation. An infinite sum has nothing to carry.
+            for _sum in range(tile.tiling.traits.sums):
+                before, added = load(sums + at), load(partial + at) + load(carries + at)
+                total = before + added
+                taken = total - before
+                store(sums + at, total)
+                store(carries + at, only(at_most(magnitude(total), splat(REAL_MAX)), added - taken))
+                at += pitch
+
+
+cdef inline real* wave_partial(const Tile* tile, Py_ssize_t index) noexcept nogil:
+    return <real*>tile.job.task_results + index * MAX_SUMS * tile.sweep.state_pitch
+
+
+cdef inline void chunk_task(void* context, Py_ssize_t index, int thread) noexcept nogil:
+    cdef const Wave* wave = <const Wave*>context
+    cdef const Job* job = wave.tile.job
+    sweep_chunk(
+        wave.tile, wave.phase, wave.first_chunk + index,
+        <real*>(job.workspaces + thread * job.workspace_bytes), wave_partial(wave.tile, index),
+    )
+
+
+cdef inline void sweep_chunks(const Tile* tile, Phase phase) noexcept nogil:
+    cdef const Tiling* tiling = tile.tiling
+    cdef real* partial = state_row(&tile.sweep, FIRST_PARTIAL)
+    cdef Wave wave = Wave(tile, phase, 0)
+    cdef Py_ssize_t chunk, chunks
+    if phase == FIND_TOP:
+        fill(state_row(&tile.sweep, TOP), tile.window.samples, -INFINITY)
+    elif phase == ADD_TERMS:
+        fill(state_row(&tile.sweep, FIRST_SUM), 2 * MAX_SUMS * tiling.state_pitch, 0)
+    if not tiling.splits_classes:
+        for chunk in range(tiling.chunks):
+            sweep_chunk(tile, phase, chunk, tile.sweep.state, partial)
+            merge_chunk(tile, phase, partial)
+        return
+    while wave.first_chunk < tiling.chunks:
+        chunks = min(tiling.wave, tiling.chunks - wave.first_chunk)
+        tile.job.resources.spread(chunk_task, &wave, chunks, tile.job.threads)
+        for chunk in range(chunks):
+            merge_chunk(tile, phase, wave_partial(tile, chunk))
+        wave.first_chunk += chunks
+
+
+cdef inline void sweep_tile(Tile* tile, Phase phase) noexcept nogil:
+    # Only sums depend on their order, so only they need chunks once all classes are at hand.
+    if tile.tiling.resident and (tile.tiling.chunks == 1 or phase != ADD_TERMS):
+        tile.sweep.partial = state_row(&tile.sweep, TOP if phase == FIND_TOP else FIRST_SUM)
+        run_sweep(tile, &tile.sweep, phase)
+    else:
+        sweep_chunks(tile, phase)

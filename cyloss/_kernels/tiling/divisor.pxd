@@ -1,0 +1,112 @@
+# Sums the weights into the mean's divisor, and sets a job's scales from it.
+from libc.stdint cimport int64_t
+
+from cyloss._kernels.io.labels cimport LABEL_TILE, copy_plain_labels, expand_labels, read_labels
+from cyloss._kernels.io.weights cimport (
+    is_unweighted, read_weights, scan_class_weights, weigh_samples,
+)
+from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE
+from cyloss._kernels.tiling.element_tiles cimport ElementBuffers, sum_of_batches
+from cyloss._kernels.tiling.tasks cimport Outcome, RangeLoop, accumulate, run_ranges, task_size_for
+from cyloss._kernels.vector cimport (
+    BATCH, LANES, divide_up, load, real, round_up, wide_add, wide_clear, wide_sum, wide_total,
+)
+from cyloss._lowering cimport set_class_unit
+from cyloss._problem cimport (
+    BAD_INPUT, DONE, EXTREME_WEIGHTS, FLOAT32, THREAD_ELEMENTS, Problem, Settings, Status,
+)
+from cyloss._scales cimport (
+    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, Scales, WeightRange, WeightSum, class_unit_for,
+    divides_by_weights, needs_rescaling, scales_for, weight_sum_of,
+)
+
+
+cdef inline void sum_sample_weights(
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+) noexcept nogil:
+    cdef const Problem* problem = job.problem
+    cdef real[LABEL_TILE + LANES] weights, label_weights
+    cdef int64_t[LABEL_TILE] labels
+    cdef Py_ssize_t i, count
+    cdef wide_sum total
+    cdef bint classless
+    if is_unweighted(problem) and copy_plain_labels(problem, first, last - first, NULL):
+        outcome.total += last - first
+        return
+    while first < last:
+        count = min(<Py_ssize_t>LABEL_TILE, last - first)
+        classless = problem.settings.has_labels and read_labels(problem, first, count, labels)
+        if is_unweighted(problem) and not classless:
+            outcome.total += count
+        else:
+            outcome.bad |= weigh_samples(
+                job, first, count, labels, classless, weights, label_weights
+            )
+            wide_clear(&total)
+            for i in range(divide_up(count, LANES)):
+                wide_add(&total, load(weights + i * LANES) * load(label_weights + i * LANES))
+            accumulate(outcome, wide_total(&total))
+        first += count
+
+
+cdef inline void sum_element_weights(
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+) noexcept nogil:
+    cdef ElementBuffers* buffers = <ElementBuffers*>workspace
+    cdef Py_ssize_t count
+    while first < last:
+        count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
+        outcome.bad |= read_weights(&job.problem.weight, first, count, job.unit, buffers.weights)
+        if job.problem.settings.has_labels:
+            expand_labels(job.problem, first, count, buffers.t, buffers.weights)
+        accumulate(outcome, sum_of_batches(buffers.weights, round_up(count, BATCH)))
+        first += count
+
+
+cdef inline double sum_of_weights(const Job* job, WeightSum which, bint* bad) noexcept nogil:
+    """Times the units. It checks the labels and weights on the way."""
+    cdef Py_ssize_t count = job.problem.count, per_sample = 1
+    cdef RangeLoop loop = sum_sample_weights
+    cdef Problem unweighted
+    cdef Job rows
+    cdef bint checked_later = False
+    if which == ELEMENT_WEIGHTS:
+        loop = sum_element_weights
+    elif which == ELEMENTS_OF_ROWS and count:
+        unweighted, rows = job.problem[0], job[0]
+        unweighted.weight.data = NULL
+        rows.problem, job, bad = &unweighted, &rows, &checked_later
+        per_sample, count = unweighted.classes, count // unweighted.classes
+    # All the threads or one: GNU OpenMP ends those that a smaller team leaves over.
+    return per_sample * run_ranges(
+        job, loop, count, task_size_for(count, 1, LABEL_TILE),
+        job.threads if count >= 2 * THREAD_ELEMENTS else 1, bad,
+    )
+
+
+cdef inline Status set_scales(Job* job, double* divisor) noexcept nogil:
+    """The divisor has the units in it."""
+    cdef const Problem* problem = job.problem
+    cdef const Settings* settings = &problem.settings
+    cdef WeightRange classes = WeightRange(1, 0)
+    cdef double weight_sum = 0
+    cdef bint bad = False
+    cdef Scales scales
+    if problem.class_weight.data != NULL:
+        if scan_class_weights(problem, &classes):
+            return BAD_INPUT
+        set_class_unit(&job.constants, class_unit_for(settings, classes.largest, sizeof(real) == 8))
+    if divides_by_weights(settings):
+        weight_sum = sum_of_weights(job, weight_sum_of(settings), &bad)
+    if bad:
+        return BAD_INPUT
+    if needs_rescaling(settings, weight_sum, classes, problem.prediction.dtype > FLOAT32):
+        return EXTREME_WEIGHTS
+    scales = scales_for(
+        settings, problem.count, not is_unweighted(problem) or problem.pos_weight.data != NULL,
+        sizeof(real) == 8, weight_sum, job.constants.class_unit,
+    )
+    job.unit, divisor[0] = <real>scales.unit, scales.divisor
+    job.value_scale, job.gradient_scale = <real>scales.value_scale, <real>scales.gradient_scale
+    return DONE

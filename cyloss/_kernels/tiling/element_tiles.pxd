@@ -1,0 +1,111 @@
+# Takes a task's elements through an elementwise kernel, a tile at a time.
+from libc.math cimport isinf
+
+from cyloss._kernels.io.conversion cimport (
+    ANY_NUMBER, UNIT_INTERVAL, fill, in_place, view_positions, write_positions,
+)
+from cyloss._kernels.io.labels cimport expand_labels
+from cyloss._kernels.io.weights cimport gradient_scales, read_weights, rescale_weights, write_values
+from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE, STAGES, ElementTile, has_hard_targets
+from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
+from cyloss._kernels.vector cimport (
+    BATCH, IN_FLIGHT, LANES, load, real, round_up, vec, wide_add, wide_clear, wide_sum, wide_total,
+)
+from cyloss._problem cimport Operand, Problem, address_of
+
+
+cdef enum:
+    ELEMENT_BUFFER = ELEMENT_TILE + 2 * LANES
+
+ctypedef struct ElementBuffers:
+    real[ELEMENT_BUFFER] x, t, pos_weights, weights, scales
+    real[STAGES][ELEMENT_BUFFER] staged
+
+
+cdef inline double sum_of_batches(const real* terms, Py_ssize_t length) noexcept nogil:
+    """Widening is slow, so each batch is first added up as it is, unless that overflows."""
+    cdef Py_ssize_t i, at = 0
+    cdef wide_sum total
+    cdef vec batch
+    wide_clear(&total)
+    while at < length:
+        batch = load(terms + at)
+        for i in range(1, IN_FLIGHT):
+            batch += load(terms + at + i * LANES)
+        wide_add(&total, batch)
+        at += BATCH
+    if isinf(wide_total(&total)):
+        wide_clear(&total)
+        for i in range(length // LANES):
+            wide_add(&total, load(terms + i * LANES))
+    return wide_total(&total)
+
+
+cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noexcept nogil:
+    """Where the tile after this one probably lies. A wrong guess wastes only a prefetch."""
+    return address_of(operand, first) + ELEMENT_TILE * operand.axes[0].stride
+
+
+cdef inline void element_loop(
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+) noexcept nogil:
+    cdef const Problem* problem = job.problem
+    cdef ElementBuffers* buffers = <ElementBuffers*>workspace
+    cdef bint weighted = (
+        problem.weight.data != NULL or problem.grad_output.data != NULL
+        or job.unit != 1 or job.gradient_scale == 0
+    )
+    cdef ElementTile tile
+    cdef bint hard
+    cdef Py_ssize_t i, count
+    tile.gradient_scale, tile.scales = job.gradient_scale, buffers.scales
+    tile.pos_weights, tile.weight_mask = buffers.pos_weights, -(problem.pos_weight.data != NULL)
+    for i in range(STAGES):
+        tile.staged[i] = buffers.staged[i]
+    fill(buffers.pos_weights, LANES, 1)
+    while first < last:
+        count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
+        tile.length = round_up(count, BATCH)
+        tile.weights, tile.gradient, tile.hessian = NULL, NULL, NULL
+        tile.upcoming[0] = next_tile(&problem.prediction, first)
+        tile.upcoming[1] = tile.upcoming[2] = tile.upcoming[3] = tile.upcoming[0]
+        tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
+        # Zero weights also keep the spare lanes of the last batch out of the sum.
+        if weighted or count % BATCH or problem.settings.has_labels:
+            outcome.bad |= read_weights(&problem.weight, first, count, job.unit, buffers.weights)
+            tile.weights = buffers.weights
+            if problem.settings.rescaling.active:
+                rescale_weights(job, first, count, NULL, buffers.weights, NULL)
+        if problem.settings.has_labels:
+            hard = not expand_labels(problem, first, count, buffers.t, buffers.weights)
+            tile.t = buffers.t
+            if hard and not (weighted or count % BATCH):
+                tile.weights = NULL
+        else:
+            tile.t = view_positions(&problem.target, first, count, UNIT_INTERVAL, buffers.t)
+            tile.upcoming[1], hard = next_tile(&problem.target, first), False
+        if problem.pos_weight.data != NULL:
+            outcome.bad |= read_weights(&problem.pos_weight, first, count, 1, buffers.pos_weights)
+        if problem.values.data != NULL:
+            tile.upcoming[2] = next_tile(&problem.values, first)
+        # An output that needs a buffer takes that of an input, which the loop has read by then.
+        if problem.result.data != NULL:
+            tile.gradient = in_place(&problem.result, first, count, buffers.x)
+            tile.upcoming[2] = next_tile(&problem.result, first)
+            if tile.weights != NULL:
+                gradient_scales(job, first, count, tile.weights, buffers.scales)
+        if problem.hessian.data != NULL:
+            tile.hessian = in_place(&problem.hessian, first, count, buffers.staged[1])
+            tile.upcoming[3] = next_tile(&problem.hessian, first)
+        hard = hard or has_hard_targets(&tile)
+        outcome.bad |= job.kernel.evaluate_tile(&job.constants, &tile, hard)
+        if tile.gradient == buffers.x:
+            write_positions(&problem.result, first, count, tile.gradient)
+        if tile.hessian == buffers.staged[1]:
+            write_positions(&problem.hessian, first, count, tile.hessian)
+        elif problem.values.data != NULL:
+            write_values(job, first, count, tile.staged[0])
+        elif tile.hessian == NULL:
+            accumulate(outcome, sum_of_batches(tile.staged[0], tile.length))
+        first += count

@@ -1,0 +1,52 @@
+# One short row, as a C caller's own loop passes many: it skips the tiling.
+from libc.stdint cimport int64_t
+
+from cyloss._kernels.io.panels cimport has_plain_rows, needs_row_buffer
+from cyloss._kernels.job cimport Job, overwrites_unchecked_input
+from cyloss._kernels.loops.sample_state cimport LONE_ROW, LoneRow, Row, Sweep
+from cyloss._kernels.vector cimport LANES, PAGE_REALS, real
+from cyloss._problem cimport (
+    IGNORED, INT64, Operand, Problem, Settings, integer_label, is_elementwise,
+)
+
+
+cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexcept nogil:
+    """False, with nothing done, unless the row is plain and unweighted."""
+    cdef const Problem* problem = job.problem
+    cdef const Settings* settings = &problem.settings
+    cdef const Operand* target = &problem.target
+    cdef Py_ssize_t classes = problem.classes
+    cdef LoneRow lone
+    cdef Sweep sweep
+    if not (
+        problem.count == 1 and LANES <= classes <= 2 * PAGE_REALS
+        and not is_elementwise(&problem.settings) and settings.numbers.normalizer < 0
+        and problem.weight.data == NULL and problem.class_weight.data == NULL
+        and problem.grad_output.data == NULL and has_plain_rows(&problem.prediction)
+        and not needs_row_buffer(&problem.result) and problem.hessian.data == NULL
+    ):
+        return False
+    lone.row = Row(
+        <const real*>problem.prediction.data, NULL, NULL, <real*>problem.result.data, classes
+    )
+    lone.label, lone.scale = IGNORED, <real>settings.grad_output
+    if settings.has_labels:
+        if target.dtype == INT64:
+            lone.label = integer_label(
+                (<const int64_t*>target.data)[0], classes - 1, settings.has_ignore_index,
+                settings.ignore_index,
+            )
+        if lone.label < 0:
+            return False
+    elif needs_row_buffer(target):
+        return False
+    else:
+        lone.row.t = <real*>target.data
+    if overwrites_unchecked_input(problem):
+        return False
+    sweep.constants, sweep.lone_row = &job.constants, &lone
+    bad[0] = job.kernel.run_phase(&sweep, LONE_ROW)
+    loss[0] = lone.value
+    if problem.values.data != NULL:
+        (<real*>problem.values.data)[0] = lone.value
+    return True

@@ -1,0 +1,129 @@
+# Takes a task's samples through a class-axis kernel: a tile at a time, phase by phase.
+from libc.stdint cimport int32_t, int64_t
+
+from cyloss._kernels.io.conversion cimport fill
+from cyloss._kernels.io.labels cimport gather_labelled, read_labels
+from cyloss._kernels.io.panels cimport Lookahead, Window, lookahead_for
+from cyloss._kernels.io.weights cimport gradient_scales, is_unweighted, weigh_samples, write_values
+from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.along cimport BLOCK_VECTORS
+from cyloss._kernels.loops.sample_state cimport (
+    ADD_TERMS, EMIT, FIND_TOP, FINISH, LABEL, LABEL_WEIGHT, PICKED, SCALE, VALUE, WEIGHT, Sweep,
+    state_row,
+)
+from cyloss._kernels.tiling.class_chunks cimport sweep_tile
+from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
+from cyloss._kernels.tiling.tile_panels cimport (
+    Tile, close_panels, exchange_labelled, is_huge, open_panels,
+)
+from cyloss._kernels.tiling.tile_sizes cimport Tiling
+from cyloss._kernels.vector cimport (
+    LANES, divide_up, end_streaming, load, real, wide_add, wide_clear, wide_sum, wide_total,
+)
+from cyloss._problem cimport Problem
+
+
+# The sum of a task's values. Its order must not depend on the size of the tiles.
+ctypedef struct Tally:
+    wide_sum recent
+    size_t vectors
+
+
+cdef inline void add_values(
+    const real* values, Py_ssize_t count, Tally* given, Outcome* outcome
+) noexcept nogil:
+    cdef Tally tally = given[0]  # a copy stays in registers
+    cdef Py_ssize_t i
+    for i in range(divide_up(count, LANES)):
+        wide_add(&tally.recent, load(values + i * LANES))
+        tally.vectors += 1
+        if tally.vectors % BLOCK_VECTORS == 0:
+            accumulate(outcome, wide_total(&tally.recent))
+            wide_clear(&tally.recent)
+    given[0] = tally
+
+
+cdef inline void pick_labelled(const Tile* tile) noexcept nogil:
+    cdef Window window = tile.window
+    if not tile.tiling.resident:
+        gather_labelled(
+            &tile.job.problem.prediction, window.first, window.samples, tile.labels,
+            state_row(&tile.sweep, PICKED),
+        )
+    elif not tile.tiling.across:  # where FIND_TOP has not done it
+        exchange_labelled(tile, window, tile.sweep.x, PICKED, False)
+
+
+cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) noexcept nogil:
+    """Reads the labels, weights and scales. True on bad input.
+
+    While `plain`, the state still holds those of a whole tile of samples that all count alike.
+    """
+    cdef const Problem* problem = tile.job.problem
+    cdef const Sweep* sweep = &tile.sweep
+    cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
+    cdef real* lanes = state_row(sweep, LABEL)
+    cdef bint bad = False
+    cdef bint classless = tile.labels != NULL and read_labels(problem, first, count, labels)
+    if tile.labels != NULL and sweep.across:
+        for i in range(count):
+            lanes[i] = <int32_t>labels[i]
+    if classless or not plain[0] or count < tile.tiling.samples:
+        bad = weigh_samples(
+            tile.job, first, count, labels, classless, state_row(sweep, WEIGHT),
+            state_row(sweep, LABEL_WEIGHT),
+        )
+        gradient_scales(tile.job, first, count, state_row(sweep, WEIGHT), state_row(sweep, SCALE))
+        plain[0] = not classless and is_unweighted(problem) and problem.grad_output.data == NULL
+    return bad
+
+
+cdef inline void sample_loop(
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* memory, Outcome* outcome
+) noexcept nogil:
+    cdef const Problem* problem = job.problem
+    cdef const Tiling* tiling = <const Tiling*>job.tiling
+    cdef real* workspace = <real*>memory
+    cdef int64_t* labels = <int64_t*>(workspace + tiling.labels)
+    cdef Sweep* sweep
+    cdef Py_ssize_t count
+    cdef bint plain = False
+    cdef Tally tally
+    cdef Tile tile
+    tile.job, tile.tiling = job, tiling
+    tile.labels = labels if problem.settings.has_labels else NULL
+    sweep = &tile.sweep
+    sweep.constants, sweep.across = &job.constants, tiling.across
+    sweep.with_hessian = problem.hessian.data != NULL
+    sweep.state, sweep.state_pitch = workspace, tiling.state_pitch
+    fill(state_row(sweep, LABEL), tiling.samples, -1)
+    sweep.labels_ahead = Lookahead(memory, 0, 0)
+    tally.vectors = 0
+    wide_clear(&tally.recent)
+    while first < last:
+        count = sweep.samples = min(tiling.samples, last - first)
+        tile.window = Window(first, count, 0, problem.classes)
+        outcome.bad |= start_samples(&tile, labels, &plain)
+        if tile.labels != NULL:
+            sweep.labels_ahead = lookahead_for(&problem.target, tile.window, False, count, 0)
+        if tiling.resident:
+            open_panels(&tile, tile.window, False, workspace, sweep)
+        if tiling.traits.needs_top:
+            sweep_tile(&tile, FIND_TOP)
+        if tile.labels != NULL:
+            pick_labelled(&tile)
+        if tiling.traits.sums:
+            sweep_tile(&tile, ADD_TERMS)
+        outcome.bad |= job.kernel.run_phase(sweep, FINISH)
+        if problem.values.data != NULL:
+            write_values(job, first, count, state_row(sweep, VALUE))
+        else:
+            add_values(state_row(sweep, VALUE), count, &tally, outcome)
+        if problem.result.data != NULL:
+            sweep_tile(&tile, EMIT)
+            if tiling.resident:
+                close_panels(&tile, tile.window, sweep, workspace)
+        first += count
+    accumulate(outcome, wide_total(&tally.recent))
+    if is_huge(problem):
+        end_streaming()

@@ -1,0 +1,169 @@
+# A tile of samples: opening the panels of its operands, and putting its results in place.
+from libc.stdint cimport int64_t
+
+from cyloss._kernels.io.conversion cimport ANY_NUMBER, NONNEGATIVE, Domain
+from cyloss._kernels.io.panels cimport (
+    Panel, Window, columns_in_place, lookahead_for, read_columns, read_rows, rows_in_place,
+    write_columns, write_rows,
+)
+from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.sample_state cimport LABEL_GRADIENT, LABEL_HESSIAN, Sweep, state_row
+from cyloss._kernels.tiling.tile_sizes cimport (
+    LONG_ROW_BYTES, STREAMED_BYTES, Tiling, rescales_classes,
+)
+from cyloss._kernels.vector cimport real
+from cyloss._problem cimport Operand, Problem, is_loss
+from cyloss._scales cimport rescaled_class_weight
+
+
+ctypedef struct Tile:
+    const Job* job
+    const Tiling* tiling
+    Window window  # with all the classes
+    const int64_t* labels  # or NULL
+    Sweep sweep  # if resident, with the panels of all the classes
+
+
+cdef inline Panel output_panel(
+    const Tiling* tiling, const Operand* operand, Window window, real* buffer
+) noexcept nogil:
+    if tiling.across:
+        return columns_in_place(operand, window, Panel(buffer, tiling.column_pitch))
+    return rows_in_place(operand, window, buffer)
+
+
+cdef inline Panel view_rows(
+    const Operand* operand, Window window, Domain domain, real* buffer
+) noexcept nogil:
+    cdef Panel panel = rows_in_place(operand, window, buffer)
+    if panel.data == buffer:
+        read_rows(operand, window, domain, buffer)
+    return panel
+
+
+cdef inline const real* view_class_weights(
+    const Problem* problem, Window window, real* buffer
+) noexcept nogil:
+    cdef Py_ssize_t i
+    if rescales_classes(problem):
+        for i in range(window.classes):
+            buffer[i] = <real>rescaled_class_weight(problem, window.first_class + i)
+        return buffer
+    window.first, window.samples = 0, 1
+    return view_rows(&problem.class_weight, window, ANY_NUMBER, buffer).data
+
+
+cdef inline Panel input_panel(
+    const Tiling* tiling, const Operand* operand, Window window, Domain domain, real* workspace,
+    Py_ssize_t buffer,
+) noexcept nogil:
+    cdef Panel panel = Panel(workspace + buffer, tiling.column_pitch)
+    if not tiling.across:
+        return view_rows(operand, window, domain, panel.data)
+    # Even plain columns are copied: a power of two apart, they would evict each other.
+    read_columns(operand, window, domain, panel, workspace + tiling.staging)
+    return panel
+
+
+cdef inline bint is_huge(const Problem* problem) noexcept nogil:
+    return problem.count * problem.classes >= STREAMED_BYTES // <Py_ssize_t>sizeof(real)
+
+
+cdef inline bint streams_result(
+    const Tile* tile, Window window, Panel out, const real* buffer
+) noexcept nogil:
+    """Only memory that is written once and never read, in long lines of whole pieces."""
+    cdef const Problem* problem = tile.job.problem
+    cdef const Tiling* tiling = tile.tiling
+    cdef size_t line_bytes = (window.samples if tiling.across else window.classes) * sizeof(real)
+    return (
+        is_huge(problem) and line_bytes >= 1024
+        and (tiling.across or not tiling.traits.keeps) and not tiling.splits_classes
+        and out.data != buffer and problem.result.data != problem.prediction.data
+        and (<size_t>out.data | out.pitch * sizeof(real) | line_bytes) % 16 == 0
+    )
+
+
+cdef inline void open_panels(
+    const Tile* tile, Window window, bint only_x, real* workspace, Sweep* sweep
+) noexcept nogil:
+    cdef const Problem* problem = tile.job.problem
+    cdef const Tiling* tiling = tile.tiling
+    cdef bint early, across = tiling.across
+    cdef Py_ssize_t samples = window.samples, classes = 0  # how far ahead the next sweep is
+    if not tiling.resident or (not across and window.classes * sizeof(real) > LONG_ROW_BYTES):
+        samples, classes = 0, tiling.chunk
+    sweep.classes, sweep.first_class, sweep.w = window.classes, window.first_class, NULL
+    sweep.x = sweep.t = sweep.out = sweep.hessian = Panel(NULL, 0)
+    if tiling.traits.sums:
+        sweep.x = input_panel(tiling, &problem.prediction, window, ANY_NUMBER, workspace, tiling.x)
+        sweep.ahead[0] = lookahead_for(&problem.prediction, window, across, samples, classes)
+        sweep.ahead[2] = sweep.ahead[1] = sweep.ahead[0]
+    if only_x:
+        return
+    if problem.result.data != NULL:
+        sweep.out = output_panel(tiling, &problem.result, window, workspace + tiling.x)
+        sweep.streams = streams_result(tile, window, sweep.out, workspace + tiling.x)
+        # Unless `terms` writes to it, the result is not needed until `emit`.
+        early = tiling.traits.keeps and not across
+        if not sweep.streams:
+            sweep.ahead[1] = lookahead_for(
+                &problem.result, window, across, early * samples, early * classes
+            )
+    if sweep.with_hessian:
+        sweep.hessian = output_panel(tiling, &problem.hessian, window, workspace + tiling.hessian)
+    if tiling.traits.dense and not problem.settings.has_labels:
+        sweep.t = input_panel(
+            tiling, &problem.target, window,
+            NONNEGATIVE if is_loss(&problem.settings) else ANY_NUMBER, workspace, tiling.t,
+        )
+        sweep.ahead[2] = lookahead_for(&problem.target, window, across, samples, classes)
+    if tiling.traits.dense and problem.class_weight.data != NULL:
+        sweep.w = view_class_weights(problem, window, workspace + tiling.w)
+
+
+cdef inline void exchange_labelled(
+    const Tile* tile, Window window, Panel rows, int state, bint to_rows
+) noexcept nogil:
+    """Copies between a row of the state and the labelled entries that lie in the window."""
+    cdef real* own = state_row(&tile.sweep, state)
+    cdef Py_ssize_t i
+    cdef size_t column
+    for i in range(window.samples):
+        column = tile.labels[i] - window.first_class
+        if column >= <size_t>window.classes:
+            continue
+        if to_rows:
+            rows.data[i * rows.pitch + column] = own[i]
+        else:
+            own[i] = rows.data[i * rows.pitch + column]
+
+
+cdef inline void close_panel(
+    const Tile* tile, Window window, const Operand* operand, Panel panel, int label_row,
+    real* buffer, real* staging,
+) noexcept nogil:
+    """Puts the panel where it belongs. Rows first get their labels' own results."""
+    if tile.tiling.across:
+        if panel.data == buffer:
+            write_columns(operand, window, panel, staging)
+        return
+    if tile.labels != NULL:
+        exchange_labelled(tile, window, panel, label_row, True)
+    if panel.data == buffer:
+        write_rows(operand, window, panel.data)
+
+
+cdef inline void close_panels(
+    const Tile* tile, Window window, const Sweep* sweep, real* workspace
+) noexcept nogil:
+    cdef const Problem* problem = tile.job.problem
+    cdef real* staging = workspace + tile.tiling.staging
+    close_panel(
+        tile, window, &problem.result, sweep.out, LABEL_GRADIENT, workspace + tile.tiling.x, staging
+    )
+    if sweep.with_hessian:
+        close_panel(
+            tile, window, &problem.hessian, sweep.hessian, LABEL_HESSIAN,
+            workspace + tile.tiling.hessian, staging,
+        )

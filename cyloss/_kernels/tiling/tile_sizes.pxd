@@ -1,0 +1,129 @@
+# How a class-axis problem is cut up: into tiles of samples, and their classes into chunks.
+#
+# The order of every sum follows from the shape alone. The memory and threads at hand decide only
+# how many samples an across tile holds, whether it stays resident, and who takes which chunk.
+from libc.stdint cimport int64_t
+
+from cyloss._kernels.io.panels cimport lies_in_columns, needs_row_buffer
+from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.class_formulas cimport Traits
+from cyloss._kernels.loops.phases cimport traits_of
+from cyloss._kernels.loops.sample_state cimport STATE_ROWS
+from cyloss._kernels.tiling.tasks cimport task_size_for
+from cyloss._kernels.vector cimport BATCH, CACHE_LINE, LANES, divide_up, real, round_up
+from cyloss._problem cimport Operand, Problem
+
+
+cdef enum:
+    NARROW_CLASSES = 32  # shorter rows are transposed
+    ALONG_CHUNK_BYTES = 8192
+    ACROSS_CHUNK = 32
+    TILE_BYTES = 8192  # of each operand, so that its buffer stays in the first-level cache
+    PLAIN_TILE_BYTES = 24576  # for rows that need no buffer
+    LONG_ROW_BYTES = 1 << 19  # fetched a whole row ahead, a longer one would leave the cache again
+    MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals
+    STREAMED_BYTES = 32 << 20  # so large a result would not stay in any cache
+    ROW_TILE = 512  # samples, at most
+    SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
+
+ctypedef struct Tiling:
+    Traits traits
+    bint across
+    bint resident  # all classes are read once, and stay in the buffers from phase to phase
+    bint splits_classes  # threads share each tile's chunks, and not the tiles
+    Py_ssize_t samples  # in a tile
+    Py_ssize_t chunk, chunks
+    Py_ssize_t wave  # chunks shared out at a time; threads wait for each other after each wave
+    Py_ssize_t state_pitch, column_pitch
+    # Where each part of a workspace begins, in reals. The state comes first.
+    Py_ssize_t labels, x, t, w, hessian, staging, end
+
+
+cdef inline bint needs_buffer(const Operand* operand, bint across) noexcept nogil:
+    return operand.data != NULL if across else needs_row_buffer(operand)
+
+
+cdef inline bint rescales_classes(const Problem* problem) noexcept nogil:
+    return problem.settings.rescaling.class_exponent != 0
+
+
+cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept nogil:
+    """Places the buffers, and returns the workspace's size in bytes."""
+    cdef bint across = tiling.across, dense = tiling.traits.dense
+    cdef Py_ssize_t classes = (
+        problem.classes if tiling.resident else min(
+            problem.classes, tiling.chunk + LANES * (not across)
+        )
+    )
+    cdef Py_ssize_t panel
+    tiling.state_pitch = round_up(tiling.samples, BATCH) + LANES
+    # A spare vector keeps long columns from sharing the cache's sets.
+    tiling.column_pitch = tiling.samples + LANES * (across and tiling.samples > BATCH)
+    panel = round_up(tiling.column_pitch * classes, LANES) + LANES
+    tiling.labels = STATE_ROWS * tiling.state_pitch
+    tiling.x = tiling.t = tiling.labels + tiling.state_pitch * sizeof(int64_t) // sizeof(real)
+    if needs_buffer(&problem.prediction, across) or needs_buffer(&problem.result, across):
+        tiling.t += panel
+    tiling.w = tiling.t
+    if dense and not problem.settings.has_labels and needs_buffer(&problem.target, across):
+        tiling.w += panel
+    tiling.hessian = tiling.w
+    if dense and (needs_row_buffer(&problem.class_weight) or rescales_classes(problem)):
+        tiling.hessian += round_up(classes, LANES) + LANES
+    tiling.staging = tiling.hessian + (panel if needs_buffer(&problem.hessian, across) else 0)
+    tiling.end = tiling.staging + (panel if across and transposes(problem, dense) else 0)
+    return round_up(tiling.end * sizeof(real), CACHE_LINE)
+
+
+cdef inline bint transposes(const Problem* problem, bint dense) noexcept nogil:
+    return (
+        not lies_in_columns(&problem.prediction)
+        or (problem.result.data != NULL and not lies_in_columns(&problem.result))
+        or (problem.hessian.data != NULL and not lies_in_columns(&problem.hessian))
+        or (dense and not problem.settings.has_labels and not lies_in_columns(&problem.target))
+    )
+
+
+cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noexcept nogil:
+    """Also sets the job's task size and workspace size, within `budget` bytes if it can be."""
+    cdef const Problem* problem = job.problem
+    cdef Py_ssize_t count = problem.count, classes = problem.classes
+    cdef bint columns = lies_in_columns(&problem.prediction)
+    cdef Py_ssize_t step, fitting = 1, tile_bytes = TILE_BYTES
+    tiling.traits = traits_of(job.kernel.run_phase)
+    tiling.across = classes < LANES or (
+        2 * count >= BATCH and classes <= (MOST_COLUMNS if columns else NARROW_CLASSES - 1)
+    )
+    if not tiling.across and not needs_row_buffer(&problem.prediction):
+        tile_bytes = PLAIN_TILE_BYTES
+    if count > 1:
+        fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
+    if tiling.across:
+        tiling.chunk, tiling.wave = ACROSS_CHUNK, 256
+        tiling.chunks = divide_up(classes, ACROSS_CHUNK)
+        # Long columns read fastest, and few classes leave room for them.
+        step = 1024 if columns and classes <= 64 else 256 if classes <= 256 else 64
+        tiling.samples = step if columns else min(fitting, <Py_ssize_t>ROW_TILE)
+        tiling.samples = round_up(max(1, min(tiling.samples, count)), BATCH)
+    else:
+        # The last chunk takes a remainder that is shorter than a vector.
+        tiling.chunk, tiling.wave = ALONG_CHUNK_BYTES // sizeof(real), 1024
+        tiling.chunks = (classes - LANES) // (ALONG_CHUNK_BYTES // <Py_ssize_t>sizeof(real)) + 1
+        step = tiling.samples = max(1, min(fitting, <Py_ssize_t>ROW_TILE // 16, count))
+    job.task_size = task_size_for(count, classes, step)
+    tiling.splits_classes = (
+        job.threads > 1
+        and tiling.chunks >= job.threads
+        and tiling.samples * classes >= SHARED_TILE_ELEMENTS
+        and count < 4 * job.threads * job.task_size
+    )
+    tiling.resident = not tiling.splits_classes and tiling.traits.sums != 0 and classes != 0
+    job.workspace_bytes = lay_out(problem, tiling)
+    while job.workspace_bytes > budget:
+        if tiling.across and tiling.samples > BATCH:
+            tiling.samples = round_up(tiling.samples // 2, BATCH)
+        elif tiling.resident:
+            tiling.resident = False
+        else:
+            break
+        job.workspace_bytes = lay_out(problem, tiling)

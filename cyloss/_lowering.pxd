@@ -1,0 +1,151 @@
+# Lowers a call, for every caller and both devices: checks its options against the table, chooses
+# its kernel, and derives the kernel's constants. _scales.pxd adds what depends on the weights.
+from libc.math cimport fma, ldexp
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from cyloss._operations cimport (
+    CAPPED, GENERAL, HESSIAN, LABELLED, NORMALIZER, OPTION_COUNT, TEMPERED, Description, Numbers,
+    Operation, Option, Rule, Variant, bounds_of, description_of, rule_of,
+)
+from cyloss._problem cimport FLOAT32, NONE, Problem, Settings, is_loss
+
+
+cdef extern from *:
+    """
+    #if CYLOSS_REAL_BYTES == 4
+    typedef float cyloss_constant;
+    #else
+    typedef double cyloss_constant;
+    #endif
+    """
+    # In a CPU kernel's module, its precision. The GPU backend gets doubles, and rounds them itself.
+    ctypedef double constant "cyloss_constant"
+
+# The options, as the formulas use them. The GPU takes those that cuda/arguments.cuh names.
+ctypedef struct Constants:
+    constant class_unit  # multiplies every class weight
+    constant floor
+    constant positive_alpha, negative_alpha
+    constant gamma, gamma_high, gamma_low
+    constant target_share, uniform_share  # label smoothing: 1 - eps, and eps / classes
+    constant label_share  # target_share for labels, and 0 for dense targets
+    constant inverse_temperature, inverse_temperature_low  # in two parts
+    constant last_hessian_factor  # one of 1 / temperature, if the square of that may overflow
+    constant softcap, cap_rate  # the second is 2 / (temperature softcap)
+    constant z_loss
+    double temperature, wide_inverse_temperature, inverse_softcap
+
+
+cdef inline void set_defaults(Settings* settings, Operation operation) noexcept nogil:
+    cdef Description row = description_of(operation)
+    cdef Rule rule
+    cdef int i
+    memset(settings, 0, sizeof(Settings))
+    settings.operation, settings.kind = operation, row.kind
+    settings.features, settings.options, settings.variants = row.features, row.options, row.variants
+    settings.options |= NORMALIZER if is_loss(settings) else 0
+    settings.reduction, settings.grad_output = NONE, 1
+    for i in range(OPTION_COUNT):
+        rule = rule_of(<Option>(1 << i), operation, &settings.numbers)
+        rule.field[0] = rule.neutral
+    for i in range(OPTION_COUNT):
+        rule = rule_of(<Option>(1 << i), operation, &settings.numbers)
+        if settings.options >> i & 1:
+            rule.field[0] = rule.by_default
+
+
+cdef inline bint set_option(Rule rule, double value) noexcept nogil:
+    """False if it is out of range."""
+    rule.field[0] = value
+    return bounds_of(rule.accepts).lowest <= value <= bounds_of(rule.accepts).highest
+
+
+cdef inline bint set_background(
+    Settings* settings, int64_t background, Py_ssize_t classes
+) noexcept nogil:
+    """For the labels of an elementwise loss. False unless it is one of their two ends."""
+    settings.first_label = background == 0
+    settings.has_ignore_index, settings.ignore_index = True, -1
+    return background == 0 or background == classes
+
+
+cdef inline bint allows_ignore_index(const Settings* settings, bint is_negative) noexcept nogil:
+    """With dense targets, one that could name a class is a mistake. A default is not."""
+    return settings.has_labels or is_negative
+
+
+cdef inline bint allows_hessian(Settings* settings) noexcept nogil:
+    cdef Rule rule
+    cdef int i
+    for i in range(OPTION_COUNT):
+        rule = rule_of(<Option>(1 << i), settings.operation, &settings.numbers)
+        if not rule.has_hessian and rule.field[0] != rule.neutral:
+            return False
+    return settings.features & HESSIAN != 0
+
+
+cdef inline bint only_label_counts(const Settings* settings) noexcept nogil:
+    """Whether a class-axis sample's loss is in proportion to its label's class weight."""
+    return settings.has_labels and settings.numbers.label_smoothing == settings.numbers.z_loss == 0
+
+
+cdef inline Variant variant_of(const Settings* settings) noexcept nogil:
+    if settings.variants & CAPPED and settings.numbers.softcap != 0:
+        return CAPPED
+    if settings.variants & TEMPERED and settings.numbers.temperature != 1:
+        return TEMPERED
+    if settings.variants & LABELLED and only_label_counts(settings):
+        return LABELLED
+    return GENERAL
+
+
+cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
+    """On the CPU. In float32 a capped logit near 50 is off by 1e-5, and so is its probability."""
+    return problem.prediction.dtype > FLOAT32 or problem.settings.numbers.softcap != 0
+
+
+cdef inline Constants constants_of(
+    const Settings* settings, Py_ssize_t classes, bint in_double
+) noexcept nogil:
+    cdef const Numbers* given = &settings.numbers
+    # By this gamma any power below 1 is 0, and its square is still in range.
+    cdef double gamma = min(given.gamma, 1e30 if in_double else 1e15)
+    cdef double split = gamma * (2.0 ** 41 + 1)
+    cdef Constants k
+    k.class_unit, k.floor, k.z_loss = 1, given.floor, given.z_loss
+    k.positive_alpha = 1 if given.alpha < 0 else given.alpha
+    k.negative_alpha = 1 if given.alpha < 0 else 1 - given.alpha
+    k.gamma, k.gamma_high = gamma, split - (split - gamma)  # its leading 12 bits
+    k.gamma_low = gamma - k.gamma_high
+    k.target_share, k.uniform_share = 1 - given.label_smoothing, 0
+    if given.label_smoothing != 0:
+        k.uniform_share = given.label_smoothing / max(classes, 1)
+    k.label_share = k.target_share if settings.has_labels else 0
+    k.temperature, k.wide_inverse_temperature = given.temperature, 1
+    k.inverse_temperature, k.inverse_temperature_low = 1, 0
+    if given.temperature != 1:
+        k.wide_inverse_temperature = 1 / given.temperature
+        k.inverse_temperature = k.wide_inverse_temperature
+        k.inverse_temperature_low = fma(-k.inverse_temperature, k.temperature, 1) / k.temperature
+    k.last_hessian_factor = k.inverse_temperature if k.inverse_temperature > 1e9 else 1
+    k.softcap, k.cap_rate, k.inverse_softcap = given.softcap, 0, 0
+    if given.softcap != 0:
+        k.cap_rate, k.inverse_softcap = 2 / (given.temperature * given.softcap), 1 / given.softcap
+    return k
+
+
+# A cost that no class weight multiplies must follow the class weights whenever they are scaled.
+
+cdef inline double unweighted_cost(const Settings* settings) noexcept nogil:
+    return settings.numbers.z_loss
+
+
+cdef inline void set_class_unit(Constants* k, double unit) noexcept nogil:
+    k.class_unit = unit
+    k.z_loss *= k.class_unit
+
+
+cdef inline void set_class_exponent(Settings* settings, int exponent) noexcept nogil:
+    settings.rescaling.class_exponent = exponent
+    settings.numbers.z_loss = ldexp(settings.numbers.z_loss, exponent)

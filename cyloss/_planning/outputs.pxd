@@ -1,0 +1,101 @@
+# The arrays that a call returns.
+from libc.stdlib cimport labs
+
+from cyloss._plan cimport Plan
+from cyloss._planning.shapes cimport line_up_samples
+from cyloss._problem cimport FLOAT32, FLOAT64, Dtype
+from cyloss._view cimport (
+    MAX_DIMS, View, checked_out, host_view, result_dtype, share_memory, view_of_output,
+)
+
+
+cdef inline void sort_axes(View prediction, int* order) noexcept:
+    """Slowest in memory first. A broadcast prediction has no order of its own, and gets C's."""
+    cdef int axis, place, moving = 0
+    cdef int[MAX_DIMS] long_axes
+    cdef Py_ssize_t step
+    for axis in range(prediction.ndim):
+        order[axis] = axis
+    for axis in range(prediction.ndim):
+        if prediction.lengths[axis] > 1:
+            if prediction.steps[axis] == 0:
+                return
+            place, step = moving, labs(prediction.steps[axis])
+            while place and labs(prediction.steps[long_axes[place - 1]]) < step:
+                long_axes[place] = long_axes[place - 1]
+                place -= 1
+            long_axes[place] = axis
+            moving += 1
+    moving = 0
+    for axis in range(prediction.ndim):
+        if prediction.lengths[axis] > 1:
+            order[axis] = long_axes[moving]
+            moving += 1
+
+
+cdef inline object empty_like_prediction(Plan plan, empty, dtype):
+    cdef View prediction = plan.prediction
+    cdef int axis
+    for axis in range(prediction.ndim):
+        if plan.order[axis] != axis:
+            order = [plan.order[axis] for axis in range(prediction.ndim)]
+            packed = empty(tuple([prediction.own_shape[i] for i in order]), dtype)
+            return packed.transpose([order.index(axis) for axis in range(prediction.ndim)])
+    return empty(prediction.own_shape, dtype)
+
+
+cdef inline View new_output(Plan plan, empty, bint per_sample, out):
+    """The array for one output: `out`, if it is given and the kernels can write there."""
+    cdef View view, given = None, prediction = plan.prediction
+    cdef Dtype code = prediction.code if prediction.code <= FLOAT64 else FLOAT64
+    if per_sample and code < FLOAT32:
+        code = FLOAT32
+    dtype = result_dtype(prediction, code)
+    if out is not None:
+        given = checked_out(
+            "out", out, prediction, plan.values_shape if per_sample else prediction.own_shape, dtype
+        )
+        if per_sample:
+            line_up_samples(given, prediction, plan.axis)
+        if can_write_directly(plan, given):
+            given.out = out
+            return given
+    if per_sample:
+        array = empty(plan.values_shape, dtype)
+    else:
+        array = empty_like_prediction(plan, empty, dtype)
+    if prediction.on_device:
+        view = view_of_output("result", array)
+    else:
+        view = host_view("result", array, dtype, code)
+    view.code, view.out, view.displaced = code, out, given
+    if per_sample:
+        line_up_samples(view, prediction, plan.axis)
+    return view
+
+
+cdef inline bint can_write_directly(Plan plan, View out) except -1:
+    for other in plan.other_inputs or ():
+        if out.overlaps(other):
+            return False
+    return (
+        out.is_aligned() and out.dtype.isnative
+        and (out.coincides_with(plan.prediction) or not out.overlaps(plan.prediction))
+        and not out.overlaps(plan.target) and not out.overlaps(plan.weight)
+        and not out.overlaps(plan.class_weight) and not out.overlaps(plan.pos_weight)
+        and not out.overlaps(plan.grad_output)
+    )
+
+
+cdef inline require_apart(View gradient, View hessian):
+    if share_memory(gradient.displaced or gradient, hessian.displaced or hessian):
+        raise ValueError("the two arrays in out overlap; expected one for each result")
+
+
+cdef inline object returned(View view):
+    if view.out is not None:
+        if view.displaced is not None and not view.on_device:
+            view.displaced.array[...] = view.array
+        return view.out
+    # As a ufunc does, give a NumPy scalar for an array with no axes.
+    return view.array if view.own_shape or view.on_device else view.array[()]

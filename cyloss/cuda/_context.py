@@ -1,0 +1,36 @@
+"""A CUDA context, which is current only while cyloss uses it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from cyloss.cuda._driver import pycuda_driver
+
+pycuda = pycuda_driver()
+
+
+class Context:
+    """The caller's own, or else the GPU's primary one, which PyTorch and CuPy use."""
+
+    def __init__(self, index: int, own: Any = None) -> None:
+        self.index, self._is_primary = index, own is None
+        self._context = own or pycuda.Device(index).retain_primary_context()
+        self.handle = self._context.handle
+
+    def is_known_alive(self) -> bool:
+        """A caller's own context may have been destroyed, unless it is current."""
+        if self._is_primary:
+            return True
+        current = pycuda.Context.get_current()
+        return current is not None and current == self._context
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """A context left pushed aborts its thread's exit, so each use pushes and pops."""
+        self._context.push()
+        try:
+            yield
+        finally:
+            self._context.pop()

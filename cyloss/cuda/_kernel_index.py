@@ -1,0 +1,40 @@
+"""Which file of formulas holds each kernel, as the macros at their ends say."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+from cyloss.cuda._compiler import SOURCES
+from cyloss.cuda._tiling import MAX_THREADS, THREADS
+
+if TYPE_CHECKING:
+    from cyloss._plan import Plan
+
+
+class Kernels(NamedTuple):
+    """Those of one variant of an operation. Their names begin with `name`."""
+
+    source: str
+    name: str
+    reads_rows: bool
+    max_threads: int
+
+
+INDEX = {
+    name: Kernels(
+        f"formulas/{path.name}",
+        name,
+        reads_rows=macro != "LABEL_ONLY",
+        max_threads=THREADS if macro == "HEAVY_CLASS_AXIS" else MAX_THREADS,
+    )
+    for path in SOURCES.glob("formulas/*.cu")
+    for macro, name in re.findall(r"^(\w+)_KERNELS\((\w+)", path.read_text(), re.MULTILINE)
+}
+
+
+def kernels_for(plan: Plan) -> Kernels:
+    name = plan.name if plan.variant == "general" else f"{plan.variant}_{plan.name}"
+    if name not in INDEX:
+        raise plan.missing_kernel_error("GPU")
+    return INDEX[name]

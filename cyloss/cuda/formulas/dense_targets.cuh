@@ -1,0 +1,61 @@
+// Cross entropy of logits with a target on every class.
+#pragma once
+#include "formulas/exponentials.cuh"
+
+// `Logits` says how they are transformed:
+//   level          a logit after the temperature and the cap
+//   half_distance  how far below the top that puts it; halved, for the whole can overflow
+template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
+    static constexpr bool dense = true;
+    static constexpr int sums = 4;
+    enum { MASS = TIES + 1, HALF_DISTANCE };            // the sums, after the exponentials'
+    enum { WHOLE_MASS, SCALE_OVER_TOTAL, PER_TARGET };  // the factors
+
+    static INLINE real weighted_target(const Constants &k, Entry e) {
+        return e.w * (k.target_share * e.t + k.uniform_share);
+    }
+    // mass p - target, arranged to stay accurate at the top class of a one-hot row.
+    static INLINE real gradient(real e, real target, const Factors &f) {
+        return (f.of[WHOLE_MASS] * e - target) * f.of[SCALE_OVER_TOTAL] + target * f.of[PER_TARGET];
+    }
+    static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &bad) {
+        const real target = weighted_target(k, e);
+        const real half_distance = Logits::half_distance(k, e.x, s.top);
+        s.of[MASS] += target;
+        s.of[HALF_DISTANCE] += term(target, half_distance);
+        bad |= outside(e.t, 0, REAL_MAX);
+        return add_exponential(-2 * half_distance, s);
+    }
+    static INLINE void rebase(const Constants &k, double *s, real own_top, real top) {
+        if (top == -INFINITE) s[BELOW_TOP] = NAN;
+        if (own_top == top) return;
+        const double half =
+            Logits::half_distance(k, double(at_least(-REAL_MAX, own_top)), double(top));
+        rebase_exponentials(s, -2 * half);
+        if (s[MASS] != 0) s[HALF_DISTANCE] += s[MASS] * half;
+    }
+    static INLINE void finish(const Constants &k, Sample &s) {
+        Factors &f = s.factors;
+        const real z = -2 * Logits::half_distance(k, s.picked, s.sums.top), e = exponential(z);
+        const real rest = rest_of(s.sums), log_total = log1p(rest);
+        const real scale = f.scale * k.inverse_temperature;
+        const real at_label = s.label_weight * k.label_share;
+        real mass = s.sums.of[MASS] + at_label;
+        s.value = term(mass, log_total) + 2 * s.sums.of[HALF_DISTANCE] - term(at_label, z);
+        set_curvatures(s, scale * mass, 0, 0);
+        f.label_hessian = hessian(k, e, f);
+        if (k.z_loss != 0) {
+            const real logsumexp = real(Logits::level(k, s.sums.top)) + log_total;
+            s.value += k.z_loss * logsumexp * logsumexp;
+            mass += 2 * k.z_loss * logsumexp;
+        } else if (mass == 0) {
+            f.scale = 0;
+        }
+        f.of[WHOLE_MASS] = mass, f.of[SCALE_OVER_TOTAL] = quotient(scale, 1 + rest);
+        f.of[PER_TARGET] = -rest * f.of[SCALE_OVER_TOTAL];
+        f.label_gradient = gradient(e, s.label_weight * k.uniform_share + at_label, f);
+    }
+    static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
+        return gradient(e.x, weighted_target(k, e), f);
+    }
+};

@@ -1,0 +1,62 @@
+// What the softmax family shares. Its denominator is kept as 1 + rest, for a confident sample's
+// loss is log1p(rest), and a sum that includes the 1 has lost it.
+#pragma once
+#include "class_axis.cuh"
+
+enum { BELOW_TOP, TIES };  // the sum of exp(x - top) below the top, and the count at the top
+enum { PER_EXPONENTIAL };  // the factor
+
+INLINE real add_exponential(real z, Sums &sums) {
+    const real e = exponential(z);
+    if (z >= 0)
+        sums.of[TIES] += 1;
+    else
+        sums.of[BELOW_TOP] += e;
+    return e;
+}
+
+INLINE real rest_of(const Sums &sums) {
+    return sums.of[BELOW_TOP] + at_least(0, sums.of[TIES] - 1);
+}
+
+// `z` is the segment's top relative to the row's.
+INLINE void rebase_exponentials(double *sums, double z) {
+    sums[BELOW_TOP] = (sums[BELOW_TOP] + sums[TIES]) * exp(z);
+    sums[TIES] = 0;
+}
+
+struct Exponentials : Operation {
+    static constexpr bool needs_top = true, keeps = true;
+    static constexpr int sums = 2;
+    static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
+        return add_exponential(e.x - s.top, s);
+    }
+    static INLINE real emit(const Constants &, Entry e, const Factors &f) {
+        return e.x * f.of[PER_EXPONENTIAL];
+    }
+    static INLINE void rebase(const Constants &, double *s, real own_top, real top) {
+        if (own_top != top) rebase_exponentials(s, double(own_top) - top);
+        if (top == -INFINITY) s[BELOW_TOP] = NAN;  // a row with every class masked has no softmax
+    }
+};
+
+// Every loss of a softmax p has the Hessian a p (1 - p) + b p^2.
+struct SoftmaxLoss : Exponentials {
+    static constexpr bool has_hessian = true;
+    // The curvatures. The middle two are a and b miss, over total^2; `miss` keeps b in range.
+    enum { REST, SCALED_A, SCALED_B, INVERSE_MISS };
+
+    // One factor of 1 / temperature comes last, since its square can overflow.
+    static INLINE real hessian(const Constants &k, real e, const Factors &f) {
+        const real *c = f.curvatures;
+        return e * (c[SCALED_A] * (1 - e + c[REST]) + c[SCALED_B] * (e * c[INVERSE_MISS])) *
+               k.inverse_temperature;
+    }
+    static INLINE void set_curvatures(Sample &s, real a, real b_times_miss, real inverse_miss) {
+        const real rest = rest_of(s.sums);
+        const real inverse_square = quotient(real(1), (1 + rest) * (1 + rest));
+        real *c = s.factors.curvatures;
+        c[REST] = rest, c[INVERSE_MISS] = inverse_miss;
+        c[SCALED_A] = a * inverse_square, c[SCALED_B] = b_times_miss * inverse_square;
+    }
+};

@@ -1,0 +1,56 @@
+// Cross entropy of probabilities, and of log-probabilities (nll).
+#include "class_axis.cuh"
+
+INLINE real surprise(const Constants &k, real p) { return 0 - at_least(k.floor, log(p)); }
+INLINE bool not_probability(real p) { return p < 0 || p > real(1.01); }
+
+INLINE real surprise_gradient(real target, real p, real scale) {
+    return target != 0 ? -target * scale / fabs(p) : 0;
+}
+
+struct WeightedSum : Operation {
+    static constexpr bool dense = true;
+    static constexpr int sums = 1;
+    enum { ENTROPY };
+    static INLINE void finish(const Constants &, Sample &s) { s.value = s.sums.of[ENTROPY]; }
+};
+
+struct CrossEntropy : WeightedSum {
+    static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &bad) {
+        bad |= outside(e.t, 0, REAL_MAX) || not_probability(e.x);
+        return s.of[ENTROPY] += term(e.w * e.t, surprise(k, e.x));
+    }
+    static INLINE real emit(const Constants &, Entry e, const Factors &f) {
+        return surprise_gradient(e.w * e.t, e.x, f.scale);
+    }
+};
+
+struct LabelledCrossEntropy : Operation {
+    static INLINE void finish(const Constants &k, Sample &s) {
+        s.value = term(s.label_weight, surprise(k, s.picked));
+        s.bad = not_probability(s.picked);
+        s.factors.label_gradient = surprise_gradient(s.label_weight, s.picked, s.factors.scale);
+    }
+};
+
+struct Nll : WeightedSum {
+    static INLINE real terms(const Constants &, Entry e, Sums &s, bool &bad) {
+        bad |= outside(e.t, 0, REAL_MAX);
+        return s.of[ENTROPY] += term(e.w * e.t, -e.x);
+    }
+    static INLINE real emit(const Constants &, Entry e, const Factors &f) {
+        return term(e.w * e.t, -f.scale);
+    }
+};
+
+struct LabelledNll : Operation {
+    static INLINE void finish(const Constants &, Sample &s) {
+        s.value = term(s.label_weight, 0 - s.picked);
+        s.factors.label_gradient = term(s.label_weight, -s.factors.scale);
+    }
+};
+
+CLASS_AXIS_KERNELS(cross_entropy, CrossEntropy)
+LABEL_ONLY_KERNELS(labelled_cross_entropy, LabelledCrossEntropy)
+CLASS_AXIS_KERNELS(nll_loss, Nll)
+LABEL_ONLY_KERNELS(labelled_nll_loss, LabelledNll)

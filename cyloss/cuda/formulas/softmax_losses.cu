@@ -1,0 +1,25 @@
+// Cross entropy of logits as they are.
+#include "formulas/dense_targets.cuh"
+
+struct LabelledSoftmaxCrossEntropy : SoftmaxLoss {
+    static INLINE void finish(const Constants &k, Sample &s) {
+        Factors &f = s.factors;
+        const real rest = rest_of(s.sums), z = s.picked - s.sums.top, e = exponential(z);
+        s.value = term(s.label_weight, log1p(rest) - z);
+        f.scale = term(s.label_weight, f.scale);
+        f.of[PER_EXPONENTIAL] = quotient(f.scale, 1 + rest);
+        f.label_gradient = (e - 1 - rest) * f.of[PER_EXPONENTIAL];
+        set_curvatures(s, f.scale, 0, 0);
+        f.label_hessian = hessian(k, e, f);
+    }
+};
+
+struct PlainLogits {
+    static INLINE real level(const Constants &, real x) { return x; }
+    template <class T> static INLINE T half_distance(const Constants &, T x, T top) {
+        return top / 2 - x / 2;
+    }
+};
+
+CLASS_AXIS_KERNELS(labelled_softmax_cross_entropy, LabelledSoftmaxCrossEntropy)
+CLASS_AXIS_KERNELS(softmax_cross_entropy, DenseSoftmaxLoss<PlainLogits>)

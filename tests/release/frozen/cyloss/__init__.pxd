@@ -1,0 +1,1 @@
+from cyloss._cpu cimport *
