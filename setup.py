@@ -22,14 +22,18 @@ INSTRUCTION_SETS: dict[str, tuple[int, list[str]]] = {"baseline": (16, [])}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS.update(avx2=(32, AVX2), avx512=(64, AVX512))
 # The kernels fuse only where they say so, and their compensated sums need every rounding kept.
-KERNEL_FLAGS = ["-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
+KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
 # GCC must unroll the loops over the vectors in flight, even for the longest formula. Clang does.
 KERNEL_FLAGS += ["--param=max-completely-peeled-insns=600", "-Wno-unused-command-line-argument"]
-KERNEL_FLAGS += os.environ.get("XF", "-O3").split()
-# Formulas reach the innermost loops as constant function pointers, and must be inlined there.
-FORCED_INLINE = re.compile(
-    r"static CYTHON_INLINE(?= [^(]*__pyx_f_6cyloss_8_kernels_\d(formulas|loops|vector)_)"
-)
+# What must be inlined, as Cython spells it. Elsewhere the compiler's own choice builds sooner.
+FORCED_INLINE = [
+    # Formulas reach the innermost loops as constant function pointers.
+    *("kernels_8formulas", "kernels_5loops", "kernels_6vector"),
+    # A C function's operation is a constant, and so most of its checks fold away.
+    *("operations", "lowering", "host_13from_pointers", "cpu"),
+    # A short call passes through these many times.
+    *("kernels_2io_10conversion_block_at", "kernels_6tiling_5tasks"),
+]
 DIRECTIVES = {"language_level": 3, "boundscheck": False, "cdivision": True, "auto_pickle": False}
 
 
@@ -50,22 +54,26 @@ def translate(name: str) -> Extension:
         depends=["cyloss/_host/platform.h"],
         extra_compile_args=["-O2", "-g0"],
     )
-    return cythonize(extension, build_dir=str(GENERATED), compiler_directives=DIRECTIVES)[0]
+    (extension,) = cythonize(extension, build_dir=str(GENERATED), compiler_directives=DIRECTIVES)
+    settle_inlining(Path(extension.sources[0]))
+    return extension
 
 
-def force_inlining(source: Path) -> None:
+def settle_inlining(source: Path) -> None:
     """Cython marks every body in a .pxd as inline, and has no way to say which must be."""
     text = source.read_text("utf-8")
-    marked = FORCED_INLINE.sub("static inline __attribute__((always_inline))", text)
-    if marked != text:
-        source.write_text(marked, "utf-8")
-    assert "always_inline" in marked, "Cython's names have changed; mend FORCED_INLINE"
+    hint = r"static CYTHON_INLINE(?= [^(]*_6cyloss_\d+_({}))"
+    always = "static inline __attribute__((always_inline))"
+    settled = re.sub(hint.format("|".join(FORCED_INLINE)), always, text)
+    settled = re.sub(hint.format(r"\w+"), "static CYTHON_UNUSED", settled)
+    assert always in settled, "Cython's names have changed; mend FORCED_INLINE"
+    if settled != text:
+        source.write_text(settled, "utf-8")
 
 
 def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Extension]:
     """Cython runs once. Each variant includes its output under a module name of its own."""
     source = Path(translate("cyloss._kernels.kernels").sources[0])
-    force_inlining(source)
     variants = []
     for level, (vector_bytes, flags) in instruction_sets.items():
         for real_bytes in (4, 8):

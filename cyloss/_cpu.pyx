@@ -55,7 +55,7 @@ cdef inline Status run(
     return status
 
 
-cdef int call(
+cdef inline int call(
     Operation operation, Dtype dtype, const Options* options, Arguments arguments
 ) noexcept nogil:
     """Runs a call from the C-level API."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cyloss import _cpu
-from cyloss._plan import Plan, class_axis_loss
+from cyloss._plan import OPERATIONS, Plan, class_axis_loss
 from cyloss._view import View, host_array, view_of_input
 
 
@@ -107,9 +107,10 @@ def _plan_loss(
     out: Any = None,
     **options: Any,
 ) -> Plan:
+    numbers = tuple(options[key] for key in OPERATIONS[name]["defaults"] if key in options)
     return class_axis_loss(
         name, logits, labels, -1, ignore_index, class_weight,
-        reduction, sample_weight, normalizer, grad_output, out, None, **options,
+        reduction, sample_weight, normalizer, grad_output, out, None, numbers,
     )  # fmt: skip
 
 

@@ -42,7 +42,7 @@ def binary_cross_entropy(
     return elementwise_loss(
         "binary_cross_entropy", probabilities, targets, weight,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        log_floor=log_floor,
+        (log_floor,),
     )  # fmt: skip
 
 
@@ -74,7 +74,7 @@ def binary_cross_entropy_with_logits(
     return elementwise_loss(
         "binary_cross_entropy_with_logits", logits, targets, weight,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        pos_weight=pos_weight,
+        (), pos_weight=pos_weight,
     )  # fmt: skip
 
 
@@ -114,7 +114,7 @@ def sigmoid_focal_loss(
     return elementwise_loss(
         "sigmoid_focal_loss", logits, targets, weight,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        alpha=alpha, gamma=gamma, background=background, fg_num=count, log_floor=log_floor,
+        (log_floor, alpha, gamma), background=background, fg_num=count,
     )  # fmt: skip
 
 
@@ -148,7 +148,7 @@ def cross_entropy(
     return class_axis_loss(
         "cross_entropy", probabilities, targets, axis, ignore_index, class_weight,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        log_floor=log_floor,
+        (log_floor,),
     )  # fmt: skip
 
 
@@ -179,7 +179,7 @@ def nll_loss(
     """
     return class_axis_loss(
         "nll_loss", log_probabilities, targets, axis, ignore_index, class_weight,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, (),
     )  # fmt: skip
 
 
@@ -222,7 +222,7 @@ def softmax_cross_entropy(
     return class_axis_loss(
         "softmax_cross_entropy", logits, targets, axis, ignore_index, class_weight,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        label_smoothing=label_smoothing, temperature=temperature, softcap=softcap, z_loss=z_loss,
+        (label_smoothing, temperature, softcap, z_loss),
     )  # fmt: skip
 
 
@@ -254,7 +254,7 @@ def softmax_focal_loss(
     return class_axis_loss(
         "softmax_focal_loss", logits, labels, axis, ignore_index, class_weight,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        gamma=gamma,
+        (gamma,),
     )  # fmt: skip
 
 
@@ -285,5 +285,5 @@ def softmax_kl_divergence(
     return class_axis_loss(
         "softmax_kl_divergence", logits, targets, axis, None, None,
         reduction, sample_weight, normalizer, grad_output, out, device,
-        temperature=temperature,
+        (temperature,),
     )  # fmt: skip

@@ -2,13 +2,12 @@
 # its kernel, and derives the kernel's constants. _scales.pxd adds what depends on the weights.
 from libc.math cimport fma, ldexp
 from libc.stdint cimport int64_t
-from libc.string cimport memset
 
 from cyloss._operations cimport (
     CAPPED, GENERAL, HESSIAN, LABELLED, NORMALIZER, OPTION_COUNT, TEMPERED, Description, Numbers,
     Operation, Option, Rule, Variant, bounds_of, description_of, rule_of,
 )
-from cyloss._problem cimport FLOAT32, NONE, Problem, Settings, is_loss
+from cyloss._problem cimport FLOAT32, NONE, Problem, Rescaling, Settings, is_loss
 
 
 cdef extern from *:
@@ -41,11 +40,13 @@ cdef inline void set_defaults(Settings* settings, Operation operation) noexcept 
     cdef Description row = description_of(operation)
     cdef Rule rule
     cdef int i
-    memset(settings, 0, sizeof(Settings))
     settings.operation, settings.kind = operation, row.kind
     settings.features, settings.options, settings.variants = row.features, row.options, row.variants
     settings.options |= NORMALIZER if is_loss(settings) else 0
     settings.reduction, settings.grad_output = NONE, 1
+    settings.normalizer_exponent, settings.rescaling = 0, Rescaling(False, False, 0, 0)
+    settings.weight_counts = settings.has_labels = settings.has_ignore_index = False
+    settings.ignore_index = settings.first_label = 0
     for i in range(OPTION_COUNT):
         rule = rule_of(<Option>(1 << i), operation, &settings.numbers)
         rule.field[0] = rule.neutral

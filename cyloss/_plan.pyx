@@ -2,14 +2,14 @@
 cimport cython
 
 from cyloss._host.from_plan cimport Sizes, sizes_of
-from cyloss._host.rescaling cimport mean_divisor
 from cyloss._lowering cimport (
     Constants, allows_hessian, allows_ignore_index, constants_of, only_label_counts, set_class_unit,
     set_defaults, variant_of,
 )
 from cyloss._operations cimport (
-    CAPPED, CLASS_AXIS_SUMMARY, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LABELS, OPERATION_COUNT,
-    OPTION_COUNT, TEMPERED, Description, Operation, Option, Rule, description_of, rule_of,
+    CAPPED, CLASS_AXIS_SUMMARY, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LABELS, NORMALIZER,
+    OPERATION_COUNT, OPTION_COUNT, TEMPERED, Description, Operation, Option, Rule, description_of,
+    rule_of,
 )
 from cyloss._planning.cold_paths cimport divisor_as_normalizer, located_fault, rescale_plan
 from cyloss._planning.outputs cimport new_output, require_apart, returned, sort_axes
@@ -42,7 +42,7 @@ cdef dict SUM_NAMES = {
     NO_SUM: None, SAMPLE_WEIGHTS: "sample_weights", ELEMENT_WEIGHTS: "element_weights",
     ELEMENTS_OF_ROWS: "elements_of_rows",
 }
-cdef dict OPERATION_CODES = {}, OPTION_CODES = {}  # by name
+cdef dict OPERATION_CODES = {}  # by name
 cdef Settings[OPERATION_COUNT] default_settings
 OPERATIONS = {}  # the table's rows, for Python
 
@@ -58,11 +58,9 @@ cdef read_table():
         name, defaults = row.name.decode("ascii"), {}
         for i in range(OPTION_COUNT):
             rule = rule_of(<Option>(1 << i), <Operation>operation, &settings.numbers)
-            option = rule.name.decode("ascii")
-            OPTION_CODES[option] = 1 << i
             if settings.options >> i & 1:
                 is_none = rule.takes_none and rule.by_default == rule.neutral
-                defaults[option] = None if is_none else rule.by_default
+                defaults[rule.name.decode("ascii")] = None if is_none else rule.by_default
         OPERATION_CODES[name] = operation, row.prediction.decode("ascii")
         OPERATIONS[name] = {
             "is_loss": is_loss(settings), "is_elementwise": is_elementwise(settings),
@@ -211,9 +209,10 @@ cdef class Plan:
         rescale_plan(self, inputs, np.empty)
 
 
-cdef Plan new_plan(str name, prediction, out, dict options):
+cdef Plan new_plan(str name, prediction, out, tuple options):
+    """`options` are those of the operation's row, in the order of `Option`."""
     cdef Plan plan = Plan.__new__(Plan)
-    cdef int operation
+    cdef int operation, i, taken = 0
     cdef Option option
     operation, prediction_name = <tuple>OPERATION_CODES[name]
     plan.settings, plan.axis, plan.out = default_settings[operation], -1, out
@@ -223,18 +222,19 @@ cdef Plan new_plan(str name, prediction, out, dict options):
             f"{prediction_name} has dtype {plan.prediction.dtype} (longdouble); "
             "expected float16, bfloat16, float32 or float64"
         )
-    for keyword, value in options.items():
-        option = OPTION_CODES[keyword]
-        if not plan.settings.options & option:
-            raise TypeError(f"{name} has no option {keyword}")
-        set_number(&plan.settings, option, value)
+    for i in range(OPTION_COUNT):
+        option = <Option>(1 << i)
+        if plan.settings.options & option and option != NORMALIZER:
+            set_number(&plan.settings, option, options[taken])
+            taken += 1
+    assert taken == len(options), f"{name}'s row of the table lacks an option"
     sort_axes(plan.prediction, plan.order)
     return plan
 
 
 def elementwise_loss(
     str name, prediction, targets, weight, reduction, sample_weight, normalizer, grad_output, out,
-    device, /, *, pos_weight=None, background=None, fg_num=None, **options,
+    device, tuple options, /, *, pos_weight=None, background=None, fg_num=None,
 ):
     cdef Plan plan = new_plan(name, prediction, out, options)
     plan.target = view_of_input("targets", targets)
@@ -268,7 +268,7 @@ def elementwise_loss(
 
 def class_axis_loss(
     str name, prediction, targets, axis, ignore_index, class_weight, reduction, sample_weight,
-    normalizer, grad_output, out, device, /, **options,
+    normalizer, grad_output, out, device, tuple options, /,
 ):
     cdef Plan plan = new_plan(name, prediction, out, options)
     plan.target = view_of_input("targets", targets)
@@ -296,7 +296,7 @@ def class_axis_loss(
 
 
 def plain_function(
-    str name, x, axis, out, device, /, *, grad_output=None, keepdims=False, **options
+    str name, x, axis, out, device, tuple options, /, *, grad_output=None, keepdims=False
 ):
     cdef Plan plan = new_plan(name, x, out, options)
     cdef tuple shape = plan.prediction.own_shape

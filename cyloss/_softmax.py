@@ -25,7 +25,7 @@ def log_softmax(
     >>> cyloss.log_softmax([0.0, -1000.0]).tolist()
     [0.0, -1000.0]
     """
-    plan = plain_function("log_softmax", x, axis, out, device, shift_floor=shift_floor)
+    plan = plain_function("log_softmax", x, axis, out, device, (shift_floor,))
     return BACKENDS[plan.on_gpu](plan)
 
 
@@ -38,7 +38,7 @@ def log_softmax_grad(
     >>> cyloss.log_softmax_grad(cyloss.log_softmax([0.0, 0.0]), [1, 0]).round(6).tolist()
     [0.5, -0.5]
     """
-    plan = plain_function("log_softmax_grad", y, axis, out, device, grad_output=grad_output)
+    plan = plain_function("log_softmax_grad", y, axis, out, device, (), grad_output=grad_output)
     return BACKENDS[plan.on_gpu](plan)
 
 
@@ -49,7 +49,7 @@ def softmax(x: Array, axis: int = -1, *, out: Any = None, device: str | None = N
     >>> cyloss.softmax([1000.0, 1000.0, float("-inf")]).tolist()
     [0.5, 0.5, 0.0]
     """
-    plan = plain_function("softmax", x, axis, out, device)
+    plan = plain_function("softmax", x, axis, out, device, ())
     return BACKENDS[plan.on_gpu](plan)
 
 
@@ -62,7 +62,7 @@ def softmax_grad(
     >>> cyloss.softmax_grad([0.5, 0.5], [1, 0]).tolist()
     [0.25, -0.25]
     """
-    plan = plain_function("softmax_grad", y, axis, out, device, grad_output=grad_output)
+    plan = plain_function("softmax_grad", y, axis, out, device, (), grad_output=grad_output)
     return BACKENDS[plan.on_gpu](plan)
 
 
@@ -75,5 +75,5 @@ def logsumexp(
     >>> cyloss.logsumexp([[1000.0, 1000.0]]).round(6).tolist()
     [1000.693147]
     """
-    plan = plain_function("logsumexp", x, axis, out, device, keepdims=keepdims)
+    plan = plain_function("logsumexp", x, axis, out, device, (), keepdims=keepdims)
     return BACKENDS[plan.on_gpu](plan)

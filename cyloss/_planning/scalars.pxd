@@ -72,10 +72,12 @@ cdef inline set_reduction(Settings* settings, reduction, normalizer):
         settings.reduction = SUM
     elif <str>reduction != "none":
         raise ValueError(f"reduction is {reduction!r}; expected 'mean', 'sum' or 'none'")
+    if normalizer is None:
+        return
     if isinstance(normalizer, WideNormalizer):
         settings.numbers.normalizer = (<WideNormalizer>normalizer).fraction
         settings.normalizer_exponent = (<WideNormalizer>normalizer).exponent
-    elif normalizer is not None:
+    else:
         set_number(settings, NORMALIZER, normalizer)
 
 

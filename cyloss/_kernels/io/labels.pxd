@@ -20,37 +20,38 @@ cdef enum:
     LABEL_TILE = 128
 
 
-cdef inline void read_label_run(
-    const Stored* source, Py_ssize_t step, Block block, const Problem* problem, int64_t* labels
-) noexcept nogil:
-    cdef int64_t highest = highest_label(&problem.settings, problem.classes)
-    cdef int64_t ignore_index = problem.settings.ignore_index
-    cdef bint ignores = problem.settings.has_ignore_index, is_bool = block.dtype == BOOL
-    cdef Py_ssize_t i
-    cdef Stored label
-    for i in range(block.length):
-        label = source[i * step]
-        if Stored is longdouble:
-            labels[i] = float_label(label, highest, ignores, ignore_index)
-        elif Stored is float or Stored is double:
-            labels[i] = float_label(<double>label, highest, ignores, ignore_index)
-        else:
-            if Stored is uint8_t:
-                label = label != 0 if is_bool else label
-            labels[i] = integer_label(<int64_t>label, highest, ignores, ignore_index)
-
-
 cdef inline void read_label_items(
     const Stored* first, Block block, const Problem* problem, int64_t* labels
 ) noexcept nogil:
-    cdef Py_ssize_t row, step = block.stride // <Py_ssize_t>sizeof(Stored)
+    """Floats are checked as they are read. Integers are only widened."""
+    cdef int64_t highest = highest_label(&problem.settings, problem.classes)
+    cdef int64_t ignore_index = problem.settings.ignore_index
+    cdef bint ignores = problem.settings.has_ignore_index
+    cdef Py_ssize_t i, row, step = block.stride // <Py_ssize_t>sizeof(Stored)
     cdef const Stored* source
     for row in range(block.rows):
         source = <const Stored*>(<const char*>first + row * block.row_stride)
-        if step == 1:  # a constant step vectorises
-            read_label_run(source, 1, block, problem, labels + row * block.length)
-        else:
-            read_label_run(source, step, block, problem, labels + row * block.length)
+        for i in range(block.length):
+            if Stored is longdouble:
+                labels[i] = float_label(source[i * step], highest, ignores, ignore_index)
+            elif Stored is float or Stored is double:
+                labels[i] = float_label(<double>source[i * step], highest, ignores, ignore_index)
+            else:
+                labels[i] = <int64_t>source[i * step]
+        labels += block.length
+
+
+cdef inline void check_integer_labels(
+    const Problem* problem, Py_ssize_t count, int64_t* labels
+) noexcept nogil:
+    cdef int64_t highest = highest_label(&problem.settings, problem.classes)
+    cdef int64_t ignore_index = problem.settings.ignore_index
+    cdef bint ignores = problem.settings.has_ignore_index
+    cdef Py_ssize_t i
+    for i in range(count if problem.target.dtype == BOOL else 0):
+        labels[i] = labels[i] != 0
+    for i in range(count):
+        labels[i] = integer_label(labels[i], highest, ignores, ignore_index)
 
 
 cdef inline bint copy_plain_labels(
@@ -114,8 +115,11 @@ cdef inline bint read_labels(
         first += block.rows * block.length
         labels += block.rows * block.length
         left -= block.rows * block.length
+    labels -= count
+    if BOOL <= problem.target.dtype <= UINT64:
+        check_integer_labels(problem, count, labels)
     for i in range(count):
-        signs |= (labels - count)[i]
+        signs |= labels[i]
     return signs < 0
 
 
