@@ -52,7 +52,7 @@ _SHARED_KEYWORDS = {
     "reduction": '"mean" or "sum" for a float, "none" for an array of losses',
     "sample_weight": "a weight or mask for each sample; a mean divides by its sum",
     "normalizer": "a number to divide by, in place of the mean's own divisor",
-    "out": "an array to write the result into; it may be the prediction",
+    "out": "an array to write the result into, in place of a new one",
     "device": '"cpu", "cuda" or "cuda:1"; by default, where the prediction is',
 }
 

@@ -190,6 +190,7 @@ def linear_cross_entropy(
     `hidden` is `(..., width)`, `weight` is `(classes, width)`, `bias` is `(classes,)`, and
     `labels` has one class for each row of `hidden`. Rows that do not count are skipped. The
     gradient, and its `out`, is the tuple `(d_hidden, d_weight, d_bias or None)`. CPU only.
+    `label_smoothing`, `temperature`, `softcap` and `z_loss` are those of `softmax_cross_entropy`.
 
     >>> import cyloss
     >>> loss, (d_hidden, d_weight, d_bias) = cyloss.linear_cross_entropy.value_and_grad(

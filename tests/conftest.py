@@ -1,5 +1,7 @@
 """The `device` fixture, the options, the markers and Hypothesis's settings."""
 
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 from support import cuda_option
@@ -45,6 +47,10 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     is_left_out = collection_path == cuda_option.GPU_TESTS and not config.getoption("cuda")
     return is_left_out or None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks the tens of thousands of tests
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,6 +1,7 @@
 """The choice of instruction set at import, the thread count and show_config()."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +14,11 @@ import cyloss
 LEVELS = ["baseline", "avx2", "avx512"]
 
 
-def run_python(code, **variables):
+def run_python(code, folder=Path(cyloss.__file__).parents[1], **variables):
     environment = {key: text for key, text in os.environ.items() if key != "CYLOSS_SIMD"}
     return subprocess.run(
         [sys.executable, "-c", f"import cyloss; {code}"],
-        cwd=Path(cyloss.__file__).parents[1],  # so that it imports the copy under test
+        cwd=folder,  # so that it imports the copy under test
         env={**environment, **variables},
         capture_output=True,
         text=True,
@@ -50,6 +51,16 @@ def test_an_unknown_instruction_set_fails_the_import():
     assert process.returncode == 1
     assert error.startswith("ValueError")
     assert all(word in error for word in ["CYLOSS_SIMD", "mmx", *LEVELS])
+
+
+def test_a_build_without_kernels_that_can_run_fails_the_import(tmp_path):
+    ignored = shutil.ignore_patterns("baseline_f*")
+    shutil.copytree(Path(cyloss.__file__).parent, tmp_path / "cyloss", ignore=ignored)
+    for libraries in Path(cyloss.__file__).parents[1].glob("cyloss.libs"):  # a wheel's
+        (tmp_path / libraries.name).symlink_to(libraries)
+    error = run_python("pass", tmp_path, CYLOSS_SIMD="baseline").stderr.splitlines()[-1]
+    assert error.startswith("ImportError")
+    assert "CYLOSS_INSTRUCTION_SETS" in error
 
 
 def test_the_fixture_really_switches_the_instruction_set(cpu, capsys):

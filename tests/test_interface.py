@@ -123,6 +123,12 @@ def test_help_shows_the_signature_and_the_docstring(name, method):
         assert parameter in page
 
 
+@pytest.mark.parametrize("name", [*LOSS_NAMES, "linear_cross_entropy"])
+def test_help_explains_every_keyword(name):
+    _, keywords = split_signature(public(name))
+    assert [key for key in keywords if key not in inspect.getdoc(public(name))] == []
+
+
 @pytest.mark.parametrize(
     ("name", "method"),
     LOSS_METHODS + [(name, "__call__") for name in reference.PLAIN],

@@ -1,5 +1,7 @@
 """Every module compiles for old, current and new GPUs."""
 
+from pathlib import Path
+
 import pytest
 from standin import toolkit
 
@@ -7,29 +9,35 @@ from cyloss.cuda import _compiler
 from cyloss.cuda._arguments import Dtype
 
 DTYPES = [Dtype.FLOAT16, Dtype.BFLOAT16, Dtype.FLOAT32, Dtype.FLOAT64]
-each_source = pytest.mark.parametrize(
-    "source", sorted(_compiler.SOURCES.rglob("*.cu")), ids=lambda path: path.stem
-)
+SOURCES = sorted(_compiler.SOURCES.rglob("*.cu"))
+each_source = pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.name)
 
 
-def compiled(source, dtype, architecture):
+def compiled(sources, dtype, architecture):
     options = [*_compiler.options_for(dtype), f"-I{_compiler.SOURCES}"]
-    report = toolkit.compile_report(source.read_text(), options, architecture)
+    report = toolkit.compile_report("".join(map(Path.read_text, sources)), options, architecture)
     assert report.kernels
     return report
 
 
 @each_source
-@pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.name)
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
-def test_no_warning(source, dtype, architecture):
-    assert compiled(source, dtype, architecture).warnings == ""
+@each_dtype
+def test_no_warning(source, dtype):
+    assert compiled([source], dtype, "sm_90").warnings == ""
+
+
+@each_dtype
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
+def test_no_warning_for_other_gpus(dtype, architecture):
+    """All at once, since the headers take most of a small file's time."""
+    assert compiled(SOURCES, dtype, architecture).warnings == ""
 
 
 @each_source
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=lambda dtype: dtype.name)
 def test_no_register_is_spilled_on_an_h100(source, dtype):
-    kernels = compiled(source, dtype, "sm_90").kernels
+    kernels = compiled([source], dtype, "sm_90").kernels
     assert {kernel.name: kernel.spilled_bytes for kernel in kernels if kernel.spilled_bytes} == {}
 
 

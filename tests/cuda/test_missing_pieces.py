@@ -5,6 +5,9 @@ import subprocess
 import pytest
 from processes import run
 
+import cyloss
+from cyloss.cuda._kernel_index import INDEX
+
 REFUSAL = """
     {before}
     assert cyloss.cuda.is_available() is False
@@ -63,3 +66,9 @@ def test_no_nvcc(tmp_path):
     message = refusal(PATH=tmp_path, CUDA_HOME=None, CUDA_PATH=None)
     assert "nvcc was not found" in message
     assert "CUDA_HOME" in message
+
+
+def test_a_variant_without_a_kernel_is_an_error_and_not_another_loss(monkeypatch):
+    monkeypatch.delitem(INDEX, "tempered_softmax_cross_entropy")
+    with pytest.raises(NotImplementedError, match="softmax_cross_entropy has no tempered kernel"):
+        cyloss.softmax_cross_entropy([[0.0, 1.0]], [1], temperature=2, device="cuda")

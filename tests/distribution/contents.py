@@ -11,10 +11,8 @@ INSTALLED_KINDS = ["*.py", "*.pyi", "*.cu", "*.cuh"]
 FOR_CONSUMERS = {"py.typed", "__init__.pxd", "_cpu.pxd", "include/cyloss.h"}
 
 
-def extension_modules(machine):
-    kernels = [
-        f"_kernels/{name}_f{bits}" for name in INSTRUCTION_SETS[machine] for bits in (32, 64)
-    ]
+def extension_modules(instruction_sets):
+    kernels = [f"_kernels/{name}_f{bits}" for name in instruction_sets for bits in (32, 64)]
     return {f"{name}.so" for name in ["_cpu", "_plan", "_view", *kernels]}
 
 
@@ -27,9 +25,9 @@ def files_under(folder):
     return {untagged(str(path.relative_to(folder))) for path in paths}
 
 
-def assert_installed_whole(environment):
+def assert_installed_whole(environment, instruction_sets=INSTRUCTION_SETS[platform.machine()]):
     package = environment.package
     assert environment.prefix in package.parents
     own = [name.removeprefix("cyloss/") for name in source_files() if name.startswith("cyloss/")]
     copied = {name for name in own if any(fnmatch(name, kind) for kind in INSTALLED_KINDS)}
-    assert files_under(package) == copied | FOR_CONSUMERS | extension_modules(platform.machine())
+    assert files_under(package) == copied | FOR_CONSUMERS | extension_modules(instruction_sets)

@@ -1,6 +1,7 @@
 """Builds from source. Each is slow, so each tries a way to install and a toolchain at once."""
 
 import os
+import subprocess
 import sys
 
 from contents import assert_installed_whole, extension_modules, files_under
@@ -14,6 +15,7 @@ exec cc "$@" -O0 -Dalways_inline=unused  # only to build sooner
 """
 # For a build that tests the Python around the kernels, and not their optimisation.
 HASTY = '#!/bin/sh\nexec cc "$@" -O1 -Dalways_inline=unused\n'
+BASELINE_ONLY = {"CYLOSS_INSTRUCTION_SETS": "baseline"}
 
 
 def script(path, text):
@@ -25,10 +27,11 @@ def script(path, text):
 def test_a_folder_on_the_oldest_python_and_numpy_and_then_on_numpy_2(source, tmp_path):
     environment = Environment(tmp_path, OLDEST_PYTHON)
     environment.install("pip>=25.1")
-    environment.install("--group", "test-oldest", source, CC=script(tmp_path / "hasty-cc", HASTY))
+    compiler = script(tmp_path / "hasty-cc", HASTY)
+    environment.install("--group", "test-oldest", source, CC=compiler, **BASELINE_ONLY)
     versions = "import sys, numpy; print(sys.version_info[:2], numpy.__version__)"
     assert environment.printed_by(versions) == "(3, 9) 1.19.5"
-    assert_installed_whole(environment)
+    assert_installed_whole(environment, ["baseline"])
     # That file tests C headers, which need no Python and are not installed.
     left_out = ["test_vector_math.py"]
     # These are slow, and test the kernels, which are the same on every Python.
@@ -57,12 +60,25 @@ def test_the_sdist_with_a_compiler_that_has_no_openmp(dist, tmp_path):
     (sdist,) = dist.glob("*.tar.gz")
     compiler = script(tmp_path / "cc-without-openmp", WITHOUT_OPENMP)
     environment = Environment(tmp_path)
-    environment.install(sdist, *TEST_TOOLS, CC=compiler, LDSHARED=f"{compiler} -shared")
-    assert_installed_whole(environment)
+    linker = f"{compiler} -shared"
+    environment.install(sdist, *TEST_TOOLS, CC=compiler, LDSHARED=linker, **BASELINE_ONLY)
+    assert_installed_whole(environment, ["baseline"])
     assert "threads: 1 (built without OpenMP)" in environment.printed_by(SHOW_THREADS).splitlines()
     environment.run_tests(
         EACH_OPERATION, "tests/c_api/test_c_values.py", "-k", "reduction or threads"
     )
+
+
+def test_an_unknown_instruction_set_stops_the_build(source):
+    done = subprocess.run(
+        [sys.executable, "setup.py", "build_ext"],
+        cwd=source,
+        env={**os.environ, "CYLOSS_INSTRUCTION_SETS": "baseline,mmx"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "CYLOSS_INSTRUCTION_SETS names 'mmx'; expected some of baseline" in done.stderr
 
 
 def test_cross_compiling_for_aarch64(source):
@@ -78,6 +94,6 @@ def test_cross_compiling_for_aarch64(source):
         _PYTHON_HOST_PLATFORM="linux-aarch64",
     )  # fmt: skip
     package = source / "cross/cyloss"
-    assert files_under(package) == extension_modules("aarch64")
+    assert files_under(package) == extension_modules(["baseline"])
     for module in package.rglob("*.so"):
         assert "AArch64" in run("readelf", "--file-header", module, cwd=source)

@@ -1,6 +1,7 @@
 """Installs PyCUDA into this interpreter's environment, on a machine with or without a driver.
 
 PyCUDA's own build needs a driver to link against. This one takes minutes, so its wheel is kept.
+`--wheel-only` stops there, and may run beside other installs.
 """
 
 import importlib.util
@@ -50,7 +51,8 @@ def main():
     if importlib.util.find_spec("pycuda") is None:
         key = f"{VERSION}-{sys.implementation.cache_tag}-{platform.machine()}"
         wheels = cache.entry("pycuda", key, build_wheel)
-        pip("install", f"--find-links={wheels}", "--only-binary=pycuda", f"pycuda=={VERSION}")
+        if "--wheel-only" not in sys.argv:
+            pip("install", f"--find-links={wheels}", "--only-binary=pycuda", f"pycuda=={VERSION}")
 
 
 if __name__ == "__main__":
