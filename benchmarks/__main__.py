@@ -36,8 +36,11 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
 
     suite = SUITES[arguments.suite]
-    if arguments.publish and (arguments.toy or arguments.cases or arguments.peers is not None):
-        parser.error("--publish needs a whole suite: no --toy, --cases or --peers")
+    is_narrowed = arguments.toy or arguments.cases or arguments.peers is not None
+    if arguments.publish and (is_narrowed or arguments.suite != CHARTED_SUITE):
+        parser.error(
+            f"--publish needs the whole suite {CHARTED_SUITE}: no --toy, --cases or --peers"
+        )
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.peers is None:
@@ -101,8 +104,7 @@ def main() -> None:
         sys.exit("\n".join(disagreements))
     if arguments.publish:
         report.replace_section(DOCS / "performance.md", name, text)
-        if name == CHARTED_SUITE:
-            shutil.copy(OUTPUT / "benchmark.svg", DOCS)
+        shutil.copy(OUTPUT / "benchmark.svg", DOCS)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ from fnmatch import fnmatch
 
 from environments import source_files
 
-INSTRUCTION_SETS = {"x86_64": ["baseline", "avx2", "avx512"], "aarch64": ["baseline"]}
+INSTRUCTION_SETS = (
+    ["baseline", "avx2", "avx512"] if platform.machine() == "x86_64" else ["baseline"]
+)
 INSTALLED_KINDS = ["*.py", "*.pyi", "*.cu", "*.cuh"]
 FOR_CONSUMERS = {"py.typed", "__init__.pxd", "_cpu.pxd", "include/cyloss.h"}
 
@@ -25,7 +27,7 @@ def files_under(folder):
     return {untagged(str(path.relative_to(folder))) for path in paths}
 
 
-def assert_installed_whole(environment, instruction_sets=INSTRUCTION_SETS[platform.machine()]):
+def assert_installed_whole(environment, instruction_sets=INSTRUCTION_SETS):
     package = environment.package
     assert environment.prefix in package.parents
     own = [name.removeprefix("cyloss/") for name in source_files() if name.startswith("cyloss/")]
