@@ -12,7 +12,8 @@ needs_peers = .venv-bench/has-peers
 needs_pycuda = $(1)/has-pycuda
 endif
 
-.PHONY: build demo dist test test-wide test-dist test-cuda sanitize torch lint bench bench-cuda clean
+.PHONY: build demo dist test test-wide test-dist test-cuda check-gpu sanitize torch lint bench
+.PHONY: bench-cuda clean
 .PRECIOUS: %/bin/python
 
 build: $(call needs,build)
@@ -38,8 +39,11 @@ test-wide: build $(call needs,test)
 test-dist: build $(call needs,test) $(call needs,dist)
 	$(python) -m pytest -n 2 --dist loadgroup tests/distribution $(ARGS)
 
-test-cuda: build $(call needs,test) $(call needs_pycuda,.venv)
+test-cuda: build $(call needs,test) $(call needs,torch) $(call needs_pycuda,.venv)
 	$(python) -m pytest -n 2 --cuda $(ARGS)
+
+check-gpu: build $(call needs,test) $(call needs_pycuda,.venv)
+	$(python) tests/cuda/check.py $(ARGS)
 
 sanitize: build $(call needs,test)
 	$(python) -m tests.builds.sanitize $(ARGS)

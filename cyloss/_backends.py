@@ -21,11 +21,15 @@ def _execute_on_gpu(plan: Plan, *wanted: bool) -> Any:
 BACKENDS = _cpu._execute, _execute_on_gpu
 
 
-def number_on_host(name: str, source: object) -> object:
+def number_on_host(name: str, source: object, stream: object) -> object:
     """Fetches an array of one element from a GPU. Anything else is left for the planner."""
     view = view_of_input(name, source)
     if not view.on_device or set(view.shape) - {1}:
         return view.array
+    if stream is not None:
+        raise ValueError(
+            f"stream was given, but {name} is on a GPU, and reading it would wait; pass a number"
+        )
     from cyloss.cuda._execute import download
 
     return download(view)

@@ -54,6 +54,7 @@ _SHARED_KEYWORDS = {
     "normalizer": "a number to divide by, in place of the mean's own divisor",
     "out": "an array to write the result into, in place of a new one",
     "device": '"cpu", "cuda" or "cuda:1"; by default, where the prediction is',
+    "stream": "a CUDA stream to enqueue the work on; the call then returns without waiting",
 }
 
 

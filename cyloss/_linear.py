@@ -184,6 +184,7 @@ def linear_cross_entropy(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Arguments:
     """`softmax_cross_entropy(hidden @ weight.T + bias, labels)`, without holding all the logits.
 
@@ -210,4 +211,4 @@ def linear_cross_entropy(
         "ignore_index": ignore_index,
     }
     layer = hidden, weight, bias
-    return Arguments(layer, labels, sample_weight, grad_output, options, out, device)
+    return Arguments(layer, labels, sample_weight, grad_output, options, out, device, stream)

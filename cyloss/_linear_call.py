@@ -21,6 +21,7 @@ class Arguments(NamedTuple):
     options: dict[str, Any]
     out: Any
     device: Any
+    stream: Any
     on_gpu: bool = False
 
 
@@ -55,6 +56,8 @@ def checked_call(given: Arguments, value: bool, gradient: bool) -> LinearCall:
     if not (device is None or (isinstance(device, str) and device == "cpu")):
         error = ValueError if isinstance(device, str) else TypeError
         raise error(f"device is {device!r}; expected 'cpu' or None: this loss has no GPU kernel")
+    if given.stream is not None:
+        raise ValueError(f"stream is {given.stream!r}; expected None: this loss has no GPU kernel")
     layer = _checked_layer(*given.layer)
     samples, classes = layer.hidden.shape[:-1], len(layer.weight)
     is_double = any(result_dtype(array).itemsize == 8 for array in layer if array is not None)
@@ -110,7 +113,7 @@ def _plan_loss(
     numbers = tuple(options[key] for key in OPERATIONS[name]["defaults"] if key in options)
     return class_axis_loss(
         name, logits, labels, -1, ignore_index, class_weight,
-        reduction, sample_weight, normalizer, grad_output, out, None, numbers,
+        reduction, sample_weight, normalizer, grad_output, out, None, None, numbers,
     )  # fmt: skip
 
 

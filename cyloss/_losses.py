@@ -26,6 +26,7 @@ def binary_cross_entropy(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """Binary cross entropy of probabilities: `-t log(p) - (1 - t) log(1 - p)`.
 
@@ -41,7 +42,7 @@ def binary_cross_entropy(
     """
     return elementwise_loss(
         "binary_cross_entropy", probabilities, targets, weight,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (log_floor,),
     )  # fmt: skip
 
@@ -60,6 +61,7 @@ def binary_cross_entropy_with_logits(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """Binary cross entropy of logits: `-pos_weight t log(s(x)) - (1 - t) log(s(-x))`.
 
@@ -73,7 +75,7 @@ def binary_cross_entropy_with_logits(
     """
     return elementwise_loss(
         "binary_cross_entropy_with_logits", logits, targets, weight,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (), pos_weight=pos_weight,
     )  # fmt: skip
 
@@ -96,6 +98,7 @@ def sigmoid_focal_loss(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """Focal loss of logits: their binary cross entropy, times `a (1 - pt)^gamma`.
 
@@ -110,10 +113,10 @@ def sigmoid_focal_loss(
     >>> losses.round(6).tolist()
     [[0.526401, 0.175467]]
     """
-    count = None if fg_num is None else number_on_host("fg_num", fg_num)
+    count = None if fg_num is None else number_on_host("fg_num", fg_num, stream)
     return elementwise_loss(
         "sigmoid_focal_loss", logits, targets, weight,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (log_floor, alpha, gamma), background=background, fg_num=count,
     )  # fmt: skip
 
@@ -134,6 +137,7 @@ def cross_entropy(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """Cross entropy of probabilities: `-sum_c class_weight_c t_c log(p_c)`.
 
@@ -147,7 +151,7 @@ def cross_entropy(
     """
     return class_axis_loss(
         "cross_entropy", probabilities, targets, axis, ignore_index, class_weight,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (log_floor,),
     )  # fmt: skip
 
@@ -167,6 +171,7 @@ def nll_loss(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """Cross entropy of log-probabilities: `-sum_c class_weight_c t_c x_c`.
 
@@ -179,7 +184,7 @@ def nll_loss(
     """
     return class_axis_loss(
         "nll_loss", log_probabilities, targets, axis, ignore_index, class_weight,
-        reduction, sample_weight, normalizer, grad_output, out, device, (),
+        reduction, sample_weight, normalizer, grad_output, out, device, stream, (),
     )  # fmt: skip
 
 
@@ -202,6 +207,7 @@ def softmax_cross_entropy(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """Cross entropy of logits: `-sum_c class_weight_c u_c log_softmax(x)_c`.
 
@@ -221,7 +227,7 @@ def softmax_cross_entropy(
     """
     return class_axis_loss(
         "softmax_cross_entropy", logits, targets, axis, ignore_index, class_weight,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (label_smoothing, temperature, softcap, z_loss),
     )  # fmt: skip
 
@@ -242,6 +248,7 @@ def softmax_focal_loss(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """Focal loss over classes: `-class_weight[y] (1 - p_y)^gamma log(p_y)`, with `p` the softmax.
 
@@ -253,7 +260,7 @@ def softmax_focal_loss(
     """
     return class_axis_loss(
         "softmax_focal_loss", logits, labels, axis, ignore_index, class_weight,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (gamma,),
     )  # fmt: skip
 
@@ -272,6 +279,7 @@ def softmax_kl_divergence(
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Plan:
     """KL divergence from logits: `sum_c t_c (log(t_c) - log_softmax(x / temperature)_c)`.
 
@@ -284,6 +292,6 @@ def softmax_kl_divergence(
     """
     return class_axis_loss(
         "softmax_kl_divergence", logits, targets, axis, None, None,
-        reduction, sample_weight, normalizer, grad_output, out, device,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (temperature,),
     )  # fmt: skip

@@ -4,10 +4,10 @@ from libc.math cimport fma, ldexp
 from libc.stdint cimport int64_t
 
 from cyloss._operations cimport (
-    CAPPED, GENERAL, HESSIAN, LABELLED, NORMALIZER, OPTION_COUNT, TEMPERED, Description, Numbers,
-    Operation, Option, Rule, Variant, bounds_of, description_of, rule_of,
+    CAPPED, GENERAL, HESSIAN, LABELLED, NORMALIZER, OPTION_COUNT, PROBABILITIES, TEMPERED,
+    Description, Numbers, Operation, Option, Rule, Variant, bounds_of, description_of, rule_of,
 )
-from cyloss._problem cimport FLOAT32, NONE, Problem, Rescaling, Settings, is_loss
+from cyloss._problem cimport FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss
 
 
 cdef extern from *:
@@ -89,6 +89,13 @@ cdef inline bint allows_hessian(Settings* settings) noexcept nogil:
 cdef inline bint only_label_counts(const Settings* settings) noexcept nogil:
     """Whether a class-axis sample's loss is in proportion to its label's class weight."""
     return settings.has_labels and settings.numbers.label_smoothing == settings.numbers.z_loss == 0
+
+
+cdef inline bint labels_decide_validity(const Settings* settings) noexcept nogil:
+    """Whether a call is valid once its labels and weights are, whatever its prediction holds."""
+    return settings.has_labels and not (
+        is_elementwise(settings) or settings.features & PROBABILITIES
+    )
 
 
 cdef inline Variant variant_of(const Settings* settings) noexcept nogil:

@@ -21,7 +21,9 @@ _REFUSED_OPTIONS = {
         ["reduction", "normalizer", "fg_num", "grad_output"],
         "an objective is always a sum over the rows, and a metric their mean",
     ),
-    **dict.fromkeys(["axis", "out", "device"], "the booster decides where its arrays lie"),
+    **dict.fromkeys(
+        ["axis", "out", "device", "stream"], "the booster decides where its arrays lie"
+    ),
 }
 # The largest Newton step, |g| / h, that one row of a focal loss may ask for. docs/boosting.md has
 # the measurements behind it.

@@ -16,6 +16,7 @@ cdef class Plan:
     cdef readonly int axis  # the class axis, or -1
     cdef readonly bint on_gpu
     cdef readonly object device_index  # None: wherever the arrays are
+    cdef readonly object stream  # as the user gave it
     cdef readonly object ignore_index  # as the user gave it
     cdef readonly View prediction, target, weight, class_weight, pos_weight, grad_output
     cdef readonly View values, result, hessian  # what the kernels write
@@ -27,4 +28,4 @@ cdef class Plan:
 
     cpdef request(self, bint value, bint result, bint hessian)
     cpdef bind_outputs(self, empty)
-    cpdef deliver(self, double loss)
+    cpdef deliver(self, loss)

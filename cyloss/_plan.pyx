@@ -3,8 +3,8 @@ cimport cython
 
 from cyloss._host.from_plan cimport Sizes, sizes_of
 from cyloss._lowering cimport (
-    Constants, allows_hessian, allows_ignore_index, constants_of, only_label_counts, set_class_unit,
-    set_defaults, variant_of,
+    allows_hessian, allows_ignore_index, constants_of, labels_decide_validity, only_label_counts,
+    set_defaults, unweighted_cost, variant_of,
 )
 from cyloss._operations cimport (
     CAPPED, CLASS_AXIS_SUMMARY, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LABELS, NORMALIZER,
@@ -26,8 +26,7 @@ from cyloss._problem cimport (
     FLOAT32, LONGDOUBLE, NONE, Settings, highest_label, is_elementwise, is_loss,
 )
 from cyloss._scales cimport (
-    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, NO_SUM, SAMPLE_WEIGHTS, WeightRange, class_unit_for,
-    needs_rescaling, scales_for, weight_sum_of,
+    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, NO_SUM, SAMPLE_WEIGHTS, scales_for, weight_sum_of,
 )
 from cyloss._view cimport view_of_input, view_of_output
 
@@ -108,6 +107,10 @@ cdef class Plan:
         """Those in which a kernel may find a bad value."""
         return self.prediction, self.target, self.weight, self.class_weight, self.pos_weight
 
+    @property
+    def returns_a_number(self):
+        return self.wants_value and self.settings.reduction != NONE
+
     def out_views(self):
         given = self.out, self.hessian_out
         return [view_of_output("out", out) for out in given if out is not None]
@@ -142,7 +145,7 @@ cdef class Plan:
             self.hessian = new_output(self, empty, False, self.hessian_out)
             require_apart(self.result, self.hessian)
 
-    cpdef deliver(self, double loss):
+    cpdef deliver(self, loss):
         if self.wants_hessian:
             return returned(self.result), returned(self.hessian)
         if not self.wants_value:
@@ -161,6 +164,10 @@ cdef class Plan:
         return only_label_counts(&self.settings)
 
     @property
+    def labels_decide_validity(self):
+        return labels_decide_validity(&self.settings)
+
+    @property
     def weight_sum(self):
         return SUM_NAMES[weight_sum_of(&self.settings)]
 
@@ -169,27 +176,32 @@ cdef class Plan:
         cdef Sizes sizes = sizes_of(self, self.order)
         return sizes.count, sizes.classes, sizes.inner, highest_label(&self.settings, sizes.classes)
 
-    def constants(self, double class_unit):
-        cdef Constants constants = constants_of(
+    @property
+    def constants(self):
+        return constants_of(
             &self.settings, sizes_of(self, self.order).classes, self.prediction.code > FLOAT32
         )
-        set_class_unit(&constants, class_unit)
-        return constants
 
-    def class_unit(self, double largest_weight):
-        return class_unit_for(&self.settings, largest_weight, self.prediction.code > FLOAT32)
+    @property
+    def unweighted_cost(self):
+        return unweighted_cost(&self.settings)
 
-    def needs_rescaling(self, double weight_sum, double smallest_weight, double largest_weight):
-        return needs_rescaling(
-            &self.settings, weight_sum, WeightRange(smallest_weight, largest_weight),
-            self.prediction.code > FLOAT32,
+    @property
+    def unweighted_scales(self):
+        """They hold if there are no weights and no sum of weights."""
+        return scales_for(
+            &self.settings, sizes_of(self, self.order).count, False,
+            self.prediction.code > FLOAT32, 0, 1,
         )
 
-    def scales(self, double weight_sum, double class_unit):
-        return scales_for(
-            &self.settings, sizes_of(self, self.order).count,
-            not (self.weight is None and self.class_weight is None and self.pos_weight is None),
-            self.prediction.code > FLOAT32, weight_sum, class_unit,
+    @property
+    def fingerprint(self):
+        """Equal for calls that differ only in their arrays' addresses, dtypes and strides."""
+        cdef Py_ssize_t ndim = self.prediction.ndim
+        return (
+            (<char*>&self.settings)[:sizeof(Settings)], self.axis,
+            (<char*>self.order)[:ndim * sizeof(int)],
+            (<char*>self.prediction.lengths)[:ndim * sizeof(Py_ssize_t)],
         )
 
     # Cold paths, which run on the host for both devices. `inputs` are `checked_inputs` there.
@@ -234,7 +246,7 @@ cdef Plan new_plan(str name, prediction, out, tuple options):
 
 def elementwise_loss(
     str name, prediction, targets, weight, reduction, sample_weight, normalizer, grad_output, out,
-    device, tuple options, /, *, pos_weight=None, background=None, fg_num=None,
+    device, stream, tuple options, /, *, pos_weight=None, background=None, fg_num=None,
 ):
     cdef Plan plan = new_plan(name, prediction, out, options)
     plan.target = view_of_input("targets", targets)
@@ -262,13 +274,13 @@ def elementwise_loss(
         )
     plan.pos_weight = broadcast_argument("pos_weight", pos_weight, plan.prediction)
     set_grad_output(plan, grad_output)
-    set_device(plan, device)
+    set_device(plan, device, stream)
     return plan
 
 
 def class_axis_loss(
     str name, prediction, targets, axis, ignore_index, class_weight, reduction, sample_weight,
-    normalizer, grad_output, out, device, tuple options, /,
+    normalizer, grad_output, out, device, stream, tuple options, /,
 ):
     cdef Plan plan = new_plan(name, prediction, out, options)
     plan.target = view_of_input("targets", targets)
@@ -291,12 +303,13 @@ def class_axis_loss(
     if class_weight is not None:
         plan.class_weight = class_weight_of(class_weight, plan.prediction, plan.axis)
     set_grad_output(plan, grad_output)
-    set_device(plan, device)
+    set_device(plan, device, stream)
     return plan
 
 
 def plain_function(
-    str name, x, axis, out, device, tuple options, /, *, grad_output=None, keepdims=False
+    str name, x, axis, out, device, stream, tuple options, /, *,
+    grad_output=None, keepdims=False,
 ):
     cdef Plan plan = new_plan(name, x, out, options)
     cdef tuple shape = plan.prediction.own_shape
@@ -314,5 +327,5 @@ def plain_function(
         plan.values_shape = shape[:plan.axis] + kept + shape[plan.axis + 1:]
     else:
         plan.wants_result = True
-    set_device(plan, device)
+    set_device(plan, device, stream)
     return plan

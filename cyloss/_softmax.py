@@ -18,6 +18,7 @@ def log_softmax(
     shift_floor: float | None = None,
     out: Any = None,
     device: str | None = None,
+    stream: Any = None,
 ) -> Any:
     """`z - log(sum(exp(z)))` along `axis`, where `z = max(x - max(x), shift_floor)`.
 
@@ -25,12 +26,18 @@ def log_softmax(
     >>> cyloss.log_softmax([0.0, -1000.0]).tolist()
     [0.0, -1000.0]
     """
-    plan = plain_function("log_softmax", x, axis, out, device, (shift_floor,))
+    plan = plain_function("log_softmax", x, axis, out, device, stream, (shift_floor,))
     return BACKENDS[plan.on_gpu](plan)
 
 
 def log_softmax_grad(
-    y: Array, grad_output: Array, axis: int = -1, *, out: Any = None, device: str | None = None
+    y: Array,
+    grad_output: Array,
+    axis: int = -1,
+    *,
+    out: Any = None,
+    device: str | None = None,
+    stream: Any = None,
 ) -> Any:
     """The gradient through `y = log_softmax(x)`: `grad_output - exp(y) * sum(grad_output)`.
 
@@ -38,23 +45,38 @@ def log_softmax_grad(
     >>> cyloss.log_softmax_grad(cyloss.log_softmax([0.0, 0.0]), [1, 0]).round(6).tolist()
     [0.5, -0.5]
     """
-    plan = plain_function("log_softmax_grad", y, axis, out, device, (), grad_output=grad_output)
+    plan = plain_function(
+        "log_softmax_grad", y, axis, out, device, stream, (), grad_output=grad_output
+    )
     return BACKENDS[plan.on_gpu](plan)
 
 
-def softmax(x: Array, axis: int = -1, *, out: Any = None, device: str | None = None) -> Any:
+def softmax(
+    x: Array,
+    axis: int = -1,
+    *,
+    out: Any = None,
+    device: str | None = None,
+    stream: Any = None,
+) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`.
 
     >>> import cyloss
     >>> cyloss.softmax([1000.0, 1000.0, float("-inf")]).tolist()
     [0.5, 0.5, 0.0]
     """
-    plan = plain_function("softmax", x, axis, out, device, ())
+    plan = plain_function("softmax", x, axis, out, device, stream, ())
     return BACKENDS[plan.on_gpu](plan)
 
 
 def softmax_grad(
-    y: Array, grad_output: Array, axis: int = -1, *, out: Any = None, device: str | None = None
+    y: Array,
+    grad_output: Array,
+    axis: int = -1,
+    *,
+    out: Any = None,
+    device: str | None = None,
+    stream: Any = None,
 ) -> Any:
     """The gradient through `y = softmax(x)`: `y * (grad_output - sum(grad_output * y))`.
 
@@ -62,12 +84,18 @@ def softmax_grad(
     >>> cyloss.softmax_grad([0.5, 0.5], [1, 0]).tolist()
     [0.25, -0.25]
     """
-    plan = plain_function("softmax_grad", y, axis, out, device, (), grad_output=grad_output)
+    plan = plain_function("softmax_grad", y, axis, out, device, stream, (), grad_output=grad_output)
     return BACKENDS[plan.on_gpu](plan)
 
 
 def logsumexp(
-    x: Array, axis: int = -1, *, keepdims: bool = False, out: Any = None, device: str | None = None
+    x: Array,
+    axis: int = -1,
+    *,
+    keepdims: bool = False,
+    out: Any = None,
+    device: str | None = None,
+    stream: Any = None,
 ) -> Any:
     """`log(sum(exp(x)))` along `axis`, which `keepdims` keeps with length 1.
 
@@ -75,5 +103,5 @@ def logsumexp(
     >>> cyloss.logsumexp([[1000.0, 1000.0]]).round(6).tolist()
     [1000.693147]
     """
-    plan = plain_function("logsumexp", x, axis, out, device, (), keepdims=keepdims)
+    plan = plain_function("logsumexp", x, axis, out, device, stream, (), keepdims=keepdims)
     return BACKENDS[plan.on_gpu](plan)

@@ -26,7 +26,7 @@ import cyloss
 
 EVERY_LOSS = {
     "reduction": "mean",
-    **dict.fromkeys(["sample_weight", "normalizer", "out", "device"]),
+    **dict.fromkeys(["sample_weight", "normalizer", "out", "device", "stream"]),
 }
 CLASS_AXIS = {"axis": None, "ignore_index": -100, "class_weight": None}
 FOCAL_KEYWORDS = dict.fromkeys(["weight", "background", "fg_num", "log_floor"])
@@ -110,7 +110,7 @@ def test_plain_signature(name):
     positional, keywords = split_signature(public(name))
     assert [each.name for each in positional] == names
     assert (positional[-1].default, positional[-1].kind.name) == (-1, "POSITIONAL_OR_KEYWORD")
-    assert keywords == {**own, "out": None, "device": None}
+    assert keywords == {**own, "out": None, "device": None, "stream": None}
 
 
 @each_method

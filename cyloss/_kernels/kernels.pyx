@@ -18,8 +18,7 @@ from cyloss._kernels.tiling.sample_tiles cimport sample_loop
 from cyloss._kernels.tiling.tasks cimport MAX_TASKS, Outcome, run_ranges, task_size_for, threads_for
 from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling
 from cyloss._kernels.vector cimport CACHE_LINE, real, round_up
-from cyloss._lowering cimport constants_of, variant_of
-from cyloss._operations cimport PROBABILITIES
+from cyloss._lowering cimport constants_of, labels_decide_validity, variant_of
 from cyloss._problem cimport (
     BAD_INPUT, DONE, FLOAT32, FLOAT64, FLOAT64_AS_FLOAT32, NO_KERNEL, NO_MEMORY, Operand, Problem,
     Resources, Status, is_elementwise,
@@ -62,10 +61,8 @@ cdef inline double run_loop(const Job* job, bint* bad) noexcept nogil:
 cdef void check_without_writing(const Job* job, bint* bad) noexcept nogil:
     cdef Problem problem = job.problem[0]
     cdef Job dry_run = job[0]
-    if problem.settings.has_labels and not (
-        is_elementwise(&problem.settings) or problem.settings.features & PROBABILITIES
-    ):
-        sum_of_weights(job, SAMPLE_WEIGHTS, bad)  # any prediction is valid
+    if labels_decide_validity(&problem.settings):
+        sum_of_weights(job, SAMPLE_WEIGHTS, bad)
     else:
         problem.values.data = problem.result.data = problem.hessian.data = NULL
         dry_run.problem = &problem

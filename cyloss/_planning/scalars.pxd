@@ -106,7 +106,7 @@ cdef inline object normalizer_from_fg_num(fg_num):
     return max(float(count), 1.0)
 
 
-cdef inline set_device(Plan plan, device):
+cdef inline set_device(Plan plan, device, stream):
     cdef View view
     plan.on_gpu = plan.prediction.on_device
     if device is not None:
@@ -116,13 +116,19 @@ cdef inline set_device(Plan plan, device):
         if device != "cpu" and not (kind == "cuda" and (index.isdecimal() or not colon)):
             raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda', 'cuda:1' or None")
         plan.on_gpu, plan.device_index = kind == "cuda", int(index) if colon else None
-    if plan.on_gpu:
+    plan.stream = stream
+    if plan.on_gpu and stream is None:
         return
     for view in (
         plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
         plan.grad_output,
     ):
-        if view is not None and view.on_device:
+        if view is not None and stream is not None and not view.on_device:
+            raise ValueError(
+                f"stream was given, but {view.name} is on the host; a call on a stream copies "
+                "nothing, so expected every array on the GPU"
+            )
+        if view is not None and view.on_device and not plan.on_gpu:
             raise ValueError(
                 f"{view.name} is on a GPU, but the call would run on the CPU; copy it to the host, "
                 "or pass device='cuda'"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-__all__ = ["is_available"]
+import sys
+
+__all__ = ["empty_cache", "is_available"]
 
 
 def _devices() -> list[str]:
@@ -21,6 +23,16 @@ def is_available() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def empty_cache() -> None:
+    """Give the memory that is kept for reuse back to the driver.
+
+    A CUDA graph that captured a call must not be replayed afterwards.
+    """
+    devices = sys.modules.get("cyloss.cuda._device")  # there is none before the first call
+    if devices:
+        devices.empty_pools()
 
 
 def _describe() -> str:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-from ctypes import Structure, c_double, c_float, c_int64, c_uint64
+from collections.abc import Iterator
+from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint64
 from enum import IntEnum
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 _HEADER = re.sub(r"//.*", "", Path(__file__).with_name("arguments.cuh").read_text())
-_LENGTHS = dict(re.findall(r"constexpr int (\w+) = (\d+);", _HEADER))
+CONSTANTS = {name: int(n) for name, n in re.findall(r"constexpr int (\w+) = (\d+);", _HEADER)}
 
 
 def _enum(name: str) -> Any:
@@ -19,13 +20,13 @@ def _enum(name: str) -> Any:
     return IntEnum(name, re.findall(r"\w+", members), start=0)
 
 
-Conversion, Dtype, Phase = map(_enum, ("Conversion", "Dtype", "Phase"))
+Conversion, Dtype, Phase, Status = map(_enum, ("Conversion", "Dtype", "Phase", "Status"))
 
 
 @functools.cache
 def structs(in_double: bool) -> SimpleNamespace:
     """Each as a ctypes structure, in which a pointer is an integer."""
-    types: dict[str, Any] = {"index_t": c_int64, "double": c_double}
+    types: dict[str, Any] = {"int": c_int32, "index_t": c_int64, "double": c_double}
     types["real"] = c_double if in_double else c_float
     for name, body in re.findall(r"struct (\w+) {(.*?)}", _HEADER, re.DOTALL):
         fields = []
@@ -33,7 +34,7 @@ def structs(in_double: bool) -> SimpleNamespace:
             for star, member, length in re.findall(r"(\*?)(\w+)(?:\[(\w+)\])?", members):
                 item: Any = c_uint64 if star else types[kind]
                 fields.append(
-                    (member, item * int(_LENGTHS.get(length, length)) if length else item)
+                    (member, item * int(CONSTANTS.get(length, length)) if length else item)
                 )
         # Without slots, setting a misspelt member would pass unnoticed.
         types[name] = type(name, (Structure,), {"_fields_": fields, "__slots__": ()})
@@ -44,3 +45,13 @@ def fill(struct: Structure, values: dict[str, Any]) -> None:
     """Sets every member from the value of its name."""
     for name, *_ in struct._fields_:
         setattr(struct, name, values[name])
+
+
+def pointer_offsets(struct: Any) -> Iterator[int]:
+    """In bytes, with those of the structs within it."""
+    for name, kind in struct._fields_:
+        offset = getattr(struct, name).offset
+        if kind is c_uint64:
+            yield offset
+        elif issubclass(kind, Structure):
+            yield from (offset + inner for inner in pointer_offsets(kind))

@@ -10,11 +10,13 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from cyloss.cuda._driver import pycuda_driver
 
@@ -23,15 +25,29 @@ _CHECKSUM_BYTES = 32
 
 
 def find_nvcc() -> str:
+    """One whose output the driver can load."""
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     folders = [*os.get_exec_path(), *(os.path.join(root, "bin") for root in roots if root)]
+    folders += [str(path) for entry in sys.path for path in Path(entry).glob("nvidia/*/bin")]
     nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
     if nvcc is None:
         raise RuntimeError(
             "nvcc was not found; install the CUDA toolkit, and put its bin folder on PATH "
             "or set CUDA_HOME"
         )
+    release = re.search(rb"release (\d+)", _version(nvcc))
+    supported = pycuda_driver().get_driver_version() // 1000
+    if release and int(release[1]) > supported:
+        raise RuntimeError(
+            f"{nvcc} is of CUDA {int(release[1])}, newer than the driver, which supports CUDA "
+            f"{supported}; update the driver, or put an nvcc of CUDA {supported} first on PATH"
+        )
     return nvcc
+
+
+@functools.cache
+def _version(nvcc: str) -> bytes:
+    return subprocess.run([nvcc, "--version"], capture_output=True, check=False).stdout
 
 
 def options_for(dtype_code: int) -> list[str]:
@@ -40,8 +56,7 @@ def options_for(dtype_code: int) -> list[str]:
 
 @functools.cache
 def _fingerprint(nvcc: str) -> bytes:
-    version = subprocess.run([nvcc, "--version"], capture_output=True, check=False).stdout
-    return version + b"".join(header.read_bytes() for header in sorted(SOURCES.rglob("*.cuh")))
+    return _version(nvcc) + b"".join(map(Path.read_bytes, sorted(SOURCES.rglob("*.cuh"))))
 
 
 def _cache_folder() -> Path:
@@ -68,33 +83,30 @@ def _write_entry(entry: Path, cubin: bytes) -> None:
             draft.replace(entry)
 
 
-def load_module(file: str, dtype_code: int, architecture: str) -> Any:
-    """Loads a .cu file into the current context."""
-    from pycuda.compiler import SourceModule
+def load_module(file: str, dtype_code: int, architecture: str) -> tuple[Any, Callable[[], bytes]]:
+    """Loads a .cu file into the current context. Also returns what gives its cubin."""
+    from pycuda import compiler
 
     pycuda, nvcc, options = pycuda_driver(), find_nvcc(), options_for(dtype_code)
     source = (SOURCES / file).read_text()
     key = hashlib.sha256(_fingerprint(nvcc) + repr((source, options)).encode()).hexdigest()
     entry = _cache_folder() / f"{Path(file).stem}-{architecture}-{key[:32]}.cubin"
-    cubin = _read_entry(entry)
-    if cubin is not None:
-        return pycuda.module_from_buffer(cubin)
+    stored = _read_entry(entry)
+    if stored is not None:
+        return pycuda.module_from_buffer(stored), lambda: stored
+    build = {"nvcc": nvcc, "options": options, "arch": architecture, "no_extern_c": True}
+    build["include_dirs"] = [str(SOURCES)]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            module = SourceModule(
-                source,
-                nvcc=nvcc,
-                options=options,
-                no_extern_c=True,
-                arch=architecture,
-                cache_dir=folder,
-                include_dirs=[str(SOURCES)],
-            )
+            module = compiler.SourceModule(source, cache_dir=folder, **build)
         except pycuda.CompileError as error:
             raise RuntimeError(
                 f"{nvcc} could not compile {file} for {architecture}; check that the CUDA "
                 f"toolkit supports this GPU and the host's C++ compiler. {error}"
             ) from error
-        for compiled in Path(folder).glob("*.cubin"):
-            _write_entry(entry, compiled.read_bytes())
-    return module
+        compiled = next(Path(folder).glob("*.cubin"), None)
+        if compiled is None:  # under PYCUDA_DISABLE_CACHE
+            return module, lambda: compiler.compile(source, **build)
+        cubin = compiled.read_bytes()
+    _write_entry(entry, cubin)
+    return module, lambda: cubin

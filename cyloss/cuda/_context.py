@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from cyloss.cuda._driver import pycuda_driver
@@ -26,11 +24,11 @@ class Context:
         current = pycuda.Context.get_current()
         return current is not None and current == self._context
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """A context left pushed aborts its thread's exit, so each use pushes and pops."""
         self._context.push()
-        try:
-            yield
-        finally:
-            self._context.pop()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._context.pop()
+        if isinstance(error, pycuda.Error):
+            raise RuntimeError(f"CUDA failed on cuda:{self.index}: {error}") from error

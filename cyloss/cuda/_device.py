@@ -6,15 +6,16 @@ import ctypes
 import threading
 from typing import TYPE_CHECKING, Any
 
-from cyloss.cuda import _compiler, _driver
+from cyloss.cuda import _driver
 from cyloss.cuda._context import Context, pycuda
+from cyloss.cuda._kernels import Kernel, Module
 from cyloss.cuda._memory import Pool
 from cyloss.cuda._tiling import Limits
 
 if TYPE_CHECKING:
     from cyloss._view import View
 
-_STATIC_SHARED_BYTES = 8192  # reduce.cuh's scratch
+_STATIC_SHARED_BYTES = 10240  # reduce.cuh's scratch
 
 _devices: dict[tuple[int, Any], Device] = {}  # by index and context; None is the primary
 _lock = threading.Lock()
@@ -31,36 +32,31 @@ class Device:
             memory=gpu.total_memory(),
         )
         self.pool = Pool(self.context, self.limits.memory)
+        self.programs: dict[object, Any] = {}
         self._architecture = "sm_{}{}".format(*gpu.compute_capability())
-        self._modules: dict[tuple[str, int], Any] = {}
-        self._kernels: dict[tuple[str, int], Any] = {}
+        self._modules: dict[tuple[str, int], Module] = {}
+        self._kernels: dict[tuple[str, int], Kernel] = {}
         self._lock = threading.Lock()
         # Never collected: at exit PyCUDA would free these with no context, and abort or warn.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def launch(
-        self,
-        source: str,
-        name: str,
-        dtype_code: int,
-        argument: ctypes.Structure,
-        blocks: int,
-        threads: int,
-        shared_bytes: int = 0,
-    ) -> None:
-        # The lock also keeps another thread from changing the kernel's block shape meanwhile.
+    def kernel(self, source: str, name: str, dtype_code: int, argument_bytes: int) -> Kernel:
         with self._lock:
             if (source, dtype_code) not in self._modules:
-                module = _compiler.load_module(source, dtype_code, self._architecture)
-                self._modules[source, dtype_code] = module
+                self._modules[source, dtype_code] = Module(source, dtype_code, self._architecture)
             if (name, dtype_code) not in self._kernels:
-                kernel = self._modules[source, dtype_code].get_function(name)
-                limit = pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
-                kernel.set_attribute(limit, self.limits.shared_bytes)
-                self._kernels[name, dtype_code] = kernel.prepare(f"{ctypes.sizeof(argument)}s")
-            self._kernels[name, dtype_code].prepared_call(
-                (blocks, 1), (threads, 1, 1), bytes(argument), shared_size=shared_bytes
-            )
+                self._kernels[name, dtype_code] = Kernel(
+                    self._modules[source, dtype_code],
+                    name,
+                    argument_bytes,
+                    self.limits.shared_bytes,
+                )
+            return self._kernels[name, dtype_code]
+
+
+def empty_pools() -> None:
+    for device in list(_devices.values()):
+        device.pool.empty()
 
 
 def _device(index: int, context: Any = None) -> Device:
@@ -76,7 +72,7 @@ def _device(index: int, context: Any = None) -> Device:
 
 def _holder_of(view: View) -> Device:
     index, handle = _driver.locate(view.name, view.address)
-    primary = _device(index)
+    primary = _devices.get((index, None)) or _device(index)
     if handle in (None, primary.context.handle):
         return primary
     # The caller's own context, such as pycuda.autoinit makes.
@@ -90,11 +86,11 @@ def _holder_of(view: View) -> Device:
 
 
 def device_for(views: list[View], index: int | None) -> Device:
-    """The GPU that holds the device arrays among `views`, or else number `index`."""
+    """The GPU that holds the device arrays among `views`, or else `index`, or the current one."""
     _driver.pycuda_driver()  # refuses a forked child
     held = [(view, _holder_of(view)) for view in views if view.on_device and 0 not in view.shape]
     if not held:
-        return _device(index or 0)
+        return _device(_driver.current_device() if index is None else index)
     first, device = held[0]
     if index not in (None, device.index):
         raise ValueError(f"device is 'cuda:{index}', but {first.name} is on cuda:{device.index}")

@@ -52,6 +52,21 @@ def pycuda_driver() -> Any:
     return module
 
 
+def call(function: str, *arguments: object) -> None:
+    library = _start()[1]
+    status = getattr(library, function)(*arguments)
+    if status:
+        text = ctypes.c_char_p()
+        library.cuGetErrorString(status, ctypes.byref(text))
+        raise RuntimeError(f"CUDA failed in {function}: {(text.value or b'').decode()} ({status})")
+
+
+def current_device() -> int:
+    """That of this thread's context, whichever library made it current; 0 without one."""
+    index = ctypes.c_int()
+    return 0 if _start()[1].cuCtxGetDevice(ctypes.byref(index)) else index.value
+
+
 def locate(name: str, address: int) -> tuple[int, int | None]:
     """The GPU that holds an address, and its context; pooled memory has none."""
     query, pointer = _start()[1].cuPointerGetAttribute, ctypes.c_uint64(address)

@@ -2,136 +2,116 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+import functools
+import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cyloss.cuda._arguments import Conversion, Dtype, fill
+from cyloss._view import View, view_of_input
+from cyloss.cuda import _transfers
+from cyloss.cuda._arguments import Dtype, Status, structs
 from cyloss.cuda._context import pycuda
 from cyloss.cuda._device import Device, device_for
-from cyloss.cuda._launches import BadInput, Launches
-from cyloss.cuda._staging import Staging
+from cyloss.cuda._launches import Arrays, program_for
+from cyloss.cuda._results import maker_of_results, note_stream
+from cyloss.cuda._streams import Stream, stream_of
+from cyloss.cuda._tiling import PACK_BYTES
 
 if TYPE_CHECKING:
     from cyloss._plan import Plan
-    from cyloss._view import View
 
-
-@contextlib.contextmanager
-def _exclusive(device: Device) -> Iterator[None]:
-    """Orders a call after whatever produced its arrays, and before whatever reads its results.
-
-    PyTorch and PyCUDA do not say which stream an array was made on, so this waits for them all.
-    """
-    with device.context.active():
-        try:
-            pycuda.Context.synchronize()
-            yield
-            pycuda.Context.synchronize()
-        except pycuda.Error as error:
-            raise RuntimeError(f"CUDA failed on cuda:{device.index}: {error}") from error
+KEPT_PROGRAMS = 256
+_OUTCOMES = [np.dtype(structs(in_double).Outcome) for in_double in (False, True)]
 
 
 def download(view: View) -> Any:
-    device = device_for([view], None)
-    with _exclusive(device):
-        return Staging(device, Dtype.FLOAT32, range(view.ndim)).download(view)
+    with device_for([view], None).context:
+        pycuda.Context.synchronize()
+        return _transfers.downloaded(view)
 
 
 def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bool = False) -> Any:
     """The flags are for a loss."""
     plan.request(value, gradient, hessian)
-    checked = plan.checked_inputs
-    views = [view for view in (*checked, plan.grad_output, *plan.out_views()) if view is not None]
+    views = [view for view in (*plan.checked_inputs, plan.grad_output, *plan.out_views()) if view]
     device = device_for(views, plan.device_index)
-
-    def empty_on_device(shape: tuple[int, ...], dtype: Any) -> Any:
-        from pycuda.gpuarray import GPUArray
-
-        return GPUArray(shape, dtype, allocator=device.pool.allocate)
-
-    with _exclusive(device):
-        plan.bind_outputs(empty_on_device if plan.prediction.on_device else np.empty)
-        staging = Staging(device, min(plan.prediction.code, Dtype.FLOAT64), plan.axis_order)
-        try:
-            loss = _run(plan, staging)
-        except BadInput:
-            raise plan.bad_input_error(_on_host(staging, *checked)) from None
-    return plan.deliver(loss)
+    with device.context:
+        stream = None if plan.stream is None else stream_of(plan.stream)
+        empty = maker_of_results(device.pool, stream) if plan.prediction.on_device else np.empty
+        plan.bind_outputs(empty)
+        if stream is None:
+            # PyTorch and PyCUDA do not say which stream made an array, so this waits for them all.
+            pycuda.Context.synchronize()
+            return plan.deliver(_run_and_wait(plan, device))
+        loss = empty((), np.float64) if plan.returns_a_number else None
+        arrays = _arrays_of(plan, None if loss is None else view_of_input("loss", loss))
+        device.pool.give_back(_launch(plan, arrays, device, stream))
+        return note_stream(plan.deliver(loss), stream)
 
 
-def _on_host(staging: Staging, *views: View | None) -> tuple[View | None, ...]:
-    return tuple(view and view.moved_to_host(staging.download(view)) for view in views)
+def _arrays_of(plan: Plan, loss: View | None) -> Arrays:
+    outputs = plan.values, plan.result, plan.hessian
+    displaced = [view.displaced if view and view.on_device else None for view in outputs]
+    return Arrays._make((*plan.checked_inputs, plan.grad_output, *outputs, *displaced, loss))
 
 
-def _run(plan: Plan, staging: Staging) -> float:
-    launches = Launches(staging, plan)
-    p, class_unit, class_range = launches.argument.p, 1.0, (1.0, 0.0)
-    if plan.class_weight is not None:
-        p.class_weight, class_unit, class_range = _class_weights(plan, plan.class_weight, staging)
-    p.count, p.classes, p.inner, p.highest_label = plan.sizes
-    if p.count == 0:
-        return 0.0
-    _set_inputs(p, plan, staging)
-    p.k.unit = 1  # the weights' sum decides it
-    weight_sum = launches.weight_sum() if plan.weight_sum else 0.0
-    if plan.needs_rescaling(weight_sum, *class_range):
-        labels = plan.target if p.has_labels else None
-        inputs = _on_host(staging, labels, plan.weight, plan.class_weight)
+def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -> list[Any]:
+    """Returns the blocks of scratch memory, of which the first holds the outcome."""
+    addresses = [view.address if view else 0 for view in arrays]
+    key = (
+        plan.fingerprint,
+        stream is None,
+        functools.reduce(operator.or_, addresses) % PACK_BYTES == 0,
+        addresses.count(addresses[0]) > 1 and tuple(at == addresses[0] for at in addresses),
+        *[view and (view.code, view.strides) for view in arrays],
+    )
+    program = device.programs.get(key)
+    if program is None:
+        if len(device.programs) >= KEPT_PROGRAMS:
+            device.programs.clear()
+        program = device.programs[key] = program_for(plan, arrays, device)
+    scratch = device.pool.take_scratch(program.scratch_sizes, stream)
+    try:
+        program.run(addresses + [block.address for block in scratch], stream and stream.handle)
+    except BaseException:
+        device.pool.give_back(scratch)
+        raise
+    return scratch
+
+
+def _run_and_wait(plan: Plan, device: Device) -> float:
+    given = arrays = _arrays_of(plan, None)
+    outputs = plan.values, plan.result, plan.hessian
+    if not all(view.on_device for view in given if view):
+        arrays = Arrays._make(_on_device(view, view in outputs, plan, device) for view in given)
+    outcome = np.empty(1, _OUTCOMES[plan.prediction.code >= Dtype.FLOAT64])
+    scratch = _launch(plan, arrays, device, None)
+    try:
+        pycuda.memcpy_dtoh(outcome, scratch[0].address)
+    finally:
+        device.pool.give_back(scratch)
+    _, loss, status = outcome.item()
+    if status == Status.BAD_INPUT:
+        raise plan.bad_input_error(_on_host(*plan.checked_inputs))
+    if status == Status.EXTREME_WEIGHTS:
+        labels = plan.target if plan.settings["has_labels"] else None
+        inputs = _on_host(labels, plan.weight, plan.class_weight)
         plan.rescale_weights((plan.prediction, *inputs))  # of which only the dtype is read
-        return _run(plan, staging)
-    scales = plan.scales(weight_sum, class_unit)
-    fill(p.k, {**plan.constants(class_unit), **scales})
-    outputs = {"values": plan.values, "result": plan.result, "hessian": plan.hessian}
-    written = {name: staging.output(view) for name, view in outputs.items() if view is not None}
-    if plan.row["is_loss"] and any(output.address == p.x for output in written.values()):
-        launches.run()  # with no outputs: a call that raises must leave its prediction as it was
-    for name, output in written.items():
-        setattr(p, name, output.address)
-    total = launches.run()
-    for name, view in outputs.items():
-        if view is not None:
-            staging.deliver(written[name], view)
-            if view.displaced is not None and view.on_device:
-                staging.deliver(written[name], view.displaced)
-    return total / scales["divisor"] if scales["divisor"] else 0.0
+        return _run_and_wait(plan, device)
+    if not plan.prediction.on_device:
+        for room, view in zip((arrays.values, arrays.result, arrays.hessian), outputs):
+            if view:
+                _transfers.fetch(room, view, plan.axis_order)
+    return float(loss)
 
 
-def _class_weights(
-    plan: Plan, view: View, staging: Staging
-) -> tuple[Any, float, tuple[float, float]]:
-    """They are few, so the host checks and scales them. Also gives their unit and their range."""
-    weights = staging.download(view).ravel()
-    with np.errstate(all="ignore"):
-        rounded = weights.astype(f"f{staging.real_size}")
-        if not (np.all(weights >= 0) and np.all(np.isfinite(rounded))):
-            raise BadInput
-        smallest, largest = float(weights[weights > 0].min(initial=1)), rounded.max(initial=0)
-        unit = plan.class_unit(largest)
-        address = staging.upload(rounded * rounded.dtype.type(unit))
-    return staging.structs.Operand(address, staging.real, 1, 0), unit, (smallest, largest)
+def _on_device(view: View | None, is_output: bool, plan: Plan, device: Device) -> View | None:
+    if view is None or view.on_device:
+        return view
+    move = _transfers.room_for if is_output else _transfers.uploaded
+    return move(view, plan.axis_order, device.pool)
 
 
-def _set_inputs(p: Any, plan: Plan, staging: Staging) -> None:
-    elementwise, is_loss = plan.row["is_elementwise"], plan.row["is_loss"]
-    settings = plan.settings
-    for name in ("has_labels", "has_ignore_index", "ignore_index", "first_label"):
-        setattr(p, name, settings[name])
-    elements = staging.ordered(plan.prediction.shape)
-    samples = [1 if axis == plan.axis else n for axis, n in zip(plan.axis_order, elements)]
-    positions = elements if elementwise else samples
-    prediction = staging.strided(plan.prediction)
-    p.x = staging.packed(prediction, elements, [staging.code], Conversion.TO_ANY_NUMBER).address
-    if p.has_labels:
-        staging.not_a_label = -2 if p.ignore_index == -1 else -1
-        p.target = staging.operand(plan.target, samples, Conversion.TO_LABEL)
-    elif elementwise:
-        p.target = staging.operand(plan.target, elements, Conversion.TO_UNIT_INTERVAL)
-    else:
-        valid = Conversion.TO_NONNEGATIVE if is_loss else Conversion.TO_ANY_NUMBER
-        p.target = staging.operand(plan.target, elements, valid, whole=True)
-    p.weight = staging.operand(plan.weight, positions, Conversion.TO_NONNEGATIVE)
-    p.grad_output = staging.operand(plan.grad_output, positions, Conversion.TO_ANY_NUMBER)
-    p.pos_weight = staging.operand(plan.pos_weight, positions, Conversion.TO_NONNEGATIVE)
+def _on_host(*views: View | None) -> tuple[View | None, ...]:
+    return tuple(view and view.moved_to_host(_transfers.downloaded(view)) for view in views)

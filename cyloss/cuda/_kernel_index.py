@@ -6,7 +6,6 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from cyloss.cuda._compiler import SOURCES
-from cyloss.cuda._tiling import MAX_THREADS, THREADS
 
 if TYPE_CHECKING:
     from cyloss._plan import Plan
@@ -18,7 +17,7 @@ class Kernels(NamedTuple):
     source: str
     name: str
     reads_rows: bool
-    max_threads: int
+    has_label_rows: bool
 
 
 INDEX = {
@@ -26,7 +25,7 @@ INDEX = {
         f"formulas/{path.name}",
         name,
         reads_rows=macro != "LABEL_ONLY",
-        max_threads=THREADS if macro == "HEAVY_CLASS_AXIS" else MAX_THREADS,
+        has_label_rows=macro == "LABELS_OR_DENSE",
     )
     for path in SOURCES.glob("formulas/*.cu")
     for macro, name in re.findall(r"^(\w+)_KERNELS\((\w+)", path.read_text(), re.MULTILINE)

@@ -1,78 +1,177 @@
-"""The kernel launches that make up one call."""
+"""The kernel launches that make up one call. The host takes no part between them."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from cyloss.cuda import _arguments, _tiling
-from cyloss.cuda._arguments import Dtype, Phase
-from cyloss.cuda._context import pycuda
+from cyloss.cuda import _tiling
+from cyloss.cuda._arguments import Conversion, Dtype, Phase, fill
+from cyloss.cuda._device import Device
 from cyloss.cuda._kernel_index import kernels_for
-from cyloss.cuda._staging import Staging
-from cyloss.cuda._tiling import THREADS, divide_up
+from cyloss.cuda._operands import Packer, Strided, is_dense, rows_of
+from cyloss.cuda._program import Draft, Program, stand_in_address
+from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
 
 if TYPE_CHECKING:
     from cyloss._plan import Plan
 
-ITEMSIZES: dict[int, int] = {
-    Dtype.FLOAT16: 2,
-    Dtype.BFLOAT16: 2,
-    Dtype.FLOAT32: 4,
-    Dtype.FLOAT64: 8,
-}
-HOST_PARTIALS = 128  # so few are added up on the host
+WEIGHTS_PER_THREAD = 16
 
 
-class BadInput(Exception):
-    """A kernel raised its flag."""
+class Arrays(NamedTuple):
+    """A call's views, all on the GPU, or what stands for each. An absent one is None."""
+
+    prediction: Any
+    target: Any
+    weight: Any
+    class_weight: Any
+    pos_weight: Any
+    grad_output: Any
+    values: Any
+    result: Any
+    hessian: Any
+    # Each output's `out`, if the kernels could not write there.
+    displaced_values: Any
+    displaced_result: Any
+    displaced_hessian: Any
+    loss: Any
 
 
-class Launches:
-    """Runs kernels that leave partial sums, and adds those up."""
+OUTPUTS = "values", "result", "hessian"
 
-    def __init__(self, staging: Staging, plan: Plan) -> None:
-        self.staging, self.plan, self.kernels = staging, plan, kernels_for(plan)
-        self.argument = staging.structs.ClassProblem()
-        self._unsummed: list[tuple[int, int]] = []  # each launch's partials, and how many
 
-    def _launch(
-        self, kernel: str, argument: Any, blocks: int, threads: int = THREADS, shared: int = 0
-    ) -> None:
-        staging = self.staging
-        source = self.kernels.source if kernel.startswith(self.kernels.name) else "operands.cu"
-        partials = staging.allocate(blocks * ctypes.sizeof(staging.structs.Partial))
-        getattr(argument, "p", argument).partials = partials
-        staging.device.launch(source, kernel, staging.code, argument, blocks, threads, shared)
-        self._unsummed.append((partials, blocks))
+def program_for(plan: Plan, views: Arrays, device: Device) -> Program:
+    """Its first scratch memory is the call's `Outcome`."""
+    return _Call(plan, views, device).program()
 
-    def _launch_loop(self, kernel: str, argument: Any, positions: int, per_block: int) -> None:
-        """For the kernels that loop over their grid."""
-        self._launch(kernel, argument, self.staging.blocks(divide_up(positions, per_block)))
 
-    def _total(self) -> float:
-        """Waits for the launches since the last total, and returns their sum."""
-        total = 0.0
-        while self._unsummed:
-            partials, count = self._unsummed.pop()
-            if count > HOST_PARTIALS:
-                summing = type(self.argument.p)(values=partials, count=count)
-                self._launch_loop("sum_partials", summing, count, 4 * THREADS)
-                continue
-            answers = np.empty(count, self.staging.structs.Partial)
-            pycuda.memcpy_dtoh(answers, partials)
-            if answers["bad"].any():
-                raise BadInput
-            total += sum(answers["total"].tolist())
-        return total
+class _Call:
+    def __init__(self, plan: Plan, views: Arrays, device: Device) -> None:
+        self.plan, self.kernels, self.settings = plan, kernels_for(plan), plan.settings
+        self.draft = Draft(device, min(views.prediction.code, Dtype.FLOAT64), len(views))
+        self.structs = self.draft.structs
+        self.outcome = self.draft.scratch(ctypes.sizeof(self.structs.Outcome))
+        self.packer = Packer(self.draft, -2 if self.settings["ignore_index"] == -1 else -1)
+        self.arrays = Arrays(*(view and self._strided(view, i) for i, view in enumerate(views)))
+        self.in_place = any(
+            view and view.address == views.prediction.address
+            for view in (views.values, views.result, views.hessian)
+        )
+        self.is_aligned = not any(view.address % PACK_BYTES for view in views if view)
+        self.elements = [plan.prediction.shape[axis] for axis in plan.axis_order]
+        self.samples = [1 if i == plan.axis else plan.prediction.shape[i] for i in plan.axis_order]
+        self.positions = self.elements if plan.row["is_elementwise"] else self.samples
+        self.may_rescale = (
+            (plan.weight_sum or self.settings["numbers"]["normalizer"] > 0)
+            and (self.settings["weight_counts"] or plan.class_weight is not None)
+            and not self.settings["rescaling"]["active"]
+        )
+        self.argument = self.structs.ClassProblem()
+        self.p = self.argument.p
 
-    def weight_sum(self) -> float:
-        """The mean's divisor, times the class weights' unit if there are labels."""
-        p = type(self.argument.p).from_buffer_copy(self.argument.p)
-        kernel, elements = "sum_sample_weights", p.count
+    def _strided(self, view: Any, index: int) -> Strided:
+        strides = [view.strides[axis] for axis in self.plan.axis_order if view.ndim]
+        return Strided(stand_in_address(index), view.code, view.dtype.itemsize, strides)
+
+    def program(self) -> Program:
+        plan, p = self.plan, self.p
+        self._set_options()
+        self._set_class_weights()
+        if p.count == 0:
+            self._set_scales(0)
+            self._conclude(0)
+            return Program(self.draft)
+        self._set_inputs()
+        written = {name: self._output(name) for name in OUTPUTS if getattr(self.arrays, name)}
+        # A call that raises must leave its prediction as it was.
+        checks_first = self.in_place and plan.row["is_loss"] and p.stops
+        sums_weights = plan.weight_sum or (checks_first and plan.labels_decide_validity)
+        self._set_scales(self._sum_weights() if sums_weights else 0)
+        if checks_first and not plan.labels_decide_validity:
+            self._conclude(self._run())
+        for name, output in written.items():
+            setattr(p, name, output.address)
+        self._conclude(self._run())
+        for name, output in written.items():
+            own, displaced = getattr(self.arrays, name), getattr(self.arrays, f"displaced_{name}")
+            shape = self.positions if name == "values" else self.elements
+            for target in filter(None, [None if own is output else own, displaced]):
+                self.packer.copy(output, target, shape, only_if_done=p.stops and self.outcome)
+        return Program(self.draft)
+
+    def _set_options(self) -> None:
+        plan, p = self.plan, self.p
+        p.count, p.classes, p.inner, p.highest_label = plan.sizes
+        for name in ("has_labels", "has_ignore_index", "ignore_index", "first_label"):
+            setattr(p, name, self.settings[name])
+        p.stops = plan.stream is None
+        fill(p.k, plan.constants)
+        fill(p.scales, {**plan.unweighted_scales, "class_unit": 1})
+
+    def _weight_conversion(self) -> int:
+        return Conversion.TO_POSITIVE_OR_ZERO if self.may_rescale else Conversion.TO_NONNEGATIVE
+
+    def _set_class_weights(self) -> None:
+        if self.arrays.class_weight:
+            shape = [self.p.classes if i == self.plan.axis else 1 for i in self.plan.axis_order]
+            self.p.class_weight.data = self.packer.packed(
+                self.arrays.class_weight, shape, [self.draft.real], self._weight_conversion()
+            ).address
+
+    def _rows(self, array: Strided) -> Any:
+        """None unless the kernels for rows can use the array where it lies."""
+        if self.plan.row["is_elementwise"] or array.code != self.draft.code:
+            return None
+        rows = rows_of(array, self.elements, self.plan.axis_order.index(self.plan.axis))
+        return rows and self.structs.Rows(*rows)
+
+    def _dense_rows(self) -> Any:
+        p = self.p
+        if p.inner > 1:
+            return self.structs.Rows(1, p.inner, p.classes * p.inner)
+        return self.structs.Rows(p.classes)
+
+    def _set_inputs(self) -> None:
+        p, row, arrays, packer = self.p, self.plan.row, self.arrays, self.packer
+        x, rows = arrays.prediction, self._rows(arrays.prediction)
+        if not rows:
+            x = packer.packed(x, self.elements, [self.draft.code], Conversion.TO_ANY_NUMBER)
+        p.x, p.x_rows, p.result_rows = x.address, rows or self._dense_rows(), self._dense_rows()
+        self.itemsize, self.has_pitch = x.itemsize, not is_dense(x, self.elements)
+        if p.has_labels:
+            p.target = packer.operand(arrays.target, self.samples, Conversion.TO_LABEL, whole=True)
+        elif row["is_elementwise"]:
+            p.target = packer.operand(arrays.target, self.elements, Conversion.TO_UNIT_INTERVAL)
+        else:
+            valid = Conversion.TO_NONNEGATIVE if row["is_loss"] else Conversion.TO_ANY_NUMBER
+            p.target = packer.operand(arrays.target, self.elements, valid, whole=True)
+        p.weight = packer.operand(arrays.weight, self.positions, self._weight_conversion())
+        p.pos_weight = packer.operand(arrays.pos_weight, self.positions, Conversion.TO_NONNEGATIVE)
+        p.grad_output = packer.operand(arrays.grad_output, self.positions, Conversion.TO_ANY_NUMBER)
+
+    def _output(self, name: str) -> Strided:
+        """Where the kernels write it."""
+        array = getattr(self.arrays, name)
+        shape = self.positions if name == "values" else self.elements
+        if is_dense(array, shape):
+            return array
+        rows = name == "result" and self._rows(array)
+        if rows and self._chosen_tiling().kernel == "rows":
+            self.p.result_rows = rows
+            return array
+        return self.packer.new(shape, array.code, array.itemsize)
+
+    def _new_partials(self, problem: Any, wanted_blocks: int) -> int:
+        """Returns how many blocks to launch."""
+        blocks = self.draft.blocks(wanted_blocks)
+        problem.partials = self.draft.scratch(blocks * ctypes.sizeof(self.structs.Partial))
+        return blocks
+
+    def _sum_weights(self) -> int:
+        """Also checks them, and class labels. Returns the number of partial sums."""
+        p, kernel = self.structs.Problem.from_buffer_copy(self.p), "sum_sample_weights"
         if not p.has_labels:
             # Each distinct weight once.
             p.count = p.weight.period or p.count // p.weight.repeat
@@ -82,63 +181,113 @@ class Launches:
         elif self.plan.weight_sum == "elements_of_rows":
             kernel, p.weight.data = "sum_element_weights", 0
             p.count, p.classes = p.count // p.classes, 1
-        self._launch_loop(kernel, p, p.count, 4 * THREADS)
-        return self._total() * (elements // p.count)
+        elif not (p.weight.data or p.class_weight.data):
+            kernel = "count_labels"
+        blocks = self._new_partials(p, divide_up(p.count, WEIGHTS_PER_THREAD * THREADS))
+        self.draft.launch("totals.cu", kernel, p, blocks)
+        self.p.partials, self.repeats = p.partials, self.p.count // p.count
+        return blocks
 
-    def run(self) -> float:
-        """Writes the outputs that the argument names, and returns the sum of the values."""
+    def _set_scales(self, partial_count: int) -> None:
+        plan, p = self.plan, self.p
+        is_weighted = any((plan.weight, plan.class_weight, plan.pos_weight))
+        if not (is_weighted or partial_count):
+            return
+        normalizer = self.settings["numbers"]["normalizer"]
+        fixed = normalizer if normalizer >= 0 else plan.unweighted_scales["divisor"]
+        divisor = self.structs.Divisor(
+            partials=p.partials,
+            class_weights=p.class_weight.data,
+            outcome=self.outcome,
+            partial_count=partial_count,
+            classes=p.classes,
+            positions=max(p.count, 1),
+            is_weighted=is_weighted or not 1e-18 < abs(normalizer) < 1e18,
+            may_rescale=bool(self.may_rescale and p.count),
+            is_rescaled=self.settings["rescaling"]["active"],
+            fixed=-1 if plan.weight_sum else fixed,
+            repeats=self.repeats if partial_count else 1,
+            grad_output=self.settings["grad_output"],
+            unweighted_cost=plan.unweighted_cost,
+        )
+        self.draft.launch("totals.cu", "set_scales", divisor)
+        p.so_far = self.outcome
+
+    def _conclude(self, partial_count: int) -> None:
+        p, loss = self.p, self.arrays.loss.address if self.arrays.loss else 0
+        conclusion = self.structs.Conclusion(
+            p.partials, p.so_far, self.outcome, loss, partial_count, p.scales
+        )
+        self.draft.launch("totals.cu", "conclude", conclusion)
+        p.so_far = self.outcome
+
+    def _launch(self, suffix: str, argument: Any, *grid: int) -> None:
+        self.draft.launch(self.kernels.source, f"{self.kernels.name}_{suffix}", argument, *grid)
+
+    def _run(self) -> int:
+        """Writes the outputs that the problem names. Returns the number of partial sums."""
         if self.plan.row["is_elementwise"]:
-            self._run_elementwise()
-        else:
-            self._run_class_axis()
-        return self._total()
+            return self._run_elementwise()
+        if self.p.classes == 0:
+            return self._merge(0)
+        # A loss that reads no rows is tiled all the same, so that every method adds in one order.
+        tiling = self._chosen_tiling()
+        fill(
+            self.argument.tiling, {**tiling._asdict(), "segment_sums": 0, "factors": 0, "phase": 0}
+        )
+        if tiling.segments > 1:
+            return self._run_segments(tiling)
+        blocks = self._new_partials(self.p, tiling.blocks)
+        self._sweep(tiling, Phase.WHOLE_ROWS)
+        return blocks
 
-    def _run_elementwise(self) -> None:
-        p = self.argument.p
+    def _run_elementwise(self) -> int:
+        p = self.p
         others = p.weight.data or p.pos_weight.data or p.grad_output.data or p.has_labels
         broadcast = p.target.repeat != 1 or p.target.period
-        form = "weighted" if others or broadcast or p.hessian else "plain"
-        block_elements = THREADS * 16 // ITEMSIZES[self.staging.code]
-        self._launch_loop(f"{self.kernels.name}_{form}", p, p.count, block_elements)
+        oddly_scaled = p.scales.unit != 1 or p.scales.gradient_scale == 0
+        is_plain = self.is_aligned and not (others or broadcast or oddly_scaled or p.hessian)
+        blocks = self._new_partials(p, divide_up(p.count * self.itemsize, THREADS * PACK_BYTES))
+        self._launch("plain" if is_plain else "weighted", p, blocks)
+        return blocks
 
-    def _run_class_axis(self) -> None:
-        p, staging, kernel = self.argument.p, self.staging, self.kernels.name
-        self.argument.tiling = staging.structs.Tiling(team=1)
-        if p.classes == 0:
-            self._launch_loop(f"{kernel}_merge", self.argument, p.count, THREADS)
-            return
-        dense = p.target.data and not p.has_labels
-        itemsizes = (
-            ITEMSIZES[staging.code],
-            ITEMSIZES.get(p.target.dtype, 1) if dense else 0,
-        )
-        shape = (p.count // p.inner, p.classes, p.inner)
-        # A loss that reads no rows is tiled all the same, so that every method adds in one order.
-        tiling = _tiling.choose(shape, itemsizes, staging.device.limits, self.kernels.max_threads)
-        fields = self.argument.tiling
-        _arguments.fill(fields, {**tiling._asdict(), "segment_sums": 0, "factors": 0, "phase": 0})
+    def _reads_operands(self) -> bool:
+        p = self.p
+        if p.has_labels:
+            return bool(self.kernels.has_label_rows and p.class_weight.data)
+        return bool(p.target.data)
 
-        def tiles(phase: Phase) -> None:
-            fields.phase, fields.team = phase, tiling.team
-            name = f"{kernel}_rows" if phase == Phase.WHOLE_ROWS else f"{kernel}_segments"
-            self._launch(name, self.argument, tiling.tiles, tiling.threads, tiling.shared_bytes)
+    def _chosen_tiling(self) -> _tiling.Tiling:
+        p, limits = self.p, self.draft.device.limits
+        shape = p.count // p.inner, p.classes, p.inner
+        return _tiling.choose(shape, self.itemsize, limits, self.has_pitch, self._reads_operands())
 
-        def merge() -> None:
-            fields.team = min(_tiling.power_of_two(tiling.segments // 2), THREADS)
-            self._launch_loop(f"{kernel}_merge", self.argument, p.count * fields.team, THREADS)
+    def _sweep(self, tiling: _tiling.Tiling, phase: int) -> None:
+        kernel = tiling.kernel
+        if kernel == "rows" and self.kernels.has_label_rows and not self._reads_operands():
+            kernel = "label_rows"
+        self.argument.tiling.phase, self.argument.tiling.team = phase, tiling.team
+        blocks = self.draft.blocks(tiling.blocks)
+        self._launch(kernel, self.argument, blocks, tiling.shared_bytes)
 
-        if tiling.segments == 1:
-            tiles(Phase.WHOLE_ROWS)
-            return
-        fields.factors = staging.allocate(p.count * ctypes.sizeof(staging.structs.Factors))
+    def _merge(self, segments: int) -> int:
+        team = self.argument.tiling.team = min(_tiling.power_of_two(segments // 2), THREADS)
+        blocks = self._new_partials(self.p, divide_up(self.p.count * team, THREADS))
+        self._launch("merge", self.argument, blocks)
+        return blocks
+
+    def _run_segments(self, tiling: _tiling.Tiling) -> int:
+        p, fields, scratch = self.p, self.argument.tiling, self.draft.scratch
+        fields.factors = scratch(p.count * ctypes.sizeof(self.structs.Factors))
         if self.kernels.reads_rows:
-            sums = p.count * tiling.segments * ctypes.sizeof(staging.structs.Sums)
-            fields.segment_sums = staging.allocate(sums)
-            tiles(Phase.SEGMENT_SUMS)
-        merge()
+            sums = p.count * tiling.segments
+            fields.segment_sums = scratch(sums * ctypes.sizeof(self.structs.Sums))
+            self._sweep(tiling, Phase.SEGMENT_SUMS)
+        blocks = self._merge(tiling.segments)
         if "shift_floor" in self.plan.row["defaults"] and p.k.floor > -math.inf:
             # The floor hangs from the whole row's top, which only now is known.
-            tiles(Phase.SEGMENT_SUMS_FROM_TOP)
-            merge()
+            self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)
+            blocks = self._merge(tiling.segments)
         if p.result:
-            tiles(Phase.SEGMENT_RESULTS)
+            self._sweep(tiling, Phase.SEGMENT_RESULTS)
+        return blocks

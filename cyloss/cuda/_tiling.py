@@ -1,23 +1,27 @@
-"""Chooses how the kernels in class_axis.cuh cut up an (outer, classes, inner) array.
+"""Chooses how the class-axis kernels cut up an (outer, classes, inner) array.
 
-strategy    a team is               a tile is
-narrow      part of a warp          many whole rows
-medium      up to 256 threads       a few whole rows, or one
-wide        up to 1024 threads      one row, in up to all of the shared memory
-columns     threads of many warps   every class of 32 or more neighbouring samples
-split       any of those            a segment of the classes; the input is read twice
+strategy    in          a sample is
+narrow      tiles.cuh   a short row, for one thread
+columns     tiles.cuh   classes that lie apart, for one thread or for those of different warps
+held        rows.cuh    a row that a team holds in its registers
+streamed    rows.cuh    a longer one, whose earlier chunks are read again
+split       either      cut into segments, which are all read twice
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from cyloss.cuda._arguments import CONSTANTS
+
+THREADS, HELD_PACKS = CONSTANTS["THREADS"], CONSTANTS["HELD_PACKS"]
 WARP = 32
-THREADS = 256
-MAX_THREADS = 1024
+PACK_BYTES = 16
+SECTOR_BYTES = 32  # the least that memory moves
 THREAD_BYTES = 128  # of a tile for each thread: enough in flight, with several blocks resident
-MAX_TERMS = 128  # that one thread adds up, before rounding errors grow past the bound
-SHORTEST_SEGMENT = 8  # entries for each thread, when segments are cut only to fill the GPU
+TILE_BYTES = 64 << 10  # at most, so that three blocks overlap their loads and arithmetic
+MAX_CHUNKS = 32  # whose sums a thread adds up, before rounding errors grow past the bound
+SHORTEST_SEGMENT = 8  # entries for each thread, when a tile is cut only to fill the GPU
 
 
 class Limits(NamedTuple):
@@ -28,24 +32,18 @@ class Limits(NamedTuple):
 
 class Tiling(NamedTuple):
     strategy: str
-    threads: int
+    kernel: str
+    blocks: int  # that there is work for
     shared_bytes: int
     # The fields of `Tiling` in arguments.cuh:
-    outer_tiles: int
+    tasks: int
     segments: int
-    inner_tiles: int
-    tile_outer: int
     segment: int
-    tile_inner: int
     team: int
-    team_stride: int
-    class_pitch: int
-    skew: int
-    target_offset: int
-
-    @property
-    def tiles(self) -> int:
-        return self.outer_tiles * self.segments * self.inner_tiles
+    team_shift: int
+    inner_tiles: int = 1
+    tile_outer: int = 1
+    tile_inner: int = 1
 
 
 def divide_up(count: int, step: int) -> int:
@@ -56,63 +54,88 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _tiling(
-    shape: tuple[int, int, int], itemsizes: tuple[int, int], segment: int, team: int, threads: int
-) -> Tiling:
-    outer, classes, inner = shape
-    slots, segments = threads // team, divide_up(classes, segment)
-    tile_inner = min(inner, slots)
-    tile_outer = min(outer, slots // tile_inner) if segments == 1 else 1
-    # Lines keep their alignment in shared memory if the two pitches agree modulo 16.
-    pitch = tile_inner + (inner - tile_inner) % 16
-    # One spare 16 bytes, since the copy begins as misaligned as the original.
-    x_bytes, target_bytes = (
-        16 * divide_up(tile_outer * segment * pitch * size, 16) + 16 if size else 0
-        for size in itemsizes
-    )
-    columns = inner >= WARP
-    rows = "narrow" if team < WARP else "medium" if team <= THREADS else "wide"
-    collides = inner == 1 and team < WARP and segments == 1 and classes % (2 * team) == 0
-    return Tiling(
-        strategy="split" if segments > 1 else "columns" if columns else rows,
-        threads=threads,
-        shared_bytes=x_bytes + target_bytes,
-        outer_tiles=divide_up(outer, tile_outer),
-        segments=segments,
-        inner_tiles=divide_up(inner, tile_inner),
-        tile_outer=tile_outer,
-        segment=segment,
-        tile_inner=tile_inner,
-        team=team,
-        team_stride=slots if columns else 1,
-        class_pitch=pitch,
-        skew=team if collides else 0,
-        target_offset=x_bytes,
-    )
-
-
 def choose(
     shape: tuple[int, int, int],
-    itemsizes: tuple[int, int],
+    itemsize: int,
     limits: Limits,
-    max_threads: int = MAX_THREADS,
+    has_pitch: bool = False,
+    reads_operands: bool = False,
 ) -> Tiling:
-    """`itemsizes` are the prediction's and the dense target's, or 0. No length may be 0."""
-    _, classes, inner = shape
-    neighbours = min(
-        power_of_two(inner), WARP
-    )  # samples that a tile must hold, to read whole lines
-    entries = max(THREAD_BYTES // sum(itemsizes), 8)
-    small_team = THREADS // neighbours
-    team = min(power_of_two(divide_up(classes, entries)), max_threads // neighbours)
-    whole = _tiling(shape, itemsizes, classes, team, max(THREADS, team * neighbours))
-    # With few rows, larger teams make more tiles.
-    while whole.tiles < limits.multiprocessors and whole.team < min(small_team, classes // 4):
-        whole = _tiling(shape, itemsizes, classes, 2 * whole.team, THREADS)
-    fits = whole.shared_bytes <= limits.shared_bytes and classes <= whole.team * MAX_TERMS
-    if fits and (whole.threads == THREADS or 2 * whole.tiles > limits.multiprocessors):
+    """No length may be 0. `reads_operands` is for dense targets or a row of class weights."""
+    outer, classes, inner = shape
+    row_bytes = classes * itemsize
+    # Rows of whole sectors would collide in the banks of shared memory, and need no help.
+    is_narrow = not has_pitch and row_bytes < THREAD_BYTES and row_bytes % SECTOR_BYTES
+    if inner > 1:
+        return _choose_tiles(shape, itemsize, limits)
+    if is_narrow:
+        return _tiles(shape, itemsize, classes, 1)
+    held_packs = HELD_PACKS // 2 if reads_operands or itemsize == 8 else HELD_PACKS
+    return _choose_rows(outer, classes, PACK_BYTES // itemsize, held_packs, limits)
+
+
+def _choose_rows(rows: int, classes: int, pack: int, held_packs: int, limits: Limits) -> Tiling:
+    chunk = THREADS * held_packs * pack
+    segments = divide_up(classes, MAX_CHUNKS * chunk)
+    if 2 * rows <= limits.multiprocessors:
+        segments = max(segments, min(2 * limits.multiprocessors // rows, 4 * classes // chunk))
+    segment = classes if segments == 1 else pack * divide_up(classes, pack * segments)
+    segments, packs = divide_up(classes, segment), segment // pack
+    team = max(min(power_of_two(divide_up(packs, held_packs)), THREADS), 2)
+    team = THREADS if segments > 1 else team  # a block for each segment
+    return Tiling(
+        strategy="split" if segments > 1 else "streamed" if packs > team * held_packs else "held",
+        kernel="rows",
+        blocks=divide_up(rows * segments * team, THREADS),
+        shared_bytes=0,
+        tasks=rows * segments,
+        segments=segments,
+        segment=segment,
+        team=team,
+        team_shift=team.bit_length() - 1,
+    )
+
+
+def _choose_tiles(shape: tuple[int, int, int], itemsize: int, limits: Limits) -> Tiling:
+    outer, classes, inner = shape
+    entries = THREAD_BYTES // itemsize
+    # A tile holds neighbours enough for a warp if it can, and for a sector at least.
+    usual_team = THREADS // min(power_of_two(inner), WARP)
+    largest_team = THREADS // min(power_of_two(inner), SECTOR_BYTES // itemsize)
+    team = min(power_of_two(divide_up(classes, entries)), usual_team)
+    room = min(TILE_BYTES, limits.shared_bytes)
+    whole = _tiles(shape, itemsize, classes, team)
+    while whole.shared_bytes > room and whole.team < largest_team:
+        whole = _tiles(shape, itemsize, classes, 2 * whole.team)
+    # With few samples, larger teams make more tiles.
+    while whole.tasks < limits.multiprocessors and whole.team < min(usual_team, classes // 4):
+        whole = _tiles(shape, itemsize, classes, 2 * whole.team)
+    if whole.shared_bytes <= room:
         return whole
-    rows = shape[0] * divide_up(inner, neighbours)
-    filling = classes * rows // (2 * limits.multiprocessors * small_team)
-    segment = small_team * max(min(entries, filling), SHORTEST_SEGMENT)
-    return _tiling(shape, itemsizes, min(segment, classes), small_team, THREADS)
+    lines = outer * divide_up(inner, THREADS // usual_team)
+    filling = classes * lines // (2 * limits.multiprocessors * usual_team)
+    segment = usual_team * max(min(entries, filling), SHORTEST_SEGMENT)
+    return _tiles(shape, itemsize, min(segment, classes), usual_team)
+
+
+def _tiles(shape: tuple[int, int, int], itemsize: int, segment: int, team: int) -> Tiling:
+    outer, classes, inner = shape
+    slots, segments = THREADS // team, divide_up(classes, segment)
+    tile_inner = min(inner, slots)
+    tile_outer = min(outer, slots // tile_inner) if segments == 1 else 1
+    tasks = divide_up(outer, tile_outer) * segments * divide_up(inner, tile_inner)
+    is_lone_line = tile_inner == THREADS and segments == 1
+    return Tiling(
+        strategy="split" if segments > 1 else "columns" if inner > 1 else "narrow",
+        kernel="narrow" if inner == 1 else "columns" if is_lone_line else "tiles",
+        blocks=tasks,
+        shared_bytes=tile_outer * segment * tile_inner * itemsize,
+        tasks=tasks,
+        segments=segments,
+        segment=segment,
+        team=team,
+        team_shift=team.bit_length() - 1,
+        inner_tiles=divide_up(inner, tile_inner),
+        tile_outer=tile_outer,
+        tile_inner=tile_inner,
+    )

@@ -22,10 +22,12 @@ enum Dtype {
 };
 
 // A dense array whose item `position / repeat % period` belongs to a position.
-// Numbers are of the prediction's dtype, `real`, bool or uint8. Labels are int64, int32 or bytes.
+// Numbers are of the prediction's dtype, `real`, bool or uint8. Labels are int64, int32 or bytes,
+// and never repeat.
 struct Operand {
-    const unsigned char *data;      // null if absent
-    index_t dtype, repeat, period;  // a period of 0 never repeats
+    const unsigned char *data;  // null if absent
+    index_t repeat, period;     // a period of 0 never repeats
+    int dtype;
 };
 
 // One block's share of a sum, and whether it met bad input.
@@ -34,12 +36,31 @@ struct Partial {
     index_t bad;
 };
 
-// Each member is filled from the one of its name in _scales.pxd or _lowering.pxd.
+// What follows from the divisor; see _scales.pxd.
+struct Scales {
+    real unit, class_unit, value_scale, gradient_scale;
+    double divisor;
+};
+
+enum Status { DONE, BAD_INPUT, EXTREME_WEIGHTS };
+
+// What one launch tells the next, and the last one tells the host.
+struct Outcome {
+    Scales scales;
+    double loss;
+    index_t status;
+};
+
+// Each member is filled from the one of its name in _lowering.pxd.
 struct Constants {
-    real unit, value_scale, gradient_scale;
     real floor, positive_alpha, negative_alpha, gamma;
     real target_share, uniform_share, label_share, z_loss, inverse_temperature;
     double temperature, wide_inverse_temperature, softcap, inverse_softcap;
+};
+
+// Where contiguous rows begin, in items: `pitch` apart, in slabs of `per_slab` unless that is 0.
+struct Rows {
+    index_t pitch, per_slab, slab_pitch;
 };
 
 struct Problem {
@@ -47,23 +68,52 @@ struct Problem {
     Stored *result, *hessian;  // outputs are null if unwanted
     void *values;              // `Stored` for an elementwise loss, otherwise `real`
     Partial *partials;
+    const Outcome *so_far;  // if null, `scales` holds
     Operand target, weight, class_weight, pos_weight, grad_output;
+    Rows x_rows, result_rows;
     index_t count, classes, inner;  // count: elements, or else samples
-    index_t has_labels, has_ignore_index, ignore_index, first_label, highest_label;
+    index_t ignore_index, first_label, highest_label;
+    int has_labels, has_ignore_index;
+    int stops;  // after bad input. Otherwise that gives NaN, and the rest is computed
+    Scales scales;
     Constants k;
+};
+
+struct Divisor {
+    const Partial *partials;  // of the weights, each of which counts `repeats` times
+    const real *class_weights;
+    Outcome *outcome;
+    index_t partial_count, classes, positions;
+    int is_weighted, may_rescale, is_rescaled;
+    double fixed;  // or negative, for the sum of the weights
+    double repeats, grad_output, unweighted_cost;
+};
+
+struct Conclusion {
+    const Partial *partials;
+    const Outcome *so_far;  // if null, `scales` holds
+    Outcome *outcome;
+    double *loss;  // or null
+    index_t partial_count;
+    Scales scales;
 };
 
 // Class-axis operations. Each file of formulas names its own sums, factors and curvatures.
 
 constexpr int MAX_SUMS = 4;
+constexpr int THREADS = 256;  // in every block
+// Packs of 16 bytes that a thread holds of a row. Half as many beside dense operands, or in double.
+constexpr int HELD_PACKS = 8;
 
 struct Sums {
     real top;  // the largest x, NaN aside
     real of[MAX_SUMS];
+    real bad;  // not 0 after a bad entry
 };
 
 struct Factors {
-    real top, scale;  // where the gradient's scale is 0, the result is 0
+    real top, scale;
+    real filler;  // the whole result, where the gradient's scale is 0
     real label_gradient, of[3];
     real label_hessian, curvatures[4];
 };
@@ -73,13 +123,11 @@ enum Phase { WHOLE_ROWS, SEGMENT_SUMS, SEGMENT_SUMS_FROM_TOP, SEGMENT_RESULTS };
 struct Tiling {
     Sums *segment_sums;  // for each sample, one for each segment
     Factors *factors;    // for each sample
-    index_t phase;
-    index_t outer_tiles, segments, inner_tiles;
-    index_t tile_outer, segment, tile_inner;
-    index_t team, team_stride;
-    index_t class_pitch;  // items between a sample's classes in shared memory
-    index_t skew;         // each next sample starts this many classes on, to spread over the banks
-    index_t target_offset;  // bytes, in shared memory
+    index_t tasks;       // tiles, or else the rows' segments
+    int phase;
+    int segments, segment;  // for each sample, and the classes in each
+    int team, team_shift;   // threads for each sample, and their log2
+    int inner_tiles, tile_outer, tile_inner;
 };
 
 struct ClassProblem {
@@ -92,12 +140,21 @@ struct ClassProblem {
 constexpr int MAX_AXES = 64;
 
 // What a copy does to each item. Rounding could carry an invalid number into range, so a
-// conversion that knows the valid range turns the others into NaN.
-enum Conversion { AS_IT_IS, TO_LABEL, TO_ANY_NUMBER, TO_NONNEGATIVE, TO_UNIT_INTERVAL };
+// conversion that knows the valid range turns the others into NaN. TO_POSITIVE_OR_ZERO never
+// rounds to 0 either, so that a weight which needs rescaling still shows.
+enum Conversion {
+    AS_IT_IS,
+    TO_LABEL,
+    TO_ANY_NUMBER,
+    TO_NONNEGATIVE,
+    TO_POSITIVE_OR_ZERO,
+    TO_UNIT_INTERVAL
+};
 
 struct Copy {
     const unsigned char *source;
     unsigned char *target;
+    const Outcome *only_if_done;  // or null
     index_t count, ndim, dtype, itemsize, conversion;
     index_t not_a_label;
     index_t lengths[MAX_AXES], source_strides[MAX_AXES], target_strides[MAX_AXES];  // fastest first

@@ -5,9 +5,15 @@
 #define INLINE __device__ __forceinline__
 
 #define INFINITE real(INFINITY)
-#define MAX_THREADS 1024
 #define IGNORED (-1)
 #define BAD_LABEL (-2)
+
+INLINE bool has_failed(const Outcome *so_far) {
+    return so_far && (so_far->status == BAD_INPUT || so_far->status == EXTREME_WEIGHTS);
+}
+
+INLINE bool is_stopped(const Problem &p) { return p.stops && has_failed(p.so_far); }
+INLINE Scales scales_of(const Problem &p) { return p.so_far ? p.so_far->scales : p.scales; }
 
 INLINE index_t item_of(const Operand &operand, index_t position) {
     if (operand.repeat != 1) position /= operand.repeat;
@@ -26,18 +32,29 @@ INLINE real number_or_one(const Operand &operand, index_t position) {
     return operand.data ? number_at(operand.data, operand.dtype, item_of(operand, position)) : 1;
 }
 
-// The label, IGNORED or BAD_LABEL.
-INLINE index_t label_of(const Problem &p, index_t sample) {
-    const index_t item = item_of(p.target, sample);
+INLINE index_t stored_label(const Problem &p, index_t sample) {
     index_t label;
     if (p.target.dtype == INT64 || p.target.dtype == UINT64)
-        label = reinterpret_cast<const index_t *>(p.target.data)[item];
+        label = reinterpret_cast<const index_t *>(p.target.data)[sample];
     else if (p.target.dtype == INT32)
-        label = reinterpret_cast<const int *>(p.target.data)[item];
+        label = reinterpret_cast<const int *>(p.target.data)[sample];
     else
-        label = p.target.dtype == BOOL ? p.target.data[item] != 0 : p.target.data[item];
-    if (p.has_ignore_index && label == p.ignore_index) return IGNORED;
-    return 0 <= label && label <= p.highest_label ? label : BAD_LABEL;
+        label = p.target.dtype == BOOL ? p.target.data[sample] != 0 : p.target.data[sample];
+    return label;
+}
+
+INLINE bool is_ignored(const Problem &p, index_t label) {
+    return (p.has_ignore_index != 0) & (label == p.ignore_index);
+}
+
+INLINE bool is_in_range(const Problem &p, index_t label) {
+    return (label >= 0) & (label <= p.highest_label);
+}
+
+// The label, IGNORED or BAD_LABEL.
+INLINE index_t label_of(const Problem &p, index_t sample) {
+    const index_t label = stored_label(p, sample);
+    return is_ignored(p, label) ? IGNORED : is_in_range(p, label) ? label : BAD_LABEL;
 }
 
 // NaN is outside too.
@@ -50,24 +67,30 @@ INLINE real at_most(real bound, real v) { return v > bound ? bound : v; }
 // Their product, but 0 for a zero coefficient even beside an infinity.
 INLINE real term(real coefficient, real v) { return coefficient != 0 ? coefficient * v : 0; }
 
+INLINE const real *class_weights_of(const Problem &p) {
+    return reinterpret_cast<const real *>(p.class_weight.data);
+}
+
 // What a class-axis sample's labels and weights say.
 struct Weighting {
     real weight, label_weight;
-    index_t label;  // negative if there is none
-    bool bad;
+    index_t label;
+    bool has_label, bad;
 };
 
-INLINE Weighting weighting_of(const Problem &p, index_t sample) {
-    Weighting w{number_or_one(p.weight, sample), 1, IGNORED, false};
-    w.bad = outside(w.weight, 0, REAL_MAX);
-    w.weight *= p.k.unit;
-    if (p.has_labels) {
-        w.label = label_of(p, sample);
-        w.bad |= w.label == BAD_LABEL && w.weight != 0;
-        if (w.label == IGNORED) w.weight = 0;
-        if (p.class_weight.data && w.label >= 0)
-            w.label_weight = reinterpret_cast<const real *>(p.class_weight.data)[w.label];
+INLINE Weighting weighting_of(const Problem &p, const Scales &scales, index_t sample) {
+    Weighting w{scales.unit, 1, 0, false, false};
+    if (p.weight.data) {
+        const real weight = number_or_one(p.weight, sample);
+        w.weight *= weight, w.bad = outside(weight, 0, REAL_MAX);
     }
+    if (!p.has_labels) return w;
+    w.label = stored_label(p, sample);
+    const bool ignored = is_ignored(p, w.label), in_range = is_in_range(p, w.label);
+    w.weight = ignored ? 0 : w.weight, w.has_label = in_range & !ignored;
+    w.bad |= !in_range & (w.weight != 0);
+    if (p.class_weight.data && w.has_label)
+        w.label_weight = class_weights_of(p)[w.label] * scales.class_unit;
     return w;
 }
 
@@ -79,14 +102,4 @@ INLINE index_t sample_of(const Problem &p, index_t element) {
 INLINE index_t first_position() { return index_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE index_t position_step() { return index_t(gridDim.x) * blockDim.x; }
 
-// 16-bit kernels have half the time for each element, and the hardware's approximations are
-// within their bound.
-#if CYLOSS_DTYPE < 2
-INLINE real exponential(real x) { return __expf(x); }
-#else
-INLINE real exponential(real x) { return exp(x); }
-#endif
-
-// For a denominator between 2^-126 and 2^126.
-INLINE float quotient(float a, float b) { return __fdividef(a, b); }
-INLINE double quotient(double a, double b) { return a / b; }
+template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }

@@ -1,60 +1,29 @@
 // The loop over the elements of an elementwise loss. A thread takes 16 bytes of them at a time.
 #pragma once
+#include "elementary.cuh"
+#include "packs.cuh"
 #include "reduce.cuh"
-
-constexpr int PACK = 16 / sizeof(Stored);
 
 struct Element {
     real value, gradient, hessian;
-    bool bad_prediction;
 };
 
-template <class T> struct alignas(sizeof(T) * PACK < 16 ? sizeof(T) * PACK : 16) Pack {
-    T items[PACK];
+// A loss derives from this, and adds `Element evaluate(k, x, t, pos_weight)`. A target of NaN must
+// make its results NaN.
+struct ElementLoss {
+    static INLINE bool refuses(real /* prediction */) { return false; }
+    // If the constants have their usual values, it says so and sets them, for the compiler to see.
+    static INLINE bool pin_usual(Constants &) { return false; }
 };
 
-template <class T> INLINE bool holds_pack(const T *items, int count) {
-    return count == PACK && reinterpret_cast<size_t>(items) % alignof(Pack<T>) == 0;
+INLINE void store_items(Stored *items, int count, bool aligned, const real (&v)[PACK]) {
+    if (count == PACK) return store_pack(items, aligned || is_aligned(items), v);
+#pragma unroll
+    for (int i = 0; i < PACK; i++)
+        if (i < count) items[i] = Stored(v[i]);
 }
 
-// Elements past `count` become 0.
-template <class T> INLINE void load_items(const T *items, int count, real (&v)[PACK]) {
-    if (holds_pack(items, count)) {
-        const Pack<T> pack = *reinterpret_cast<const Pack<T> *>(items);
-#pragma unroll
-        for (int i = 0; i < PACK; i++) v[i] = real(pack.items[i]);
-    } else {
-#pragma unroll
-        for (int i = 0; i < PACK; i++) v[i] = i < count ? real(items[i]) : 0;
-    }
-}
-
-INLINE void store_items(Stored *items, int count, const real (&v)[PACK]) {
-    Pack<Stored> pack;
-#pragma unroll
-    for (int i = 0; i < PACK; i++) pack.items[i] = Stored(v[i]);
-    if (holds_pack(items, count)) {
-        *reinterpret_cast<Pack<Stored> *>(items) = pack;
-    } else {
-#pragma unroll
-        for (int i = 0; i < PACK; i++)
-            if (i < count) items[i] = pack.items[i];
-    }
-}
-
-INLINE void load_run(const Operand &operand, index_t item, int count, real (&v)[PACK]) {
-    if (operand.dtype == CYLOSS_DTYPE) {
-        load_items(reinterpret_cast<const Stored *>(operand.data) + item, count, v);
-    } else if (operand.dtype == REAL_DTYPE) {
-        load_items(reinterpret_cast<const real *>(operand.data) + item, count, v);
-    } else {
-        load_items(operand.data + item, count, v);
-#pragma unroll
-        for (int i = 0; i < PACK; i++) v[i] = operand.dtype == BOOL ? v[i] != 0 : v[i];
-    }
-}
-
-// An absent operand is all ones.
+// An absent operand is all ones. Elements past `count` become 0.
 INLINE void load_operand(const Operand &operand, index_t first, int count, real (&v)[PACK]) {
     if (!operand.data) {
 #pragma unroll
@@ -62,8 +31,8 @@ INLINE void load_operand(const Operand &operand, index_t first, int count, real 
         return;
     }
     index_t item = item_of(operand, first);
-    if (operand.repeat == 1 && (!operand.period || item + count <= operand.period))
-        return load_run(operand, item, count, v);
+    if (count == PACK && operand.repeat == 1 && (!operand.period || item + PACK <= operand.period))
+        return load_numbers(operand, item, v);
     index_t repeated = first % operand.repeat;
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
@@ -85,7 +54,7 @@ INLINE void expand_labels(const Problem &p, index_t first, int count, real (&t)[
     for (int i = 0; i < PACK; i++) {
         if (i < count && (i == 0 || column == 0 || p.inner != 1)) label = label_of(p, row + within);
         t[i] = label == BAD_LABEL ? real(NAN) : label == column + p.first_label;
-        if (label == IGNORED) weights[i] = 0;
+        if (label == IGNORED && weights[i] == weights[i]) weights[i] = 0;
         if (++within == p.inner) {
             within = 0;
             if (++column == p.classes) column = 0, row += p.inner;
@@ -93,55 +62,88 @@ INLINE void expand_labels(const Problem &p, index_t first, int count, real (&t)[
     }
 }
 
-// Without `weighted`, the targets are a full array and there is no other operand and no Hessian.
-// That kernel needs fewer registers, and so keeps more loads in flight.
-template <Element formula(const Constants &, real, real, real), bool weighted>
-INLINE void element_loop(const Problem &p) {
+// Without `weighted`, the targets are a full array, there is no other operand and no Hessian, the
+// arrays are aligned to 16 bytes, the unit is 1 and the gradient's scale is not 0.
+template <class Loss, bool weighted>
+INLINE void element_loop(const Problem &p, const Constants &k) {
+    const Scales scales = scales_of(p);
     double total = 0;
-    bool bad = false;
+    real witness = 0;  // becomes NaN at bad input
     for (index_t first = first_position() * PACK; first < p.count;
          first += position_step() * PACK) {
-        const int count = p.count - first < PACK ? p.count - first : PACK;
+        const int count = smaller<index_t>(p.count - first, PACK);
         real x[PACK], t[PACK], weights[PACK], pos_weights[PACK], upstream[PACK];
-        load_items(p.x + first, count, x);
+        if (count == PACK) {
+            load_stored(p.x + first, !weighted, x);
+            if (!weighted) load_numbers(p.target, first, t, true);
+        } else {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) x[i] = i < count ? real(p.x[first + i]) : 0;
+            if (!weighted) load_operand(p.target, first, count, t);
+        }
         if constexpr (weighted) {
             load_operand(p.weight, first, count, weights);
             load_operand(p.pos_weight, first, count, pos_weights);
             load_operand(p.grad_output, first, count, upstream);
 #pragma unroll
-            for (int i = 0; i < PACK; i++)
-                bad |= outside(weights[i], 0, REAL_MAX) || outside(pos_weights[i], 0, REAL_MAX);
+            for (int i = 0; i < PACK; i++) {
+                if (outside(weights[i], 0, REAL_MAX) || outside(pos_weights[i], 0, REAL_MAX))
+                    witness = weights[i] = NAN;
+                weights[i] = i < count ? weights[i] * scales.unit : 0;
+            }
             if (p.has_labels)
                 expand_labels(p, first, count, t, weights);
             else
                 load_operand(p.target, first, count, t);
-        } else {
-            load_run(p.target, first, count, t);
         }
         real values[PACK], gradients[PACK], hessians[PACK];
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
-            const Element element = formula(p.k, x[i], t[i], weighted ? pos_weights[i] : 1);
-            const real weight = i >= count ? 0 : weighted ? weights[i] * p.k.unit : p.k.unit;
-            const real scale = term(weight, p.k.gradient_scale * (weighted ? upstream[i] : 1));
-            const real value = term(weight, element.value);
-            bad |= weight != 0 && (element.bad_prediction || outside(t[i], 0, 1));
-            total += value;
-            values[i] = term(p.k.value_scale, value);
-            gradients[i] = term(scale, element.gradient);
-            if (weighted && p.hessian) hessians[i] = term(scale, element.hessian);
+            if (Loss::refuses(x[i]) || t[i] < 0 || t[i] > 1) t[i] = NAN;
+            const Element element = Loss::evaluate(k, x[i], t[i], weighted ? pos_weights[i] : 1);
+            if (!weighted || weights[i] != 0) witness += t[i];
+            if constexpr (weighted) {
+                const real scale = term(weights[i], scales.gradient_scale * upstream[i]);
+                values[i] = term(weights[i], element.value);
+                gradients[i] = term(scale, element.gradient);
+                if (p.hessian) hessians[i] = term(scale, element.hessian);
+            } else {
+                values[i] = element.value, gradients[i] = scales.gradient_scale * element.gradient;
+            }
         }
-        if (p.values) store_items(static_cast<Stored *>(p.values) + first, count, values);
-        if (p.result) store_items(p.result + first, count, gradients);
-        if (weighted && p.hessian) store_items(p.hessian + first, count, hessians);
+        if (p.result) store_items(p.result + first, count, !weighted, gradients);
+        if (weighted && p.hessian) store_items(p.hessian + first, count, false, hessians);
+        if (!weighted && count < PACK) {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) values[i] = i < count ? values[i] : 0;
+        }
+        real mean = 0;  // of the pack, since its sum may overflow
+#pragma unroll
+        for (int i = 0; i < PACK; i++) mean += values[i] * (real(1) / PACK);
+        total += double(mean) * PACK;
+        if (p.values) {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) values[i] = term(scales.value_scale, values[i]);
+            store_items(static_cast<Stored *>(p.values) + first, count, !weighted, values);
+        }
     }
-    leave_partial(p.partials, total, bad);
+    leave_partial(p.partials, total, isnan(witness));
 }
 
-#define ELEMENTWISE_KERNELS(formula)                                                           \
-    extern "C" __global__ void __launch_bounds__(256, 4) formula##_plain(const Problem p) {    \
-        element_loop<formula, false>(p);                                                       \
-    }                                                                                          \
-    extern "C" __global__ void __launch_bounds__(256, 2) formula##_weighted(const Problem p) { \
-        element_loop<formula, true>(p);                                                        \
+template <class Loss, bool weighted> INLINE void run_elements(const Problem &p) {
+    Constants usual = p.k;
+    if (is_stopped(p)) return;
+    if (!weighted && Loss::pin_usual(usual))
+        element_loop<Loss, weighted>(p, usual);
+    else
+        element_loop<Loss, weighted>(p, p.k);
+}
+
+// The plain kernel needs fewer registers, and so keeps more loads in flight.
+#define ELEMENTWISE_KERNELS(name, Loss)                                                         \
+    extern "C" __global__ void __launch_bounds__(THREADS, 3) name##_plain(const Problem p) {    \
+        run_elements<Loss, false>(p);                                                           \
+    }                                                                                           \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) name##_weighted(const Problem p) { \
+        run_elements<Loss, true>(p);                                                            \
     }

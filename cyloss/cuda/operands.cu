@@ -1,5 +1,5 @@
-// The passes around a loss: packing operands, summing weights, and the last stage of a sum.
-#include "reduce.cuh"
+// Packs and converts operands, and puts results where the kernels could not.
+#include "common.cuh"
 
 template <class T> INLINE T as(const unsigned char *item) {
     return *reinterpret_cast<const T *>(item);
@@ -46,11 +46,13 @@ INLINE void copy_item(const Copy &c, const unsigned char *source, unsigned char 
         const double v = number_value(source, c.dtype);
         const bool invalid =
             (c.conversion != TO_ANY_NUMBER && v < 0) || (c.conversion == TO_UNIT_INTERVAL && v > 1);
-        put(target, invalid ? real(NAN) : real(v));
+        const bool is_lifted = c.conversion == TO_POSITIVE_OR_ZERO && v > 0 && real(v) == 0;
+        put(target, invalid ? real(NAN) : is_lifted ? real(REAL_TRUE_MIN) : real(v));
     }
 }
 
-extern "C" __global__ void __launch_bounds__(256) copy(const Copy c) {
+extern "C" __global__ void __launch_bounds__(THREADS) copy(const Copy c) {
+    if (has_failed(c.only_if_done)) return;
     for (index_t position = first_position(); position < c.count; position += position_step()) {
         index_t rest = position, source = 0, target = 0;
         for (int axis = 0; axis < c.ndim; axis++) {
@@ -61,39 +63,4 @@ extern "C" __global__ void __launch_bounds__(256) copy(const Copy c) {
         }
         copy_item(c, c.source + source, c.target + target);
     }
-}
-
-extern "C" __global__ void __launch_bounds__(256) sum_sample_weights(const Problem p) {
-    double total = 0;
-    bool bad = false;
-    for (index_t sample = first_position(); sample < p.count; sample += position_step()) {
-        const Weighting w = weighting_of(p, sample);
-        total += double(w.weight) * w.label_weight;
-        bad |= w.bad;
-    }
-    leave_partial(p.partials, total, bad);
-}
-
-// For focal labels. The loss's own kernel checks them.
-extern "C" __global__ void __launch_bounds__(256) sum_element_weights(const Problem p) {
-    double total = 0;
-    bool bad = false;
-    for (index_t element = first_position(); element < p.count; element += position_step()) {
-        const real weight = number_or_one(p.weight, element);
-        bad |= outside(weight, 0, REAL_MAX);
-        if (label_of(p, sample_of(p, element)) != IGNORED) total += weight;
-    }
-    leave_partial(p.partials, total, bad);
-}
-
-// Adds up the `count` partials in `values`.
-extern "C" __global__ void __launch_bounds__(256) sum_partials(const Problem p) {
-    double total = 0;
-    bool bad = false;
-    for (index_t i = first_position(); i < p.count; i += position_step()) {
-        const Partial partial = static_cast<const Partial *>(p.values)[i];
-        total += partial.total;
-        bad |= partial.bad != 0;
-    }
-    leave_partial(p.partials, total, bad);
 }

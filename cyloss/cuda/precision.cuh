@@ -18,11 +18,13 @@ using real = double;
 #define REAL_DTYPE FLOAT64
 #define REAL_MAX 1.7976931348623157e308
 #define REAL_MIN 2.2250738585072014e-308
+#define REAL_TRUE_MIN 0x1p-1074
 #else
 using real = float;
 #define REAL_DTYPE FLOAT32
 #define REAL_MAX 3.402823466e38f
 #define REAL_MIN 1.175494351e-38f
+#define REAL_TRUE_MIN 0x1p-149f
 #endif
 
 using index_t = long long;

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-// `size` threads, `stride` apart; both are powers of two, as is the block's size.
+// `size` threads, `stride` apart; both are powers of two.
 struct Team {
     int size, stride;
 };
@@ -15,42 +15,70 @@ struct Larger {
     INLINE real operator()(real a, real b) const { return fmax(a, b); }
 };
 
-INLINE double *reduction_scratch() {
-    __shared__ double scratch[MAX_THREADS];
+constexpr int MAX_REDUCED = MAX_SUMS + 1;
+
+INLINE void *reduction_scratch() {
+    // Room for each thread's reals, or for each warp's doubles.
+    __shared__ __align__(8) unsigned char scratch[MAX_REDUCED * THREADS * sizeof(real)];
     return scratch;
 }
 
-// Every member gets the same result.
-template <class T, class Combine> INLINE T reduce(Team team, T v, Combine combine) {
+template <int N, class T, class Combine>
+INLINE void reduce_lanes(int stride, int span, T *v, Combine combine) {
+#pragma unroll 1
+    for (int distance = stride; distance < span; distance *= 2)
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            v[i] = combine(v[i], __shfl_xor_sync(0xffffffffu, v[i], distance));
+}
+
+// Reduces N values side by side. Every member gets the same results.
+template <int N, class T, class Combine> INLINE void reduce_each(Team team, T *v, Combine combine) {
     const int span = team.size * team.stride;
-    for (int distance = team.stride; distance < span && distance < 32; distance *= 2)
-        v = combine(v, __shfl_xor_sync(0xffffffffu, v, distance));
-    if (span <= 32 || team.size == 1) return v;
-    T *scratch = reinterpret_cast<T *>(reduction_scratch());
+    if (team.size == 1) return;
+    reduce_lanes<N>(team.stride, smaller(span, 32), v, combine);
+    if (span <= 32) return;
+    T *scratch = static_cast<T *>(reduction_scratch());
     if (team.stride == 1) {
         // Whole warps: each lane fetches one warp's result, and shuffles join those.
         const int warps = span / 32, warp = threadIdx.x / 32;
-        if (threadIdx.x % 32 == 0) scratch[warp] = v;
+        const int fetched = (warp & ~(warps - 1)) + (threadIdx.x & (warps - 1));
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            if (threadIdx.x % 32 == 0) scratch[warp * N + i] = v[i];
         __syncthreads();
-        v = scratch[(warp & ~(warps - 1)) + (threadIdx.x & (warps - 1))];
+#pragma unroll
+        for (int i = 0; i < N; i++) v[i] = scratch[fetched * N + i];
         __syncthreads();
-        for (int distance = 1; distance < warps; distance *= 2)
-            v = combine(v, __shfl_xor_sync(0xffffffffu, v, distance));
-        return v;
+        return reduce_lanes<N>(1, warps, v, combine);
     }
-    // One member from each warp that the team reaches into.
-    const int step = team.stride > 32 ? team.stride : 32;
-    const int first = (threadIdx.x & ~(span - 1)) + (threadIdx.x & (step - 1));
-    scratch[threadIdx.x] = v;
+    // Such a team spans its block. One member is read from each warp that it reaches into.
+    const int step = team.stride > 32 ? team.stride : 32, first = threadIdx.x & (step - 1);
+#pragma unroll
+    for (int i = 0; i < N; i++) scratch[i * THREADS + threadIdx.x] = v[i];
     __syncthreads();
-    v = scratch[first];
-    for (int offset = step; offset < span; offset += step) v = combine(v, scratch[first + offset]);
+#pragma unroll
+    for (int i = 0; i < N; i++) v[i] = scratch[i * THREADS + first];
+#pragma unroll 1
+    for (int member = first + step; member < THREADS; member += step)
+#pragma unroll
+        for (int i = 0; i < N; i++) v[i] = combine(v[i], scratch[i * THREADS + member]);
     __syncthreads();
+}
+
+template <class T, class Combine> INLINE T reduce(Team team, T v, Combine combine) {
+    reduce_each<1>(team, &v, combine);
     return v;
 }
 
+INLINE Team whole_block() { return Team{THREADS, 1}; }
+
+INLINE Partial block_sum(double total, bool bad) {
+    total = reduce(whole_block(), total, Add());
+    return Partial{total, __syncthreads_or(bad) != 0};
+}
+
 INLINE void leave_partial(Partial *partials, double total, bool bad) {
-    total = reduce(Team{int(blockDim.x), 1}, total, Add());
-    const bool any_bad = __syncthreads_or(bad);
-    if (threadIdx.x == 0) partials[blockIdx.x] = Partial{total, any_bad};
+    const Partial partial = block_sum(total, bad);
+    if (threadIdx.x == 0) partials[blockIdx.x] = partial;
 }

@@ -14,8 +14,8 @@ each_source = pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.s
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.name)
 
 
-def compiled(sources, dtype, architecture):
-    options = [*_compiler.options_for(dtype), f"-I{_compiler.SOURCES}"]
+def compiled(sources, dtype, architecture, *flags):
+    options = [*_compiler.options_for(dtype), f"-I{_compiler.SOURCES}", *flags]
     report = toolkit.compile_report("".join(map(Path.read_text, sources)), options, architecture)
     assert report.kernels
     return report
@@ -30,8 +30,8 @@ def test_no_warning(source, dtype):
 @each_dtype
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
 def test_no_warning_for_other_gpus(dtype, architecture):
-    """All at once, since the headers take most of a small file's time."""
-    assert compiled(SOURCES, dtype, architecture).warnings == ""
+    """All at once, since the headers take most of a small file's time, and unoptimised."""
+    assert compiled(SOURCES, dtype, architecture, "--Ofast-compile=max").warnings == ""
 
 
 @each_source

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import standin
 from pycuda import driver, gpuarray
 from support import gpu
 from support.catalog import VARIANT, VARIANTS, each_variant, weights
@@ -167,6 +168,14 @@ def test_a_call_runs_on_the_gpu_that_holds_its_arrays():
 
 
 @pytest.mark.standin
+@pytest.mark.parametrize(("current", "asked", "used"), [(1, "cuda", 1), (1, "cuda:0", 0)])
+def test_host_arrays_go_to_the_current_device(current, asked, used):
+    cyloss.cuda.empty_cache()
+    with gpu.current(current), standin.free_memory(0, 1 - used):
+        assert (cyloss.softmax(np.zeros(4), device=asked) == 0.25).all()
+
+
+@pytest.mark.standin
 def test_arrays_on_two_gpus_are_refused():
     logits = gpu.upload(CALL.prediction, 0)
     with pytest.raises(ValueError, match="labels"):
@@ -189,6 +198,15 @@ if find_spec("cupy"):
             value, gradient = cyloss.softmax_cross_entropy.value_and_grad(logits, labels)
             assert_right(CALL, value, cupy.asarray(gradient).get())
 
+    @pytest.mark.real_gpu
+    def test_cupy_on_its_stream():
+        import cupy
+
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            arrays = cupy.asarray(CALL.prediction) * 1, cupy.asarray(CALL.target)
+            results = cyloss.softmax_cross_entropy.value_and_grad(*arrays, stream=stream)
+            assert_right(CALL, *(cupy.from_dlpack(result).get() for result in results))
+
 
 if find_spec("torch"):
 
@@ -199,3 +217,33 @@ if find_spec("torch"):
         logits, labels = (torch.as_tensor(array, device="cuda") for array in CALL.arrays)
         value, gradient = cyloss.softmax_cross_entropy.value_and_grad(logits * 1, labels)
         assert_right(CALL, value, torch.as_tensor(gradient, device="cuda").cpu().numpy())
+
+    @pytest.mark.real_gpu
+    def test_pytorch_takes_bfloat16_through_dlpack():
+        import torch
+
+        logits = torch.zeros(4, 8, dtype=torch.bfloat16, device="cuda")
+        result = cyloss.softmax(logits, stream=torch.cuda.current_stream())
+        assert torch.equal(torch.from_dlpack(result), torch.full_like(logits, 1 / 8))
+
+    @pytest.mark.real_gpu
+    def test_pytorch_captures_a_call_in_a_graph():
+        import torch
+
+        logits, labels = (torch.as_tensor(array, device="cuda") for array in CALL.arrays)
+        inputs, out, stream = (
+            torch.zeros_like(logits),
+            torch.empty_like(logits),
+            torch.cuda.Stream(),
+        )
+        torch.cuda.synchronize()
+        cyloss.softmax_cross_entropy.value_and_grad(inputs, labels, out=out, stream=stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            loss, _ = cyloss.softmax_cross_entropy.value_and_grad(
+                inputs, labels, out=out, stream=stream
+            )
+        inputs.copy_(logits)
+        graph.replay()
+        torch.cuda.synchronize()
+        assert_right(CALL, torch.from_dlpack(loss).item(), out.cpu().numpy())

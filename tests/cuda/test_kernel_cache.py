@@ -81,3 +81,15 @@ def test_a_changed_header_is_compiled_again(cache, tmp_path):
     message = run(script, package=package, CYLOSS_CACHE_DIR=cache)
     assert "could not compile formulas/softmax.cu" in message
     assert "the header has changed" in message
+
+
+def test_a_stream_needs_no_cache_of_pycudas(tmp_path):
+    script = """
+        from support import gpu
+        logits = gpu.upload(x)
+        result = cyloss.softmax(logits, stream=0)
+        np.testing.assert_allclose(gpu.download(result), exact, rtol=2e-13)
+        del logits
+        print("right")
+    """
+    assert run(script, CYLOSS_CACHE_DIR=tmp_path, PYCUDA_DISABLE_CACHE=1) == "right"

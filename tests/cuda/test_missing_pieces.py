@@ -6,6 +6,7 @@ import pytest
 from processes import run
 
 import cyloss
+from cyloss.cuda import _device
 from cyloss.cuda._kernel_index import INDEX
 
 REFUSAL = """
@@ -68,7 +69,27 @@ def test_no_nvcc(tmp_path):
     assert "CUDA_HOME" in message
 
 
+def fake_nvcc(folder, release):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}'\n")
+    (folder / "nvcc").chmod(0o755)
+
+
+def test_an_nvcc_newer_than_the_driver(tmp_path):
+    fake_nvcc(tmp_path, "99.1")
+    message = refusal(PATH=tmp_path)
+    assert "CUDA 99, newer than the driver" in message
+    assert "update the driver" in message
+
+
+def test_an_nvcc_that_pip_installed_is_found(tmp_path):
+    fake_nvcc(tmp_path / "nvidia/cu11/bin", "11.8")
+    script = f"import sys; sys.path.append({str(tmp_path)!r}); print(cyloss.cuda.is_available())"
+    assert run(script, PATH=tmp_path, CUDA_HOME=None, CUDA_PATH=None) == "True"
+
+
 def test_a_variant_without_a_kernel_is_an_error_and_not_another_loss(monkeypatch):
+    _device.device_for([], 0).programs.clear()
     monkeypatch.delitem(INDEX, "tempered_softmax_cross_entropy")
     with pytest.raises(NotImplementedError, match="softmax_cross_entropy has no tempered kernel"):
         cyloss.softmax_cross_entropy([[0.0, 1.0]], [1], temperature=2, device="cuda")

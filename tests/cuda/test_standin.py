@@ -105,6 +105,32 @@ def test_work_on_a_stream_happens_only_when_it_is_waited_for(module):
     np.testing.assert_array_equal(gpu.download(array), np.ones(64))
 
 
+@pytest.mark.parametrize("waits", [True, False])
+def test_two_streams_that_write_to_one_allocation_need_a_wait(module, waits):
+    array = gpu.upload(DATA)
+    with gpu.current():
+        first, second = driver.Stream(gpu.NON_BLOCKING), driver.Stream(gpu.NON_BLOCKING)
+        launch(module, "fill", address_of(array), 64, stream=first)
+        if waits:
+            second.wait_for_event(driver.Event().record(first))
+        launch(module, "read_neighbour", address_of(array), 1, stream=second)
+        if waits:
+            second.synchronize()
+            np.testing.assert_array_equal(gpu.download(array), np.ones(64))
+        else:
+            with pytest.raises(driver.Error, match="race with another stream"):
+                driver.Context.synchronize()
+
+
+def test_calls_that_hold_the_host_up_are_counted():
+    with standin.counting() as counts, gpu.current():
+        gpu.download(gpu.upload(DATA))
+        driver.Context.synchronize()
+    assert counts == dict.fromkeys(
+        ["allocations", "copies_to_device", "copies_to_host", "frees", "waits"], 1
+    )
+
+
 def test_new_memory_holds_nan():
     memory = gpu.Memory(DATA.nbytes)
     assert np.isnan(gpu.download(gpu.DeviceArray(DATA, memory.address, memory))).all()

@@ -28,7 +28,7 @@ INDEX = 1 if standin.is_active() else 0
 DTYPES = [np.float16, np.float32, np.float64]
 KERNELS = [VARIANT[id] for id in ("sce", "sce_dense_smooth", "log_softmax_floor")]
 MANY_ROWS = 2**20
-WIDEST = 2**18
+WIDEST = 2**19 + 1
 
 
 @pytest.fixture
@@ -42,11 +42,13 @@ def chosen(monkeypatch):
     """The tilings that calls have used."""
     tilings, choose = [], _tiling.choose
 
-    def record(*arguments):
-        tilings.append(choose(*arguments))
+    def record(*arguments, **options):
+        tilings.append(choose(*arguments, **options))
         return tilings[-1]
 
     monkeypatch.setattr(_tiling, "choose", record)
+    for index in {0, INDEX}:
+        _device.device_for([], index).programs.clear()
     return tilings
 
 
@@ -54,24 +56,28 @@ def limits(index=INDEX):
     return _device.device_for([], index).limits
 
 
-def itemsizes_of(variant, dtype):
-    size = np.dtype(dtype).itemsize
-    return size, size if variant.target and not variant.has_labels else 0
+def layout_of(variant, dtype):
+    """The item size, and whether the kernel reads dense targets or a row of class weights."""
+    is_smoothed = "label_smoothing" in variant.options and "class_weight" in variant.options
+    return np.dtype(dtype).itemsize, bool(variant.target and not variant.has_labels) or is_smoothed
+
+
+def tiling_of(classes, layout, inner, index):
+    itemsize, reads_operands = layout
+    shape = MANY_ROWS, classes, inner
+    return _tiling.choose(shape, itemsize, limits(index), reads_operands=reads_operands)
 
 
 def kind(tiling):
-    return tiling.strategy, tiling.team, tiling.threads
+    return tiling.strategy, tiling.kernel, tiling.team
 
 
 @cache
-def boundaries(itemsizes, inner, index=INDEX):
+def boundaries(layout, inner, index=INDEX):
     """The last width of each kind of tiling, and the first of the next."""
 
     def between(low, high):
-        ends = (
-            _tiling.choose((MANY_ROWS, n, inner), itemsizes, limits(index)) for n in (low, high)
-        )
-        if len(set(map(kind, ends))) == 1:
+        if len({kind(tiling_of(n, layout, inner, index)) for n in (low, high)}) == 1:
             return []
         middle = (low + high) // 2
         return [low, high] if middle == low else between(low, middle) + between(middle, high)
@@ -79,29 +85,36 @@ def boundaries(itemsizes, inner, index=INDEX):
     return between(2, WIDEST)
 
 
-def filling_shape(classes, itemsizes, inner=1, index=INDEX):
-    """The fewest rows that are tiled as many rows are, and one more for a partial tile."""
-    tiling = _tiling.choose((MANY_ROWS, classes, inner), itemsizes, limits(index))
-    tiles = math.ceil(limits(index).multiprocessors / tiling.inner_tiles / tiling.segments)
-    return (tiles * tiling.tile_outer + (inner == 1), classes, inner), tiling
+def filling_shape(classes, layout, inner=1, index=INDEX):
+    """The fewest rows that are tiled as many rows are, and one more for a partial block."""
+    tiling, multiprocessors = (
+        tiling_of(classes, layout, inner, index),
+        limits(index).multiprocessors,
+    )
+    if tiling.kernel == "rows":
+        rows = max(_tiling.THREADS // tiling.team, multiprocessors // 2) + 1
+    else:
+        tiles = math.ceil(multiprocessors / tiling.inner_tiles / tiling.segments)
+        rows = tiles * tiling.tile_outer + (inner == 1)
+    return (rows, classes, inner), tiling
 
 
-def shape_for(strategy, itemsizes):
-    """An odd width, so that successive rows start at every offset from a vector's boundary."""
-    for inner in (1, 33):
-        for classes in boundaries(itemsizes, inner):
-            shape, tiling = filling_shape(classes, itemsizes, inner)
-            if classes % 2 and tiling.strategy == strategy:
-                return shape
-            shape, tiling = filling_shape(classes + 1, itemsizes, inner)
-            if classes % 2 == 0 and tiling.strategy == strategy:
-                return shape
-    raise AssertionError(f"no width is tiled as {strategy}")
+# The strategy that each is for, and its shape for an item size. Widths are odd, so that successive
+# rows start at every offset from a pack's boundary.
+SHAPES = {
+    "narrow": ("narrow", lambda itemsize: (700, 13, 1)),
+    "held": ("held", lambda itemsize: (37, 1444 // itemsize | 1, 1)),
+    "streamed": ("streamed", lambda itemsize: (3, 70_000 // itemsize | 1, 1)),
+    "split_rows": ("split", lambda itemsize: (2, 50_000 // itemsize | 1, 1)),
+    "lines": ("columns", lambda itemsize: (2, 7, 520)),
+    "columns": ("columns", lambda itemsize: (3, 75, 33)),
+    "split_columns": ("split", lambda itemsize: (1, 2100, 33)),
+}
+each_strategy = pytest.mark.parametrize("strategy", SHAPES)
 
 
-each_strategy = pytest.mark.parametrize(
-    "strategy", ["narrow", "medium", "wide", "columns", "split"]
-)
+def shape_for(strategy, dtype=np.float32):
+    return SHAPES[strategy][1](np.dtype(dtype).itemsize)
 
 
 def check_fused(device, call):
@@ -116,17 +129,18 @@ def check_fused(device, call):
 @pytest.mark.parametrize(
     ("inner", "strategies"),
     [
-        (1, {"narrow", "medium", "wide", "split"}),
-        (3, {"narrow", "medium", "split"}),
+        (1, {"narrow", "held", "streamed", "split"}),
+        (3, {"columns", "split"}),
         (33, {"columns", "split"}),
+        (264, {"columns", "split"}),
     ],
-    ids=["rows", "inner3", "inner33"],
+    ids=["rows", "inner3", "inner33", "inner264"],
 )
 def test_boundaries(small_device, chosen, variant, dtype, inner, strategies):
-    itemsizes = itemsizes_of(variant, dtype)
+    layout = layout_of(variant, dtype)
     reached = set()
-    for classes in boundaries(itemsizes, inner):
-        shape, tiling = filling_shape(classes, itemsizes, inner)
+    for classes in boundaries(layout, inner):
+        shape, tiling = filling_shape(classes, layout, inner)
         call = variant.make(shape, dtype, axis=1)
         chosen.clear()
         check_fused(small_device, call)
@@ -138,37 +152,57 @@ def test_boundaries(small_device, chosen, variant, dtype, inner, strategies):
 @each_variant(ALONG_AXIS)
 @each_strategy
 def test_every_operation_with_every_strategy(small_device, chosen, variant, strategy):
-    shape = shape_for(strategy, itemsizes_of(variant, np.float32))
+    shape = shape_for(strategy)
     call = variant.make(shape, axis=1)
     if variant.is_loss:
         call = call.but(reduction="none", sample_weight=weights(variant.loss_shape(shape, 1)))
     chosen.clear()
     check(small_device, call)
-    if strategy == "wide" and "softcap" in call.options:
-        strategy = "medium"  # Those kernels are limited to 256 threads.
-    assert {tiling.strategy for tiling in chosen} == {strategy}
+    if standin.is_active():  # on a larger GPU, so few rows may be split
+        assert {tiling.strategy for tiling in chosen} == {SHAPES[strategy][0]}
 
 
-def test_the_widest_row_that_the_first_device_holds_is_read_once(device, chosen):
-    itemsizes = (8, 8)
-    *_, widest, _ = boundaries(itemsizes, 1, 0)
-    rows = limits(0).multiprocessors // 2 + 1
-    chosen.clear()
-    check_fused(device, VARIANT["softmax_grad"].make((rows, widest), np.float64))
-    [tiling] = chosen
-    assert tiling.strategy == "wide"
-    assert tiling.shared_bytes > 0.8 * gpu.hardware(0).max_shared_memory_per_block_optin
+@each_variant([VARIANT[id] for id in ("sce", "sce_dense", "log_softmax_floor", "logsumexp")])
+@pytest.mark.parametrize("row", ["rising", "falling", "masked_start", "masked_end", "confident"])
+def test_a_streamed_row_whose_top_moves(small_device, chosen, variant, row):
+    call = variant.make((3, 40_001), reduction="none") if variant.is_loss else None
+    call = call or variant.make((3, 40_001))
+    x, ramp = call.prediction, np.linspace(-40, 40, 40_001, dtype=np.float32)
+    if row in ("rising", "falling"):
+        x += ramp if row == "rising" else -ramp
+    elif row == "confident":
+        x[:, -1] = 75
+    else:
+        x[:, slice(30_000) if row == "masked_start" else slice(5, -1)] = -np.inf
+    check(small_device, call)
+    assert chosen[0].strategy == "streamed" or not standin.is_active()
+
+
+@pytest.mark.parametrize("classes", [5, 361, 17_501])
+@each_dtype(DTYPES[:2])
+def test_rows_with_a_pitch_are_read_and_written_where_they_lie(small_device, dtype, classes):
+    call, dtype = VARIANT["sce"].make((2, 3, classes), dtype), np.dtype(dtype)
+    padded, out = poisoned((2, 4, classes + 2), dtype), poisoned((2, 5, classes), dtype)
+    pitched = call.but(prediction=filled(padded[:, :-1, 1:-1], call.prediction), out=out[:, 2:])
+    programs = _device.device_for([], INDEX).programs
+    programs.clear()
+    value, gradient = pitched.run(small_device, "value_and_grad")
+    for result, ends in zip((value, gradient), expected(call)):
+        assert_between(result, ends, "rows with a pitch")
+    assert_same_bits(out[:, :2], poisoned((2, 2, classes), dtype))
+    (program,) = programs.values()
+    assert max(program.scratch_sizes) < 100  # and so holds no copy
 
 
 @pytest.mark.parametrize("shape", [(1, 300_000), (3, 100_000), (1, 9000, 32)], ids=str)
 def test_few_rows_still_fill_the_gpu(device, chosen, shape):
     check_fused(device, VARIANT["sce"].make(shape, axis=1))
-    assert chosen[0].tiles >= min(limits(0).multiprocessors, 128)
+    assert chosen[0].blocks >= min(limits(0).multiprocessors, 128)
 
 
 @each_variant([VARIANT[id] for id in ("bcel", "focal_labels", "sce", "nll")])
 def test_more_work_than_the_grid_has_blocks(small_device, variant):
-    blocks = 33 * limits().multiprocessors
+    blocks = 17 * limits().multiprocessors
     check_fused(small_device, variant.make((blocks * 256 + 1, 5)))
 
 
@@ -194,7 +228,7 @@ def check_offsets(device, call, offsets):
 @each_strategy
 def test_unaligned_pointers(small_device, dtype, strategy):
     variant, last = VARIANT["sce_dense"], 16 // np.dtype(dtype).itemsize - 1
-    call = variant.make(shape_for(strategy, itemsizes_of(variant, dtype)), dtype, axis=1)
+    call = variant.make(shape_for(strategy, dtype), dtype, axis=1)
     check_offsets(small_device, call, [(1, 1, 1), (last, 0, last), (0, last, 1)])
 
 
@@ -210,7 +244,7 @@ def test_unaligned_elements(device, variant, dtype):
 @each_variant([VARIANT[id] for id in ("sce", "sce_dense", "ce", "log_softmax_floor")])
 @each_strategy
 def test_in_place(small_device, variant, strategy):
-    call = variant.make(shape_for(strategy, itemsizes_of(variant, np.float32)), axis=1)
+    call = variant.make(shape_for(strategy), axis=1)
     ends = expected(call)[variant.is_loss]
     call.but(out=call.prediction).run(small_device, call.methods[-1])
     assert_between(call.prediction, ends, "the result in place")
@@ -219,7 +253,7 @@ def test_in_place(small_device, variant, strategy):
 @each_variant([VARIANT[id] for id in ("sce_dense", "bcel")])
 @each_strategy
 def test_the_order_of_blocks_and_threads_changes_no_bit(small_device, variant, strategy):
-    call = variant.make(shape_for(strategy, (4, 4)), axis=1)
+    call = variant.make(shape_for(strategy), axis=1)
     first = call.run(small_device, "value_and_grad")
     if standin.is_active():
         with standin.running_backwards():
@@ -243,7 +277,7 @@ def test_the_order_of_blocks_and_threads_changes_no_bit(small_device, variant, s
 @each_strategy
 def test_an_error_is_the_cpus_and_the_next_call_works(small_device, id, key, value, strategy):
     variant = VARIANT[id]
-    good = variant.make(shape_for(strategy, itemsizes_of(variant, np.float32)), axis=1)
+    good = variant.make(shape_for(strategy), axis=1)
     spoilt = getattr(good, key).copy()
     spoilt[-1 if id == "ce" else np.unravel_index(spoilt.size - 1, spoilt.shape)] = value
     bad = good.but(**{key: spoilt})

@@ -53,6 +53,17 @@ def running_backwards():
         _library().standin_run_backwards(False)
 
 
+@contextlib.contextmanager
+def counting():
+    """Gives a dict, which afterwards says how often each call that holds the host up was made."""
+    names = ["waits", "copies_to_host", "copies_to_device", "allocations", "frees"]
+    before, after, made = (ctypes.c_long * len(names))(), (ctypes.c_long * len(names))(), {}
+    _library().standin_get_counts(before)
+    yield made
+    _library().standin_get_counts(after)
+    made.update({name: b - a for name, a, b in zip(names, before, after) if b != a})
+
+
 def forget_faults():
     """Make the primary contexts usable again, so that one fault fails one test."""
     _library().standin_forget_faults()

@@ -15,11 +15,13 @@
 #undef __shared__
 #undef __launch_bounds__
 #undef __grid_constant__
+#undef __noinline__
 // g++ does not instrument a struct that a call takes or returns, so no calls are left.
 #define __global__ __attribute__((flatten))
 #define __shared__ thread_local
 #define __launch_bounds__(...)  // Enforced from the real cubin.
 #define __grid_constant__
+#define __noinline__
 
 #define threadIdx standin_thread_index()
 #define blockIdx standin_block_index()
@@ -121,10 +123,21 @@ T atomicOr(T *address, std::common_type_t<T> value) {
     return standin::update(address, [=](T old) { return old | value; });
 }
 
+// The copy happens at once, and in place of the toolkit's header.
+#define _CUDA_PIPELINE_PRIMITIVES_H_
+inline void __pipeline_memcpy_async(void *shared, const void *global, size_t) {
+    *static_cast<uint4 *>(shared) = *static_cast<const uint4 *>(global);
+}
+inline void __pipeline_commit() {}
+inline void __pipeline_wait_prior(size_t) {}
+
 // Arithmetic. The fast intrinsics keep the weaknesses that NVIDIA documents for them.
 
 // The product's rounding makes the error grow with |x|.
 #define __expf(x) exp2f(float(x) * 1.44269504f)
+
+// Near 1 its error is absolute.
+#define __logf(x) (logf(x) + (0.5f <= (x) && (x) <= 2 ? 0x1p-22f : 0))
 
 inline float __fdividef(float x, float y) { return fabsf(y) > 0x1p126f ? x * 0.0f : x / y; }
 inline float __frcp_rn(float x) { return 1.0f / x; }

@@ -150,7 +150,8 @@ class Gpu:
     @contextmanager
     def selected(self):
         # A block that is used again may hold the right result already, from an earlier call.
-        with mock.patch("cyloss.cuda._memory.KEPT_BLOCKS", 0):
+        # One that is rounded up would hide an overrun.
+        with mock.patch.multiple("cyloss.cuda._memory", KEPT_BLOCKS=0, rounded=int):
             yield self
 
     def call(self, function, *arguments, **options):

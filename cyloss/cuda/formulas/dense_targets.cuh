@@ -5,6 +5,7 @@
 // `Logits` says how they are transformed:
 //   level          a logit after the temperature and the cap
 //   half_distance  how far below the top that puts it; halved, for the whole can overflow
+//   exponent       -2 EXPONENT_UNIT times that, with as few roundings as can be
 template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
     static constexpr bool dense = true;
     static constexpr int sums = 4;
@@ -20,34 +21,35 @@ template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
     }
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &bad) {
         const real target = weighted_target(k, e);
-        const real half_distance = Logits::half_distance(k, e.x, s.top);
         s.of[MASS] += target;
-        s.of[HALF_DISTANCE] += term(target, half_distance);
+        s.of[HALF_DISTANCE] += term(target, Logits::half_distance(k, e.x, s.top));
         bad |= outside(e.t, 0, REAL_MAX);
-        return add_exponential(-2 * half_distance, s);
+        return add_power(Logits::exponent(k, e.x, s.top), s);
     }
-    static INLINE void rebase(const Constants &k, double *s, real own_top, real top) {
-        if (top == -INFINITE) s[BELOW_TOP] = NAN;
+    template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
         if (own_top == top) return;
-        const double half =
-            Logits::half_distance(k, double(at_least(-REAL_MAX, own_top)), double(top));
+        const T half = Logits::half_distance(k, T(finite_top(own_top)), T(top));
         rebase_exponentials(s, -2 * half);
         if (s[MASS] != 0) s[HALF_DISTANCE] += s[MASS] * half;
     }
     static INLINE void finish(const Constants &k, Sample &s) {
         Factors &f = s.factors;
-        const real z = -2 * Logits::half_distance(k, s.picked, s.sums.top), e = exponential(z);
-        const real rest = rest_of(s.sums), log_total = log1p(rest);
+        const real z = -2 * Logits::half_distance(k, s.picked, s.sums.top);
+        const real e = power_of(Logits::exponent(k, s.picked, s.sums.top));
+        const real rest = rest_of(s.sums), log_total = log1p_nonnegative(rest);
         const real scale = f.scale * k.inverse_temperature;
         const real at_label = s.label_weight * k.label_share;
         real mass = s.sums.of[MASS] + at_label;
         s.value = term(mass, log_total) + 2 * s.sums.of[HALF_DISTANCE] - term(at_label, z);
-        set_curvatures(s, scale * mass, 0, 0);
-        f.label_hessian = hessian(k, e, f);
+        if (s.wants_hessian) {
+            set_curvatures(s, scale * mass, 0, 0);
+            f.label_hessian = hessian(k, e, f);
+        }
         if (k.z_loss != 0) {
             const real logsumexp = real(Logits::level(k, s.sums.top)) + log_total;
-            s.value += k.z_loss * logsumexp * logsumexp;
-            mass += 2 * k.z_loss * logsumexp;
+            const real cost = k.z_loss * s.class_unit;
+            s.value += cost * logsumexp * logsumexp;
+            mass += 2 * cost * logsumexp;
         } else if (mass == 0) {
             f.scale = 0;
         }

@@ -6,21 +6,23 @@
 enum { BELOW_TOP, TIES };  // the sum of exp(x - top) below the top, and the count at the top
 enum { PER_EXPONENTIAL };  // the factor
 
-INLINE real add_exponential(real z, Sums &sums) {
-    const real e = exponential(z);
-    if (z >= 0)
+INLINE real add_power(real y, Sums &sums) {
+    const real e = power_of(y);
+    if (y >= 0)
         sums.of[TIES] += 1;
     else
         sums.of[BELOW_TOP] += e;
     return e;
 }
 
+INLINE real add_exponential(real z, Sums &sums) { return add_power(z * real(EXPONENT_UNIT), sums); }
+
 INLINE real rest_of(const Sums &sums) {
     return sums.of[BELOW_TOP] + at_least(0, sums.of[TIES] - 1);
 }
 
-// `z` is the segment's top relative to the row's.
-INLINE void rebase_exponentials(double *sums, double z) {
+// `z` is their own top relative to the new one.
+template <class T> INLINE void rebase_exponentials(T *sums, T z) {
     sums[BELOW_TOP] = (sums[BELOW_TOP] + sums[TIES]) * exp(z);
     sums[TIES] = 0;
 }
@@ -34,10 +36,10 @@ struct Exponentials : Operation {
     static INLINE real emit(const Constants &, Entry e, const Factors &f) {
         return e.x * f.of[PER_EXPONENTIAL];
     }
-    static INLINE void rebase(const Constants &, double *s, real own_top, real top) {
-        if (own_top != top) rebase_exponentials(s, double(own_top) - top);
-        if (top == -INFINITY) s[BELOW_TOP] = NAN;  // a row with every class masked has no softmax
+    template <class T> static INLINE void rebase(const Constants &, T *s, real own_top, real top) {
+        if (own_top != top) rebase_exponentials(s, T(own_top) - top);
     }
+    static INLINE void all_masked(Sums &s) { s.of[BELOW_TOP] = NAN; }  // it has no softmax
 };
 
 // Every loss of a softmax p has the Hessian a p (1 - p) + b p^2.

@@ -9,35 +9,45 @@ INLINE real focal_power(const Constants &k, real base) {
 }
 
 // It works with |x|, as binary cross entropy does.
-INLINE Element sigmoid_focal_loss(const Constants &k, real x, real t, real) {
-    const real size = fabs(x), e = exp(-size), negative = 1 - t, log_term = log1p(e);
-    const real likely = quotient(real(1), 1 + e), unlikely = e * likely;
-    const real likely_target = x < 0 ? negative : t, unlikely_target = x < 0 ? t : negative;
-    const real miss = unlikely_target * likely + likely_target * unlikely;
-    const real alpha = k.positive_alpha * t + k.negative_alpha * negative;
-    const real focus = alpha * focal_power(k, miss);
-    real entropy = log_term + term(unlikely_target, size);
-    // The derivative of log(miss) in |x|. It is at most 1, so no negative power of `miss` arises.
-    const real slope =
-        (unlikely_target - likely_target) * likely * quotient(unlikely, at_least(REAL_MIN, miss));
-    const real residual = unlikely_target * likely - likely_target * unlikely;
-    const real gradient = focus * (residual + k.gamma * term(slope, entropy));
-    const real bend = term(slope, entropy) * ((k.gamma - 1) * slope + (unlikely - likely));
-    const real hessian = focus * (likely * unlikely + k.gamma * (bend + 2 * slope * residual));
-    if (k.floor > -INFINITE)
-        entropy = term(t, at_most(-k.floor, log_term + at_least(0, -x))) +
-                  term(negative, log_term + at_least(0, x));
-    // A focus that has underflowed is not a zero coefficient: an infinite entropy still shows.
-    return {term(entropy == INFINITE ? alpha : focus, entropy), x < 0 ? -gradient : gradient,
-            hessian, false};
-}
+struct SigmoidFocalLoss : ElementLoss {
+    static INLINE bool pin_usual(Constants &k) {
+        const bool is_usual = k.gamma == 2 && k.floor == -INFINITE;
+        k.gamma = 2, k.floor = -INFINITE;
+        return is_usual;
+    }
+    static INLINE Element evaluate(const Constants &k, real x, real t, real) {
+        const real size = fabs(x), e = exponential(-size), log_term = log1p_near(e);
+        const real likely = quotient(real(1), 1 + e), unlikely = e * likely, negative = 1 - t;
+        const real likely_target = x < 0 ? negative : t, unlikely_target = x < 0 ? t : negative;
+        const real miss = unlikely_target * likely + likely_target * unlikely;
+        const real alpha = k.positive_alpha * t + k.negative_alpha * negative;
+        const real focus = alpha * focal_power(k, miss);
+        real entropy = log_term + term(unlikely_target, size);
+        // The derivative of log(miss) in |x|. It is at most 1, so no negative power arises.
+        const real slope = (unlikely_target - likely_target) * likely *
+                           quotient(unlikely, at_least(REAL_MIN, miss));
+        const real residual = unlikely_target * likely - likely_target * unlikely;
+        // Where the entropy is infinite, the slope is 0.
+        const real pull = slope * fmin(entropy, REAL_MAX);
+        const real gradient = focus * (residual + k.gamma * pull);
+        const real bend = pull * ((k.gamma - 1) * slope + (unlikely - likely));
+        const real hessian = focus * (likely * unlikely + k.gamma * (bend + 2 * slope * residual));
+        if (k.floor > -INFINITE)
+            entropy = term(t, at_most(-k.floor, log_term + at_least(0, -x))) +
+                      term(negative, log_term + at_least(0, x));
+        // A focus that has underflowed is not a zero coefficient: an infinite entropy still shows.
+        return {term(entropy == INFINITE ? alpha : focus, entropy), x < 0 ? -gradient : gradient,
+                hessian};
+    }
+};
 
 // The loss is F(entropy), so its derivatives are the cross entropy's times F' and F''.
 struct SoftmaxFocalLoss : SoftmaxLoss {
     static INLINE void finish(const Constants &k, Sample &s) {
         Factors &f = s.factors;
         const real rest = rest_of(s.sums), z = s.picked - s.sums.top, e = exp(z);
-        const real inverse_total = quotient(real(1), 1 + rest), entropy = log1p(rest) - z;
+        const real inverse_total = quotient(real(1), 1 + rest);
+        const real entropy = log1p_nonnegative(rest) - z;
         const real p = e * inverse_total, miss = (1 - e + rest) * inverse_total;
         const real inverse_miss = quotient(real(1), at_least(REAL_MIN, miss));
         // At most 1, so no negative power of `miss` arises.
@@ -54,5 +64,5 @@ struct SoftmaxFocalLoss : SoftmaxLoss {
     }
 };
 
-ELEMENTWISE_KERNELS(sigmoid_focal_loss)
+ELEMENTWISE_KERNELS(sigmoid_focal_loss, SigmoidFocalLoss)
 CLASS_AXIS_KERNELS(softmax_focal_loss, SoftmaxFocalLoss)

@@ -10,11 +10,12 @@ struct Softmax : Exponentials {
 struct LogSoftmax : Exponentials {
     static constexpr bool keeps = false;
     enum { LOG_TOTAL };
+    static INLINE bool needs_top_first(const Constants &k) { return k.floor > -INFINITE; }
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
         return add_exponential(at_least(k.floor, e.x - s.top), s);
     }
     static INLINE void finish(const Constants &, Sample &s) {
-        s.factors.of[LOG_TOTAL] = log1p(rest_of(s.sums));
+        s.factors.of[LOG_TOTAL] = log1p_nonnegative(rest_of(s.sums));
     }
     static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
         return at_least(k.floor, e.x - f.top) - f.of[LOG_TOTAL];
@@ -25,14 +26,12 @@ struct LogSumExp : Exponentials {
     static constexpr bool keeps = false;
     // A finite shift spares an infinite row the NaN of inf - inf.
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
-        return add_exponential(e.x - at_most(REAL_MAX, at_least(-REAL_MAX, s.top)), s);
+        return add_exponential(e.x - at_most(REAL_MAX, s.top), s);
     }
     static INLINE void finish(const Constants &, Sample &s) {
-        s.value = s.sums.top + log1p(rest_of(s.sums));
+        s.value = s.sums.top + log1p_nonnegative(rest_of(s.sums));
     }
-    static INLINE void rebase(const Constants &, double *s, real own_top, real top) {
-        if (own_top != top) rebase_exponentials(s, double(own_top) - top);
-    }
+    static INLINE void all_masked(Sums &) {}
 };
 
 // In the gradients, x is the forward output and t the upstream gradient.

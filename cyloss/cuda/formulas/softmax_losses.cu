@@ -5,10 +5,11 @@ struct LabelledSoftmaxCrossEntropy : SoftmaxLoss {
     static INLINE void finish(const Constants &k, Sample &s) {
         Factors &f = s.factors;
         const real rest = rest_of(s.sums), z = s.picked - s.sums.top, e = exponential(z);
-        s.value = term(s.label_weight, log1p(rest) - z);
+        s.value = term(s.label_weight, log1p_nonnegative(rest) - z);
         f.scale = term(s.label_weight, f.scale);
         f.of[PER_EXPONENTIAL] = quotient(f.scale, 1 + rest);
         f.label_gradient = (e - 1 - rest) * f.of[PER_EXPONENTIAL];
+        if (!s.wants_hessian) return;
         set_curvatures(s, f.scale, 0, 0);
         f.label_hessian = hessian(k, e, f);
     }
@@ -19,7 +20,10 @@ struct PlainLogits {
     template <class T> static INLINE T half_distance(const Constants &, T x, T top) {
         return top / 2 - x / 2;
     }
+    static INLINE real exponent(const Constants &, real x, real top) {
+        return (x - top) * real(EXPONENT_UNIT);
+    }
 };
 
 CLASS_AXIS_KERNELS(labelled_softmax_cross_entropy, LabelledSoftmaxCrossEntropy)
-CLASS_AXIS_KERNELS(softmax_cross_entropy, DenseSoftmaxLoss<PlainLogits>)
+LABELS_OR_DENSE_KERNELS(softmax_cross_entropy, DenseSoftmaxLoss<PlainLogits>)

@@ -11,6 +11,12 @@
 
 extern std::mutex driver_mutex;
 
+// The calls that hold the host up, so far.
+struct Counts {
+    long waits, copies_to_host, copies_to_device, allocations, frees;
+};
+extern Counts counts;
+
 CUresult driver_status();   // Initialised, and not in a forked child.
 CUresult context_status();  // Also: a context is current, and has had no fault.
 

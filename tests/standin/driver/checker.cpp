@@ -39,6 +39,7 @@ struct History {
 };
 
 CUcontext context;
+const std::set<uintptr_t> *contested;
 Range constants, shared, unrequested_shared;
 std::vector<History> histories;
 std::array<Range, 4> recent_allocations;
@@ -82,7 +83,10 @@ __attribute__((noinline)) void check_elsewhere(uintptr_t address, size_t bytes, 
                     use == Use::read ? "out-of-bounds read" : "out-of-bounds write", instruction);
     if (allocation->context != context)
         raise_fault(CUDA_ERROR_ILLEGAL_ADDRESS, "memory of another context or device", instruction);
-    recent_allocations[oldest_allocation++ % recent_allocations.size()] = allocation->range;
+    if (!contested->contains(allocation->range.start))
+        recent_allocations[oldest_allocation++ % recent_allocations.size()] = allocation->range;
+    else if (use != Use::read)
+        raise_fault(CUDA_ERROR_LAUNCH_FAILED, "race with another stream", instruction);
 }
 
 inline void check(void *pointer, size_t bytes, size_t alignment, Use use, void *instruction) {
@@ -100,6 +104,7 @@ inline void check(void *pointer, size_t bytes, size_t alignment, Use use, void *
 void note_launch(const Launch &launch) {
     const CUmod_st &module = *launch.function->module;
     context = module.context;
+    contested = &launch.contested;
     constants = module.constants;
     shared = module.shared_memory();
     Range dynamic = module.dynamic_shared_memory();

@@ -21,3 +21,10 @@ EXPORT void standin_forget_faults() {
     std::lock_guard lock(driver_mutex);
     forget_faults();
 }
+
+Counts counts;
+
+EXPORT void standin_get_counts(Counts *copy) {
+    std::lock_guard lock(driver_mutex);
+    *copy = counts;
+}

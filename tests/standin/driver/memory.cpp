@@ -39,7 +39,9 @@ void free_allocations_of(CUcontext context) {
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     ENTER_CONTEXT();
+    TRY(capture_status());
     REQUIRE(bytes);
+    counts.allocations++;
     Device &device = devices[current_context()->device];
     void *memory;
     if (bytes > device.memory_bytes - device.used_bytes ||
@@ -54,8 +56,10 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
 
 CUresult cuMemFree(CUdeviceptr address) {
     ENTER_DRIVER();
+    TRY(capture_status());
     auto entry = allocations.find(address);
     REQUIRE(entry != allocations.end());
+    counts.frees++;
     finish_streams_of(entry->second.context);
     release(entry->second);
     allocations.erase(entry);
@@ -105,12 +109,14 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
     ENTER_CONTEXT();
     REQUIRE(on_device(to, bytes));
+    counts.copies_to_device++;
     return enqueue(nullptr, [=] { memcpy(host_pointer(to), from, bytes); });
 }
 
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
     ENTER_CONTEXT();
     REQUIRE(on_device(from, bytes));
+    counts.copies_to_host++;
     return enqueue(nullptr, [=] { memcpy(to, host_pointer(from), bytes); });
 }
 

@@ -4,6 +4,7 @@
 #include <vector_types.h>
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "api.h"
@@ -17,6 +18,8 @@ struct Launch {
     uint3 grid, block;
     unsigned dynamic_shared_bytes;
     std::vector<char> parameters;
+    // Where the allocations begin that a launch on another stream may use at the same time.
+    std::set<uintptr_t> contested = {};
 };
 
 struct Fault {

@@ -4,16 +4,22 @@
 #include <chrono>
 #include <memory>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "contexts.h"
 
 using Clock = std::chrono::steady_clock;
 
+struct CUgraph_st {
+    std::vector<std::function<CUresult(CUstream)>> nodes;
+};
+
 struct CUstream_st {
     CUcontext context;
     bool blocks_default_stream;
     std::vector<std::function<void()>> pending;
+    CUgraph graph = nullptr;  // that it is capturing
 
     void finish() {
         for (auto &work : pending) work();
@@ -27,6 +33,8 @@ struct CUevent_st {
 };
 
 static auto &streams = *new std::set<CUstream>;
+
+static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 static bool is_default(CUstream stream) {
     return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
@@ -53,6 +61,7 @@ void finish_streams_of(CUcontext context) {
 
 CUresult cuCtxSynchronize() {
     ENTER_CONTEXT();
+    counts.waits++;
     finish_streams_of(current_context());
     return context_status();
 }
@@ -74,6 +83,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     ENTER_DRIVER();
+    counts.waits++;
     if (is_default(stream)) {
         TRY(context_status());
         return enqueue(stream, [] {});
@@ -83,7 +93,15 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return stream->context->fault;
 }
 
-CUresult cuStreamWaitEvent(CUstream, CUevent event, unsigned) { return cuEventSynchronize(event); }
+static CUresult reach(CUevent event) {
+    if (streams.contains(event->stream)) event->stream->finish();
+    return context_status();
+}
+
+CUresult cuStreamWaitEvent(CUstream, CUevent event, unsigned) {
+    ENTER_CONTEXT();
+    return reach(event);
+}
 
 CUresult cuEventCreate(CUevent *event, unsigned) {
     ENTER_CONTEXT();
@@ -104,12 +122,60 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventSynchronize(CUevent event) {
     ENTER_CONTEXT();
-    if (streams.contains(event->stream)) event->stream->finish();
-    return context_status();
+    counts.waits++;
+    return reach(event);
 }
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     ENTER_CONTEXT();
     *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+    return CUDA_SUCCESS;
+}
+
+bool capture(CUstream stream, std::function<CUresult(CUstream)> submit) {
+    if (!streams.contains(stream) || !stream->graph) return false;
+    stream->graph->nodes.push_back(std::move(submit));
+    return true;
+}
+
+CUresult capture_status() {
+    for (CUstream stream : streams)
+        if (stream->graph && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+            return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    std::swap(*mode, capture_mode);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status_of_stream) {
+    ENTER_CONTEXT();
+    if (!is_default(stream) && !streams.contains(stream)) return CUDA_ERROR_INVALID_HANDLE;
+    *status_of_stream = CUstreamCaptureStatus(!is_default(stream) && stream->graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    ENTER_CONTEXT();
+    stream->graph = new CUgraph_st;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    ENTER_CONTEXT();
+    *graph = std::exchange(stream->graph, nullptr);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *runnable, CUgraph graph, unsigned long long) {
+    *runnable = reinterpret_cast<CUgraphExec>(graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec runnable, CUstream stream) {
+    ENTER_CONTEXT();
+    for (auto &submit : reinterpret_cast<CUgraph>(runnable)->nodes) TRY(submit(stream));
     return CUDA_SUCCESS;
 }

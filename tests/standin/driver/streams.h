@@ -7,3 +7,8 @@
 // Work on the default stream happens at once, and on any other only when something waits for it.
 CUresult enqueue(CUstream stream, std::function<void()> work);
 void finish_streams_of(CUcontext context);
+
+// If the stream is capturing a graph, keeps `submit` for each replay's stream, and says so.
+bool capture(CUstream stream, std::function<CUresult(CUstream)> submit);
+// For allocating and freeing, which only a relaxed thread may do during a capture.
+CUresult capture_status();

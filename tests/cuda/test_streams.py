@@ -1,0 +1,288 @@
+"""Calls on the caller's stream, and what a call without one costs the host."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import standin
+from pycuda import driver
+from support import gpu
+from support.catalog import LOSSES, VARIANT, VARIANTS, each_variant, weights
+from support.checks import assert_between, assert_same_bits, expected
+
+import cyloss
+from cyloss.cuda import _driver, _memory
+
+CALL = VARIANT["sce"].make((9, 131))
+# Narrow rows, held ones, split ones and columns.
+SHAPES = [(9, 5, 1), (9, 131, 1), (2, 9001, 1), (3, 6, 19)]
+
+
+@pytest.fixture
+def new_stream():
+    streams = []
+
+    def make():
+        with gpu.current():
+            streams.append(driver.Stream(gpu.NON_BLOCKING))
+        return streams[-1]
+
+    yield make
+    standin.is_active() and standin.forget_faults()
+    cyloss.cuda.empty_cache()
+    with gpu.current():
+        streams.clear()
+
+
+@pytest.fixture
+def stream(new_stream):
+    return new_stream()
+
+
+def wait_for(stream):
+    with gpu.current():
+        stream.synchronize()
+
+
+def on_device(call):
+    def moved(item):
+        return gpu.upload(item) if isinstance(item, np.ndarray) else item
+
+    options = {key: moved(item) for key, item in call.options.items()}
+    return call.but(prediction=moved(call.prediction), target=moved(call.target), **options)
+
+
+def enqueue(call, stream):
+    """The last method's results, as a tuple."""
+    function = getattr(cyloss, call.name)
+    results = getattr(function, "value_and_grad", function)(
+        *call.arrays, **call.options, stream=stream
+    )
+    return results if type(results) is tuple else (results,)
+
+
+def fetched(call, stream):
+    moved = on_device(call)
+    results = enqueue(moved, stream)
+    wait_for(stream)
+    return [gpu.download(result) for result in results]
+
+
+def assert_right(call, results):
+    for result, ends in zip(results, expected(call)):
+        assert_between(result, ends, call.name)
+
+
+@each_variant(VARIANTS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_operation(stream, variant, shape):
+    call = variant.make(shape, axis=1)
+    if variant.is_loss:
+        call = call.but(sample_weight=weights(variant.loss_shape(shape, 1)) * 1e-12)
+    assert_right(call, fetched(call, stream))
+
+
+@pytest.mark.parametrize("attribute", [None, "cuda_stream", "ptr"])
+def test_a_handle_or_another_librarys_stream(stream, attribute):
+    given = SimpleNamespace(**{attribute: stream.handle}) if attribute else stream.handle
+    moved = on_device(CALL)
+    loss, gradient = enqueue(moved, given)
+    assert (loss.shape, loss.dtype) == ((), np.float64)
+    assert gradient.__cuda_array_interface__["stream"] == stream.handle
+    wait_for(stream)
+    assert_right(CALL, map(gpu.download, (loss, gradient)))
+
+
+@pytest.mark.parametrize("handle", [0, 1, 2])
+def test_the_default_streams(handle):
+    moved = on_device(CALL)
+    results = enqueue(moved, handle)
+    with gpu.current():
+        driver.Context.synchronize()
+    assert_right(CALL, map(gpu.download, results))
+
+
+@pytest.mark.parametrize("case", ["no rows", "all ignored", "all masked"])
+def test_a_loss_of_nothing_is_0(stream, case):
+    call = {
+        "no rows": VARIANT["sce"].make((0, 131)),
+        "all ignored": CALL.but(target=np.full(9, -100)),
+        "all masked": CALL.but(sample_weight=np.zeros(9)),
+    }[case]
+    loss, gradient = fetched(call, stream)
+    assert loss == 0
+    assert not gradient.any()
+
+
+@each_variant([each for each in LOSSES if each.id != "focal_background_last"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("spoilt", ["target", "sample_weight"])
+def test_bad_input_makes_nan_of_its_own_sample_and_of_the_mean(stream, variant, shape, spoilt):
+    call = variant.make(shape, axis=1, reduction="none")
+    call = call.but(sample_weight=np.ones(variant.loss_shape(shape, 1), np.float32))
+    good = fetched(call, stream)
+    array = (call.target if spoilt == "target" else call.options[spoilt]).copy()
+    array.flat[0] = 2**40 if spoilt == "target" and variant.has_labels else -1
+    bad = call.but(**{spoilt: array})
+    for result, before in zip(fetched(bad, stream), good):
+        is_own = np.zeros(result.shape, bool)
+        if variant.is_elementwise:
+            is_own[0, 0, slice(None) if variant.has_labels and spoilt == "target" else 0] = True
+        else:
+            is_own[0, ..., 0] = True
+        assert np.isnan(result[is_own]).all()
+        assert_same_bits(result[~is_own], before[~is_own])
+    assert np.isnan(fetched(bad.but(reduction="mean"), stream)[0])
+
+
+@pytest.mark.parametrize(
+    "options", [{"sample_weight": np.full(9, 1e-60)}, {"class_weight": np.full(131, -1.0)}], ids=str
+)
+def test_weights_that_need_the_host_give_nan_and_no_wrong_number(stream, options):
+    loss, gradient = fetched(CALL.but(**options), stream)
+    assert np.isnan(loss)
+    assert np.isnan(gradient[CALL.target >= 0]).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"target": CALL.target}, ValueError, "labels is on the host"),
+        ({"class_weight": [1] * 131}, ValueError, "class_weight is on the host"),
+        ({"prediction": CALL.prediction}, ValueError, "logits is on the host"),
+        ({"stream": "default"}, TypeError, "stream is 'default'"),
+        ({"stream": True}, TypeError, "stream is True"),
+        ({"stream": -1}, ValueError, "stream is -1"),
+    ],
+)
+def test_refusals(changes, error, message):
+    call = on_device(CALL).but(**{"stream": 0, **changes})
+    with pytest.raises(error, match=message):
+        cyloss.softmax_cross_entropy(*call.arrays, **call.options)
+
+
+def test_fg_num_is_not_fetched():
+    call = on_device(VARIANT["focal"].make((4, 3), fg_num=np.array([3])))
+    with pytest.raises(ValueError, match="fg_num is on a GPU"):
+        enqueue(call, 0)
+
+
+def warmed_up(variant, stream, **options):
+    call = variant.make((9, 131), **options)
+    moved = on_device(call.but(out=np.empty(9 if call.name == "logsumexp" else (9, 131), "f")))
+    return call, moved, enqueue(moved, stream)
+
+
+@pytest.mark.standin
+@each_variant(VARIANTS)
+def test_after_a_warm_up_nothing_holds_the_host_up(stream, variant):
+    call, moved, first_results = warmed_up(variant, stream)
+    with standin.counting() as counts:
+        results = enqueue(moved, stream)
+    assert counts == {}
+    wait_for(stream)
+    assert_right(call, map(gpu.download, results))
+
+
+@pytest.mark.standin
+@each_variant(VARIANTS)
+def test_without_a_stream_a_call_waits_once_and_copies_once(variant):
+    _, moved, _ = warmed_up(variant, None)
+    with standin.counting() as counts:
+        enqueue(moved, None)
+    assert counts == {"waits": 1, "copies_to_host": 1}
+
+
+@pytest.mark.standin
+def test_the_work_is_on_that_stream(stream):
+    moved = on_device(CALL.but(out=np.zeros_like(CALL.prediction)))
+    _, out = enqueue(moved, stream)
+    assert not gpu.download(out).any()
+    wait_for(stream)
+    assert gpu.download(out).any()
+
+
+def run_on_two_streams(new_stream):
+    calls = [VARIANT["sce"].make((9, 131), seed=seed) for seed in range(4)]
+    moved, streams = list(map(on_device, calls)), [new_stream(), new_stream()]
+    results = [enqueue(call, stream) for call, stream in zip(moved, streams * 2)]
+    with gpu.current():
+        driver.Context.synchronize()
+    for call, pair in zip(calls, results):
+        assert_right(call, map(gpu.download, pair))
+
+
+def test_two_streams_share_no_scratch_memory(new_stream):
+    run_on_two_streams(new_stream)
+
+
+@pytest.mark.standin
+def test_an_early_reuse_would_show(new_stream, monkeypatch):
+    monkeypatch.setattr(_memory, "_kind", lambda size, *_: _memory.Kind(size, "any", False))
+    with pytest.raises(driver.Error, match="race with another stream"):
+        run_on_two_streams(new_stream)
+
+
+def loss_of_pending_work(stream):
+    moved = on_device(CALL)
+    (result,) = enqueue(moved._replace(name="log_softmax", target=None), stream)
+    loss = cyloss.nll_loss(result, moved.target)
+    wait_for(stream)
+    return loss
+
+
+def test_a_call_without_a_stream_waits_for_one_with(stream):
+    assert_between(loss_of_pending_work(stream), expected(CALL)[0], "the loss")
+
+
+@pytest.mark.standin
+def test_a_missing_wait_would_show(stream, monkeypatch):
+    monkeypatch.setattr(driver.Context, "synchronize", lambda: None)
+    with pytest.raises(driver.Error, match="race with another stream"):
+        loss_of_pending_work(stream)
+
+
+def captured(call, stream):
+    """A function that replays the call on a stream, and the call's results."""
+    handle, graph, runnable = ctypes.c_void_p(stream.handle), ctypes.c_void_p(), ctypes.c_void_p()
+    with gpu.current():
+        _driver.call("cuStreamBeginCapture_v2", handle, 0)
+        try:
+            results = enqueue(call, stream)
+        finally:
+            _driver.call("cuStreamEndCapture", handle, ctypes.byref(graph))
+        _driver.call(
+            "cuGraphInstantiateWithFlags", ctypes.byref(runnable), graph, ctypes.c_uint64()
+        )
+
+    def replay(on):
+        with gpu.current():
+            _driver.call("cuGraphLaunch", runnable, ctypes.c_void_p(on.handle))
+
+    return replay, results
+
+
+@pytest.mark.parametrize("warms_up_there", [True, False])
+def test_graphs_own_their_memory(new_stream, warms_up_there):
+    capturing, replaying = new_stream(), new_stream()
+    calls = [VARIANT["sce"].make((9, 131), seed=seed) for seed in range(3)]
+    moved = list(map(on_device, calls))
+    enqueue(moved[0], capturing if warms_up_there else replaying)
+    wait_for(capturing if warms_up_there else replaying)
+    replay_first, first = captured(moved[0], capturing)
+    replay_dropped = captured(moved[1], capturing)[0]
+    later = enqueue(moved[2], capturing)
+    replay_first(replaying)
+    replay_dropped(replaying)
+    wait_for(capturing)
+    wait_for(replaying)
+    assert_right(calls[0], map(gpu.download, first))
+    assert_right(calls[2], map(gpu.download, later))
+
+
+@pytest.mark.standin
+def test_a_graph_that_shares_its_memory_would_show(new_stream, monkeypatch):
+    monkeypatch.setattr(_memory.Block, "_replace", lambda block, kind: block)
+    with pytest.raises(driver.Error, match="race with another stream"):
+        test_graphs_own_their_memory(new_stream, True)
