@@ -45,6 +45,7 @@ It takes the arguments of `{name}.grad`. `out` receives the gradient.
 It takes the arguments of `{name}.grad`, and scales both alike. `out` is a pair of arrays.
 """,
 }
+_GRADIENT_KEYWORDS = "grad_output", "wrt"
 _SHARED_KEYWORDS = {
     "axis": "the class axis; by default the last, where the shapes leave no doubt",
     "ignore_index": "samples with this label do not count; None keeps all",
@@ -65,6 +66,12 @@ def _keyword_help(signature: inspect.Signature) -> str:
     )
 
 
+def _refuse_gradient_keywords(name: str, signature: inspect.Signature, given: Any) -> None:
+    for keyword in _GRADIENT_KEYWORDS:
+        if keyword in given and keyword in signature.parameters:
+            raise TypeError(f"{name}() takes no {keyword}; {name}.grad and .value_and_grad do")
+
+
 def with_methods(
     describe: Callable[P, Any], backends: Sequence[Callable[..., Any]], hessian: bool = False
 ) -> Loss[P]:
@@ -75,8 +82,8 @@ def with_methods(
     name = describe.__name__
 
     def value(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if "grad_output" in kwargs:
-            raise TypeError(f"{name}() takes no grad_output; {name}.grad and .value_and_grad do")
+        if "grad_output" in kwargs or "wrt" in kwargs:
+            _refuse_gradient_keywords(name, signature, kwargs)
         call = describe(*args, **kwargs)
         return backends[call.on_gpu](call, True, False, False)
 
@@ -102,7 +109,7 @@ def with_methods(
     value.__doc__ = f"{inspect.getdoc(describe)}\n{_keyword_help(signature)}"
     value.__module__ = "cyloss"
     vars(value)["__signature__"] = signature.replace(
-        parameters=[p for p in signature.parameters.values() if p.name != "grad_output"]
+        parameters=[p for p in signature.parameters.values() if p.name not in _GRADIENT_KEYWORDS]
     )
     return cast("Loss[P]", value)
 

@@ -13,19 +13,19 @@ from cyloss._linear_gradients import Gradients
 from cyloss._losses import softmax_cross_entropy
 
 if TYPE_CHECKING:
+    from collections.abc import Collection
+
     from cyloss._gradient_methods import Loss, P
     from cyloss._types import Array, Reduction
 
 # A chunk's logits and rows of `hidden` together take the memory of this many float32 logits.
-CHUNK_LOGITS = 2**24
+CHUNK_LOGITS = 19_000_000
 # Every chunk reads all of `weight`, so BLAS needs some hundreds of rows in each to run at speed.
 LEAST_CHUNK_ROWS = 256
 # More gain nothing, and BLAS would take tens of megabytes to pack them.
 MOST_CHUNK_ROWS = 2**13
 # Labels and weights are looked through this many at a time.
 SPAN_ROWS = 2**16
-# A chunk's share of d_weight is added in blocks of this many elements, which stay in cache.
-BLOCK_ELEMENTS = 2**19
 
 
 def _flat(array: np.ndarray) -> Any:
@@ -67,26 +67,12 @@ def _counts(call: LinearCall, span: dict[str, np.ndarray]) -> np.ndarray:
     return counts
 
 
-def _add_layer_gradients(gradients: Layer, d_logits: np.ndarray, hidden: np.ndarray) -> None:
-    (classes, width), ones = gradients.weight.shape, np.ones(len(hidden), hidden.dtype)
-    step = max(BLOCK_ELEMENTS // max(width, 1), 1)
-    for start in range(0, classes, step):
-        block = slice(start, start + step)
-        for first_column in range(0, width, BLOCK_ELEMENTS):
-            columns = slice(first_column, first_column + BLOCK_ELEMENTS)
-            gradients.weight[block, columns] += d_logits[:, block].T @ hidden[:, columns]
-    if gradients.bias is not None:
-        for start in range(0, classes, BLOCK_ELEMENTS):
-            block = slice(start, start + BLOCK_ELEMENTS)
-            gradients.bias[block] += ones @ d_logits[:, block]
-
-
 def _run_chunk(
     call: LinearCall,
     rows: np.ndarray,
     keywords: dict[str, Any],
     logits: np.ndarray,
-    gradients: Layer | None,
+    gradients: Gradients | None,
 ) -> Any:
     """The loss of some rows, whose labels and weights are in `keywords`."""
     _, weight, bias = call.layer
@@ -105,9 +91,10 @@ def _run_chunk(
     value, d_logits = softmax_cross_entropy.value_and_grad(
         logits, labels, out=logits, **keywords, **call.options
     )
-    _add_layer_gradients(gradients, d_logits, hidden)
-    d_hidden, index = _rows_at(gradients.hidden, rows)
-    d_hidden[index] = np.matmul(d_logits, weight, out=hidden)
+    gradients.add_to_layer(d_logits, hidden)
+    if gradients.hidden is not None:
+        d_hidden, index = _rows_at(gradients.hidden, rows)
+        d_hidden[index] = np.matmul(d_logits, weight, out=hidden)
     return value
 
 
@@ -116,15 +103,15 @@ def _equal_parts(rows: np.ndarray, most: int) -> list[np.ndarray]:
     return [rows[len(rows) * i // parts : len(rows) * (i + 1) // parts] for i in range(parts)]
 
 
-def _zero_rows(rows: np.ndarray, losses: np.ndarray | None, gradients: Layer | None) -> None:
+def _zero_rows(rows: np.ndarray, losses: np.ndarray | None, gradients: Gradients | None) -> None:
     if losses is not None:
         _flat(losses)[rows] = 0
-    if gradients is not None:
+    if gradients is not None and gradients.hidden is not None:
         d_hidden, index = _rows_at(gradients.hidden, rows)
         d_hidden[index] = 0
 
 
-def _accumulate(call: LinearCall, losses: np.ndarray | None, gradients: Layer | None) -> float:
+def _accumulate(call: LinearCall, losses: np.ndarray | None, gradients: Gradients | None) -> float:
     """Fills whichever of `losses` and `gradients` is given, and returns the reduced loss."""
     hidden, weight, bias = call.layer
     # BLAS takes either order, but no other strides.
@@ -152,9 +139,9 @@ def _accumulate(call: LinearCall, losses: np.ndarray | None, gradients: Layer | 
 def _run(arguments: Arguments, value: bool, gradient: bool, hessian: bool) -> Any:
     call = checked_call(arguments, value, gradient)
     losses = call.plan.values.array if call.plan.values else None
-    gradients = Gradients(call, arguments.out) if gradient else None
+    gradients = Gradients(call, arguments.wrt, arguments.out) if gradient else None
     with np.errstate(all="ignore"):  # NaN and overflow are results, as in every other loss
-        total = _accumulate(call, losses, gradients.sums if gradients else None)
+        total = _accumulate(call, losses, gradients)
         if gradients is None:
             return call.plan.deliver(total)
         return (call.plan.deliver(total), gradients.delivered()) if value else gradients.delivered()
@@ -182,6 +169,7 @@ def linear_cross_entropy(
     sample_weight: Array | None = None,
     normalizer: float | None = None,
     grad_output: Array | None = None,
+    wrt: Collection[str] = ("hidden", "weight", "bias"),
     out: Any = None,
     device: str | None = None,
     stream: Any = None,
@@ -190,7 +178,8 @@ def linear_cross_entropy(
 
     `hidden` is `(..., width)`, `weight` is `(classes, width)`, `bias` is `(classes,)`, and
     `labels` has one class for each row of `hidden`. Rows that do not count are skipped. The
-    gradient, and its `out`, is the tuple `(d_hidden, d_weight, d_bias or None)`. CPU only.
+    gradient, and its `out`, is the tuple `(d_hidden, d_weight, d_bias or None)`. The gradient
+    methods compute only those that `wrt` names, and give None for the others. CPU only.
     `label_smoothing`, `temperature`, `softcap` and `z_loss` are those of `softmax_cross_entropy`.
 
     >>> import cyloss
@@ -211,4 +200,4 @@ def linear_cross_entropy(
         "ignore_index": ignore_index,
     }
     layer = hidden, weight, bias
-    return Arguments(layer, labels, sample_weight, grad_output, options, out, device, stream)
+    return Arguments(layer, labels, sample_weight, grad_output, options, wrt, out, device, stream)

@@ -19,6 +19,7 @@ class Arguments(NamedTuple):
     sample_weight: Any
     grad_output: Any
     options: dict[str, Any]
+    wrt: Any
     out: Any
     device: Any
     stream: Any
@@ -57,7 +58,7 @@ def checked_call(given: Arguments, value: bool, gradient: bool) -> LinearCall:
         error = ValueError if isinstance(device, str) else TypeError
         raise error(f"device is {device!r}; expected 'cpu' or None: this loss has no GPU kernel")
     if given.stream is not None:
-        raise ValueError(f"stream is {given.stream!r}; expected None: this loss has no GPU kernel")
+        raise TypeError(f"stream is {given.stream!r}; expected None: this loss has no GPU kernel")
     layer = _checked_layer(*given.layer)
     samples, classes = layer.hidden.shape[:-1], len(layer.weight)
     is_double = any(result_dtype(array).itemsize == 8 for array in layer if array is not None)

@@ -24,7 +24,7 @@ from support.checks import assert_between, assert_same_bits, permitted
 from support.layouts import LAYOUTS, WRITABLE, poisoned, read_only
 
 import cyloss
-from cyloss import _linear, linear_cross_entropy
+from cyloss import _linear, _linear_gradients, linear_cross_entropy
 
 CLASSES, WIDTH, SAMPLES = 13, 6, 23
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -36,7 +36,7 @@ def small_chunks(request, monkeypatch):
     if "large" not in request.keywords:
         monkeypatch.setattr(_linear, "CHUNK_LOGITS", 7 * (CLASSES + WIDTH))
         monkeypatch.setattr(_linear, "SPAN_ROWS", 17)
-        monkeypatch.setattr(_linear, "BLOCK_ELEMENTS", 5 * WIDTH)
+        monkeypatch.setattr(_linear_gradients, "BLOCK_ELEMENTS", 5 * WIDTH)
 
 
 def make(samples=(SAMPLES,), dtype=np.float32, classes=CLASSES, width=WIDTH):
@@ -358,6 +358,42 @@ def test_bad_grad_output():
         refuses(changes, ValueError, f"grad_output has shape {shape}", METHODS[1:])
 
 
+@pytest.mark.parametrize("with_out", [False, True])
+@pytest.mark.parametrize("wanted", [*itertools.product([False, True], repeat=3)], ids=str)
+def test_wrt_gives_those_gradients_and_no_others(wanted, with_out):
+    arrays, wrt = make(), tuple(itertools.compress(["hidden", "weight", "bias"], wanted))
+    value_range, ranges = expected(*arrays)
+    out = [
+        poisoned(r[0].shape, r[0].dtype) if w and with_out else None for r, w in zip(ranges, wanted)
+    ]
+    value, gradients = linear_cross_entropy.value_and_grad(*arrays, wrt=wrt, out=tuple(out))
+    assert_between(value, value_range, "value")
+    assert tuple(each is not None for each in gradients) == wanted
+    for gradient, ends in itertools.compress(zip(gradients, ranges), wanted):
+        assert_between(gradient, ends, str(wrt))
+
+
+@pytest.mark.large
+def test_a_frozen_layer_takes_no_memory():
+    arrays = make((4,), classes=8000, width=500)
+    tracemalloc.start()
+    try:
+        d_hidden, *others = linear_cross_entropy.grad(*arrays, wrt="hidden")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (d_hidden.shape, others) == ((4, 500), [None, None])
+    assert peak < arrays[1].nbytes / 20
+
+
+def test_bad_wrt():
+    refuses({"wrt": ("hidden", "weights")}, ValueError, "'weights'", METHODS[1:])
+    refuses({"wrt": None}, TypeError, "wrt is None", METHODS[1:])
+    refuses({"wrt": ("hidden",)}, TypeError, "takes no wrt", METHODS[:1])
+    out = None, np.empty((CLASSES, WIDTH), np.float32), None
+    refuses({"wrt": "hidden", "out": out}, ValueError, "wrt lacks 'weight'", METHODS[1:])
+
+
 def test_bad_out():
     memory = np.ones((4, 3), np.float32)
     refuses({"out": memory}, ValueError, "a reduced loss is a float", METHODS[:1])
@@ -388,6 +424,8 @@ def test_it_has_the_keywords_of_softmax_cross_entropy(method):
     )
     parameters = list(inspect.signature(own).parameters.values())
     assert [each.name for each in parameters[:4]] == ["hidden", "weight", "labels", "bias"]
+    if method != "__call__":
+        assert parameters.pop(-4).default == ("hidden", "weight", "bias")  # wrt
     assert parameters[4:] == list(inspect.signature(other).parameters.values())[3:]
     assert pickle.loads(pickle.dumps(own)) is own
 
