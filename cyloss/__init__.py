@@ -8,12 +8,15 @@ from cyloss._losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
+    distillation_loss,
     nll_loss,
     sigmoid_focal_loss,
     softmax_cross_entropy,
+    softmax_entropy,
     softmax_focal_loss,
     softmax_kl_divergence,
 )
+from cyloss._scores import label_scores
 from cyloss._softmax import log_softmax, log_softmax_grad, logsumexp, softmax, softmax_grad
 
 __all__ = [
@@ -23,8 +26,10 @@ __all__ = [
     "boosting",
     "cross_entropy",
     "cuda",
+    "distillation_loss",
     "get_include",
     "get_num_threads",
+    "label_scores",
     "linear_cross_entropy",
     "log_softmax",
     "log_softmax_grad",
@@ -35,6 +40,7 @@ __all__ = [
     "sigmoid_focal_loss",
     "softmax",
     "softmax_cross_entropy",
+    "softmax_entropy",
     "softmax_focal_loss",
     "softmax_grad",
     "softmax_kl_divergence",

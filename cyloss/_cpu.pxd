@@ -45,6 +45,8 @@ ctypedef struct Options:
     double temperature
     double softcap  # 0: none
     double z_loss
+    double beta
+    double softmax_temperature  # for softmax, log_softmax and their gradients
 
 
 cdef inline Options default_options() noexcept nogil:
@@ -52,7 +54,8 @@ cdef inline Options default_options() noexcept nogil:
         size=sizeof(Options), threads=0, reduction=REDUCTION_MEAN, normalizer=0, grad_output=1,
         grad_outputs=NULL, sample_weight=NULL, weight=NULL, pos_weight=NULL, class_weight=NULL,
         ignore_index=-100, has_ignore_index=1, background=-1, log_floor=NAN, shift_floor=-INFINITY,
-        alpha=0.25, gamma=2, label_smoothing=0, temperature=1, softcap=0, z_loss=0,
+        alpha=0.25, gamma=2, label_smoothing=0, temperature=1, softcap=0, z_loss=0, beta=0,
+        softmax_temperature=1,
     )
 
 
@@ -223,4 +226,35 @@ cdef int softmax_focal_loss_grad_and_hess_f32(
 cdef int softmax_focal_loss_grad_and_hess_f64(
     const double* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* grad, double* hess, Py_ssize_t* bad_index,
+) noexcept nogil
+
+cdef int distillation_loss_f32(
+    const float* logits, const float* teacher_logits, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, double* loss, float* losses, float* grad,
+    Py_ssize_t* bad_index,
+) noexcept nogil
+cdef int distillation_loss_f64(
+    const double* logits, const double* teacher_logits, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, double* loss, double* losses, double* grad,
+    Py_ssize_t* bad_index,
+) noexcept nogil
+
+cdef int softmax_entropy_f32(
+    const float* logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, double* loss, float* losses, float* grad, Py_ssize_t* bad_index,
+) noexcept nogil
+cdef int softmax_entropy_f64(
+    const double* logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, double* loss, double* losses, double* grad, Py_ssize_t* bad_index,
+) noexcept nogil
+
+cdef int label_scores_f32(
+    const float* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, float* log_prob, float* entropy, int64_t* rank,
+    Py_ssize_t* bad_index,
+) noexcept nogil
+cdef int label_scores_f64(
+    const double* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, double* log_prob, double* entropy, int64_t* rank,
+    Py_ssize_t* bad_index,
 ) noexcept nogil

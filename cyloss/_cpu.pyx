@@ -3,7 +3,7 @@ from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from cyloss._host.from_plan cimport set_problem
-from cyloss._host.from_pointers cimport Arguments, Call, read_call, report_fault
+from cyloss._host.from_pointers cimport Arguments, Call, Scores, read_call, report_fault
 from cyloss._host.platform cimport (
     HAS_OPENMP, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
 )
@@ -55,8 +55,8 @@ cdef inline Status run(
     return status
 
 
-cdef inline int call(
-    Operation operation, Dtype dtype, const Options* options, Arguments arguments
+cdef inline int call_with_scores(
+    Operation operation, Dtype dtype, const Options* options, Arguments arguments, Scores scores
 ) noexcept nogil:
     """Runs a call from the C-level API."""
     cdef char[STACK_WORKSPACE] workspace
@@ -64,7 +64,7 @@ cdef inline int call(
     cdef Status status
     cdef double loss
     cdef Call checked
-    cdef int refusal = read_call(&checked, operation, dtype, options, &arguments)
+    cdef int refusal = read_call(&checked, operation, dtype, options, &arguments, scores)
     if refusal != STATUS_OK:
         return refusal
     resources.threads = threads_for(checked.elements, checked.threads)
@@ -78,6 +78,12 @@ cdef inline int call(
     return STATUS_OK
 
 
+cdef inline int call(
+    Operation operation, Dtype dtype, const Options* options, Arguments arguments
+) noexcept nogil:
+    return call_with_scores(operation, dtype, options, arguments, Scores(NULL, NULL))
+
+
 def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hessian=False, /):
     """Runs a plan. The flags are for a loss."""
     cdef Resources resources = Resources(1, spread, NULL, 0)
@@ -89,7 +95,7 @@ def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hes
     plan.bind_outputs(host_empty)
     views = (
         plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
-        plan.grad_output, plan.values, plan.result, plan.hessian,
+        plan.grad_output, plan.values, plan.result, plan.hessian, plan.entropy, plan.rank,
     )
     cdef Axis* memory = set_problem(&problem, plan, views, plan.order)
     if elements < GIL_ELEMENTS:

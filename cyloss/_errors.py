@@ -39,6 +39,8 @@ def _expected(plan: Plan, view: View, value: float) -> str:
         return "a number in [0, 1]" + _binary_coding(view.array, value) + _order(plan, value)
     if 0 < value < math.inf:
         return "a finite number >= 0 that fits float32, the precision of this call"
+    if argument == "targets" and plan.name == "softmax_kl_divergence" and value < 0:
+        return "a finite number >= 0. For logits or log-probabilities, use distillation_loss"
     return "a finite number >= 0" + (_order(plan, value) if argument == "targets" else "")
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from cyloss._backends import number_on_host
 from cyloss._gradient_methods import loss, loss_with_hessian
-from cyloss._plan import Plan, class_axis_loss, elementwise_loss
+from cyloss._plan import Plan, class_axis_loss, elementwise_loss, unlabelled_loss
 
 if TYPE_CHECKING:
     from cyloss._types import Array, Reduction
@@ -292,6 +292,68 @@ def softmax_kl_divergence(
     """
     return class_axis_loss(
         "softmax_kl_divergence", logits, targets, axis, None, None,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
+        (temperature,),
+    )  # fmt: skip
+
+
+@loss
+def distillation_loss(
+    logits: Array,
+    teacher_logits: Array,
+    /,
+    *,
+    axis: int | None = None,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    normalizer: float | None = None,
+    grad_output: Array | None = None,
+    out: Any = None,
+    device: str | None = None,
+    stream: Any = None,
+) -> Plan:
+    """The divergence of a student's softmax `p` from a teacher's `q`, each at `temperature`.
+
+    `beta=0` gives `KL(q, p)`, and `beta=1` gives `KL(p, q)`. Between them it is
+    `beta KL(q, m) + (1 - beta) KL(p, m)`, with `m = beta q + (1 - beta) p`. Either argument may
+    hold log-probabilities. There is no factor `temperature**2`, and no gradient for the teacher.
+
+    >>> import cyloss
+    >>> round(cyloss.distillation_loss([[0.0, 1.0, 3.0]], [[2.0, 0.0, 1.0]]), 6)
+    1.513234
+    """
+    return unlabelled_loss(
+        "distillation_loss", logits, teacher_logits, axis,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream,
+        (temperature, beta),
+    )  # fmt: skip
+
+
+@loss
+def softmax_entropy(
+    logits: Array,
+    /,
+    *,
+    axis: int | None = None,
+    temperature: float = 1.0,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    normalizer: float | None = None,
+    grad_output: Array | None = None,
+    out: Any = None,
+    device: str | None = None,
+    stream: Any = None,
+) -> Plan:
+    """The entropy of `p = softmax(logits / temperature)`, in nats: `-sum_c p_c log(p_c)`.
+
+    >>> import cyloss
+    >>> round(cyloss.softmax_entropy([[0.0, 0.0, float("-inf")]]), 6)
+    0.693147
+    """
+    return unlabelled_loss(
+        "softmax_entropy", logits, None, axis,
         reduction, sample_weight, normalizer, grad_output, out, device, stream,
         (temperature,),
     )  # fmt: skip

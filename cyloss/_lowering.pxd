@@ -1,11 +1,13 @@
 # Lowers a call, for every caller and both devices: checks its options against the table, chooses
 # its kernel, and derives the kernel's constants. _scales.pxd adds what depends on the weights.
+from libc.float cimport DBL_MIN, FLT_MIN
 from libc.math cimport fma, ldexp
 from libc.stdint cimport int64_t
 
 from cyloss._operations cimport (
-    CAPPED, GENERAL, HESSIAN, LABELLED, NORMALIZER, OPTION_COUNT, PROBABILITIES, TEMPERED,
-    Description, Numbers, Operation, Option, Rule, Variant, bounds_of, description_of, rule_of,
+    CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER, OPTION_COUNT,
+    PROBABILITIES, RANKS, REVERSED, TEMPERED, Description, Numbers, Operation, Option, Rule,
+    Variant, bounds_of, description_of, rule_of,
 )
 from cyloss._problem cimport FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss
 
@@ -17,7 +19,11 @@ cdef extern from *:
     #else
     typedef double cyloss_constant;
     #endif
+    #define CYLOSS_DECAY -0x1.71547652b82fep1
+    #define CYLOSS_DECAY_LOW -0x1.777d0ffda0d24p-55
     """
+    const double DECAY "(CYLOSS_DECAY)"  # -2 log2(e), in two parts
+    const double DECAY_LOW "(CYLOSS_DECAY_LOW)"
     # In a CPU kernel's module, its precision. The GPU backend gets doubles, and rounds them itself.
     ctypedef double constant "cyloss_constant"
 
@@ -30,9 +36,12 @@ ctypedef struct Constants:
     constant target_share, uniform_share  # label smoothing: 1 - eps, and eps / classes
     constant label_share  # target_share for labels, and 0 for dense targets
     constant inverse_temperature, inverse_temperature_low  # in two parts
+    constant decay, decay_low  # -2 log2(e) / temperature, in two parts
+    constant reach  # the half distance at which that makes an exponential 0
     constant last_hessian_factor  # one of 1 / temperature, if the square of that may overflow
     constant softcap, cap_rate  # the second is 2 / (temperature softcap)
     constant z_loss
+    constant teacher_share, student_share  # of their mixture: beta, and 1 - beta
     double temperature, wide_inverse_temperature, inverse_softcap
 
 
@@ -93,7 +102,7 @@ cdef inline bint only_label_counts(const Settings* settings) noexcept nogil:
 
 cdef inline bint labels_decide_validity(const Settings* settings) noexcept nogil:
     """Whether a call is valid once its labels and weights are, whatever its prediction holds."""
-    return settings.has_labels and not (
+    return (settings.has_labels or not settings.features & DENSE_TARGETS) and not (
         is_elementwise(settings) or settings.features & PROBABILITIES
     )
 
@@ -105,12 +114,18 @@ cdef inline Variant variant_of(const Settings* settings) noexcept nogil:
         return TEMPERED
     if settings.variants & LABELLED and only_label_counts(settings):
         return LABELLED
+    if settings.numbers.beta == 1:
+        return REVERSED
+    if settings.numbers.beta != 0:
+        return MIXED if 0.05 < settings.numbers.beta < 0.95 else LOPSIDED
     return GENERAL
 
 
 cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
     """On the CPU. In float32 a capped logit near 50 is off by 1e-5, and so is its probability."""
-    return problem.prediction.dtype > FLOAT32 or problem.settings.numbers.softcap != 0
+    return problem.prediction.dtype > FLOAT32 or problem.settings.numbers.softcap != 0 or (
+        problem.settings.features & RANKS and problem.classes > 1 << 24  # or a count would round
+    )
 
 
 cdef inline Constants constants_of(
@@ -130,9 +145,15 @@ cdef inline Constants constants_of(
     if given.label_smoothing != 0:
         k.uniform_share = given.label_smoothing / max(classes, 1)
     k.label_share = k.target_share if settings.has_labels else 0
+    k.teacher_share = max(given.beta, DBL_MIN if in_double else FLT_MIN)  # its log is taken
+    k.student_share = 1 - given.beta
     k.temperature, k.wide_inverse_temperature = given.temperature, 1
     k.inverse_temperature, k.inverse_temperature_low = 1, 0
+    k.decay = DECAY
+    k.decay_low, k.reach = (DECAY - k.decay) + DECAY_LOW, (1023 if in_double else 127) / -DECAY
     if given.temperature != 1:
+        k.decay, k.reach = DECAY / given.temperature, k.reach * given.temperature
+        k.decay_low = (fma(-k.decay, k.temperature, DECAY) + DECAY_LOW) / k.temperature
         k.wide_inverse_temperature = 1 / given.temperature
         k.inverse_temperature = k.wide_inverse_temperature
         k.inverse_temperature_low = fma(-k.inverse_temperature, k.temperature, 1) / k.temperature

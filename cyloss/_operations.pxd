@@ -12,6 +12,9 @@ cdef enum Operation:
     SOFTMAX_CROSS_ENTROPY
     SOFTMAX_FOCAL_LOSS
     SOFTMAX_KL_DIVERGENCE
+    DISTILLATION_LOSS
+    SOFTMAX_ENTROPY
+    LABEL_SCORES
     LOG_SOFTMAX
     LOG_SOFTMAX_GRAD
     SOFTMAX
@@ -32,6 +35,8 @@ cdef enum Feature:
     POS_WEIGHTS = 1 << 3
     HESSIAN = 1 << 4
     PROBABILITIES = 1 << 5  # its kernels refuse a prediction that is not one
+    TEACHER_LOGITS = 1 << 6  # in place of targets
+    RANKS = 1 << 7  # gives each sample's entropy and its label's rank, beside its value
 
 # The keywords that are numbers.
 cdef enum Option:
@@ -44,9 +49,10 @@ cdef enum Option:
     TEMPERATURE = 1 << 6
     SOFTCAP = 1 << 7
     Z_LOSS = 1 << 8
+    BETA = 1 << 9
 
 cdef enum:
-    OPTION_COUNT = 9
+    OPTION_COUNT = 10
 
 # An operation has a kernel for each of its variants, whose code is `operation | variant`.
 cdef enum Variant:
@@ -54,6 +60,9 @@ cdef enum Variant:
     LABELLED = 1 << 9  # class-axis labels, where only the label's class has a target
     TEMPERED = 1 << 10
     CAPPED = 1 << 11
+    MIXED = 1 << 12  # a beta between 0 and 1
+    LOPSIDED = 1 << 13  # the same, but near one of them
+    REVERSED = 1 << 14  # a beta of 1
 
 ctypedef struct Description:
     const char* name
@@ -107,20 +116,41 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
             "softmax_kl_divergence", "logits", CLASS_AXIS_LOSS,
             features=DENSE_TARGETS, options=TEMPERATURE, variants=GENERAL,
         )
+    if operation == DISTILLATION_LOSS:
+        return Description(
+            "distillation_loss", "logits", CLASS_AXIS_LOSS,
+            features=TEACHER_LOGITS, options=TEMPERATURE | BETA,
+            variants=GENERAL | MIXED | LOPSIDED | REVERSED,
+        )
+    if operation == SOFTMAX_ENTROPY:
+        return Description(
+            "softmax_entropy", "logits", CLASS_AXIS_LOSS,
+            features=0, options=TEMPERATURE, variants=GENERAL,
+        )
+    if operation == LABEL_SCORES:
+        return Description(
+            "label_scores", "logits", CLASS_AXIS_SUMMARY,
+            features=LABELS | RANKS, options=TEMPERATURE | SOFTCAP, variants=GENERAL | CAPPED,
+        )
     if operation == LOG_SOFTMAX:
         return Description(
-            "log_softmax", "x", CLASS_AXIS_MAP, features=0, options=SHIFT_FLOOR, variants=GENERAL
+            "log_softmax", "x", CLASS_AXIS_MAP,
+            features=0, options=SHIFT_FLOOR | TEMPERATURE, variants=GENERAL | TEMPERED,
         )
     if operation == LOG_SOFTMAX_GRAD:
         return Description(
             "log_softmax_grad", "y", CLASS_AXIS_MAP,
-            features=DENSE_TARGETS, options=0, variants=GENERAL,
+            features=DENSE_TARGETS, options=TEMPERATURE, variants=GENERAL,
         )
     if operation == SOFTMAX:
-        return Description("softmax", "x", CLASS_AXIS_MAP, features=0, options=0, variants=GENERAL)
+        return Description(
+            "softmax", "x", CLASS_AXIS_MAP,
+            features=0, options=TEMPERATURE, variants=GENERAL | TEMPERED,
+        )
     if operation == SOFTMAX_GRAD:
         return Description(
-            "softmax_grad", "y", CLASS_AXIS_MAP, features=DENSE_TARGETS, options=0, variants=GENERAL
+            "softmax_grad", "y", CLASS_AXIS_MAP,
+            features=DENSE_TARGETS, options=TEMPERATURE, variants=GENERAL,
         )
     if operation == LOGSUMEXP:
         return Description(
@@ -133,7 +163,7 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
 ctypedef struct Numbers:
     double normalizer
     double floor  # log_floor or shift_floor
-    double alpha, gamma, label_smoothing, temperature, softcap, z_loss
+    double alpha, gamma, label_smoothing, temperature, softcap, z_loss, beta
 
 cdef enum Range:
     FROM_ZERO
@@ -209,6 +239,11 @@ cdef inline Rule rule_of(Option option, Operation operation, Numbers* numbers) n
         return Rule(
             name="z_loss", field=&numbers.z_loss, accepts=FROM_ZERO,
             neutral=0, by_default=0, takes_none=False, has_hessian=False,
+        )
+    if option == BETA:
+        return Rule(
+            name="beta", field=&numbers.beta, accepts=FRACTION,
+            neutral=0, by_default=0, takes_none=False, has_hessian=True,
         )
     return Rule(
         name="normalizer", field=&numbers.normalizer, accepts=FROM_ZERO,

@@ -17,9 +17,10 @@ cdef class Plan:
     cdef readonly bint on_gpu
     cdef readonly object device_index  # None: wherever the arrays are
     cdef readonly object stream  # as the user gave it
+    cdef readonly object stream_handle
     cdef readonly object ignore_index  # as the user gave it
     cdef readonly View prediction, target, weight, class_weight, pos_weight, grad_output
-    cdef readonly View values, result, hessian  # what the kernels write
+    cdef readonly View values, result, hessian, entropy, rank  # what the kernels write
     cdef public list other_inputs  # that an output must not overlap, where a caller has any
     cdef object out, hessian_out
     cdef tuple values_shape

@@ -21,6 +21,7 @@ class Plan:
     on_gpu: bool
     device_index: int | None
     stream: Any
+    stream_handle: int
     ignore_index: int | None
     prediction: View
     target: View | None
@@ -31,6 +32,8 @@ class Plan:
     values: View | None
     result: View | None
     hessian: View | None
+    entropy: View | None
+    rank: View | None
     other_inputs: list[View] | None
     axis_order: list[int]
     checked_inputs: tuple[View | None, ...]
@@ -56,4 +59,6 @@ class Plan:
 
 def elementwise_loss(name: str, /, *arguments: object, **keywords: object) -> Plan: ...
 def class_axis_loss(name: str, /, *arguments: object, **keywords: object) -> Plan: ...
+def unlabelled_loss(name: str, /, *arguments: object) -> Plan: ...
+def label_summary(name: str, /, *arguments: object) -> Plan: ...
 def plain_function(name: str, /, *arguments: object, **keywords: object) -> Plan: ...

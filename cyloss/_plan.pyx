@@ -7,20 +7,21 @@ from cyloss._lowering cimport (
     set_defaults, unweighted_cost, variant_of,
 )
 from cyloss._operations cimport (
-    CAPPED, CLASS_AXIS_SUMMARY, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LABELS, NORMALIZER,
-    OPERATION_COUNT, OPTION_COUNT, TEMPERED, Description, Operation, Option, Rule, description_of,
-    rule_of,
+    CAPPED, CLASS_AXIS_SUMMARY, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LABELS, LOPSIDED, MIXED,
+    NORMALIZER, OPERATION_COUNT, OPTION_COUNT, RANKS, REVERSED, TEACHER_LOGITS, TEMPERED,
+    Description, Operation, Option, Rule, description_of, rule_of,
 )
 from cyloss._planning.cold_paths cimport divisor_as_normalizer, located_fault, rescale_plan
-from cyloss._planning.outputs cimport new_output, require_apart, returned, sort_axes
+from cyloss._planning.outputs cimport new_output, new_ranks, require_apart, returned, sort_axes
 from cyloss._planning.scalars cimport (
     axis_of, flag, integer, no_hessian_error, normalizer_from_fg_num, set_device, set_ignore_index,
     set_number, set_reduction,
 )
 from cyloss._planning.shapes cimport (
-    broadcast_argument, class_axis_of, class_sample_weight, class_weight_of, element_sample_weight,
-    line_up_class_target, line_up_dense_elements, line_up_focal_labels, mismatch,
-    require_class_axis, require_target_form, same_shape, set_grad_output,
+    broadcast_argument, class_axis_of, class_weight_of, element_sample_weight, line_up_class_target,
+    line_up_dense_elements, line_up_focal_labels, mismatch, require_class_axis,
+    require_target_form, same_shape, set_class_sample_weight, set_grad_output, teacher_of,
+    without_axis,
 )
 from cyloss._problem cimport (
     FLOAT32, LONGDOUBLE, NONE, Settings, highest_label, is_elementwise, is_loss,
@@ -35,7 +36,8 @@ import numpy as np
 from cyloss._errors import bad_value
 
 cdef dict VARIANT_NAMES = {
-    GENERAL: "general", LABELLED: "labelled", TEMPERED: "tempered", CAPPED: "capped"
+    GENERAL: "general", LABELLED: "labelled", TEMPERED: "tempered", CAPPED: "capped",
+    MIXED: "mixed", LOPSIDED: "lopsided", REVERSED: "reversed",
 }
 cdef dict SUM_NAMES = {
     NO_SUM: None, SAMPLE_WEIGHTS: "sample_weights", ELEMENT_WEIGHTS: "element_weights",
@@ -139,6 +141,8 @@ cdef class Plan:
                 self, empty, not is_elementwise(&self.settings),
                 None if self.wants_result else self.out,
             )
+        if self.settings.features & RANKS:
+            self.entropy, self.rank = new_output(self, empty, True, None), new_ranks(self, empty)
         if self.wants_result:
             self.result = new_output(self, empty, False, self.out)
         if self.wants_hessian:
@@ -148,6 +152,8 @@ cdef class Plan:
     cpdef deliver(self, loss):
         if self.wants_hessian:
             return returned(self.result), returned(self.hessian)
+        if self.rank is not None:
+            return returned(self.values), returned(self.entropy), returned(self.rank)
         if not self.wants_value:
             return returned(self.result)
         value = loss if self.values is None else returned(self.values)
@@ -283,7 +289,9 @@ def class_axis_loss(
     normalizer, grad_output, out, device, stream, tuple options, /,
 ):
     cdef Plan plan = new_plan(name, prediction, out, options)
-    plan.target = view_of_input("targets", targets)
+    plan.target = view_of_input(
+        "targets" if plan.settings.features & DENSE_TARGETS else "labels", targets
+    )
     plan.axis = class_axis_of(axis, plan.prediction, plan.target)
     line_up_class_target(plan)
     require_target_form(plan)
@@ -297,13 +305,38 @@ def class_axis_loss(
         if plan.settings.has_labels:
             set_ignore_index(plan, ignore_index)
     set_reduction(&plan.settings, reduction, normalizer)
-    if sample_weight is not None:
-        plan.weight = class_sample_weight(sample_weight, plan.prediction, plan.axis)
-        plan.settings.weight_counts = True
+    set_class_sample_weight(plan, sample_weight)
     if class_weight is not None:
         plan.class_weight = class_weight_of(class_weight, plan.prediction, plan.axis)
     set_grad_output(plan, grad_output)
     set_device(plan, device, stream)
+    return plan
+
+
+def unlabelled_loss(
+    str name, prediction, teacher_logits, axis, reduction, sample_weight, normalizer, grad_output,
+    out, device, stream, tuple options, /,
+):
+    """Of logits alone, or beside a teacher's."""
+    cdef Plan plan = new_plan(name, prediction, out, options)
+    require_class_axis(plan.prediction)
+    plan.axis = axis_of(-1 if axis is None else axis, plan.prediction)
+    plan.values_shape = without_axis(plan.prediction.own_shape, plan.axis)
+    if plan.settings.features & TEACHER_LOGITS:
+        plan.target = teacher_of(teacher_logits, plan.prediction, plan.axis)
+    set_reduction(&plan.settings, reduction, normalizer)
+    set_class_sample_weight(plan, sample_weight)
+    set_grad_output(plan, grad_output)
+    set_device(plan, device, stream)
+    return plan
+
+
+def label_summary(str name, logits, labels, axis, ignore_index, device, stream, tuple options, /):
+    cdef Plan plan = class_axis_loss(
+        name, logits, labels, axis, ignore_index, None, "none", None, None, None, None, device,
+        stream, options,
+    )
+    plan.wants_value = True
     return plan
 
 

@@ -86,7 +86,7 @@ ctypedef struct Problem:
     Py_ssize_t classes
     Py_ssize_t inner  # elements from one class to the next, in the order of the walk
     Operand prediction
-    Operand target  # dense, labels, or a plain gradient function's grad_output
+    Operand target  # dense, labels, a teacher's logits, or a plain gradient function's grad_output
     Operand weight
     Operand class_weight
     Operand pos_weight
@@ -94,6 +94,7 @@ ctypedef struct Problem:
     Operand values  # output: one for each position
     Operand result  # output of the prediction's shape
     Operand hessian  # another; only beside `result`
+    Operand entropy, rank  # outputs beside `values`, for an operation with RANKS
 
 ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil
 

@@ -23,9 +23,12 @@ from support.catalog import (
     SOFTMAX_FOCAL,
     VARIANT,
     VARIANTS,
+    WITH_OUT,
+    WITH_TARGETS,
     call,
     each_dtype,
     each_variant,
+    parameters_of,
     weights,
 )
 from support.checks import check, snapshot
@@ -35,14 +38,7 @@ from support.layouts import c_order, fortran, read_only, reversed_axes
 import cyloss
 
 INF, NAN = np.inf, np.nan
-PLAIN = [variant for variant in VARIANTS if not variant.is_loss]
-PREDICTION_NAMES = {
-    **dict.fromkeys([BCE, CE], "probabilities"),
-    **dict.fromkeys([BCEL, FOCAL, SCE, SOFTMAX_FOCAL, KL], "logits"),
-    NLL: "log_probabilities",
-    **dict.fromkeys(["log_softmax", "softmax", "logsumexp"], "x"),
-    **dict.fromkeys(["log_softmax_grad", "softmax_grad"], "y"),
-}
+PLAIN = [variant for variant in WITH_OUT if not variant.is_loss]
 
 
 def refuses(device, bad, error, *fragments, methods=None):
@@ -116,7 +112,7 @@ def test_no_label_wraps_or_rounds_onto_another(device, variant, labels, ignore_i
     refuses(device, bad, ValueError, entry("labels", [1], labels[1].item()))
 
 
-@each_variant([variant for variant in LOSSES if not variant.has_labels])
+@each_variant([variant for variant in WITH_TARGETS if not variant.has_labels])
 @each_dtype([np.float16, *PRECISIONS])
 def test_bad_dense_target(device, variant, dtype):
     for shape, axis in GEOMETRIES:
@@ -196,7 +192,7 @@ def test_the_first_of_many_bad_values_is_named(device, id, layout):
     refuses(device, bad, ValueError, entry("targets", (123, 45), -2.0))
 
 
-@each_variant(LOSSES)
+@each_variant(WITH_TARGETS)
 def test_a_masked_bad_value_is_not_the_one_named(device, variant):
     good = variant.make((5, 4), sample_weight=[1, 0, 1, 1, 1])
     bad = good.but(target=planted(planted(good.target, 1, -5), 4, -7))
@@ -223,9 +219,9 @@ def test_the_index_is_in_the_arguments_own_shape(device, bad, fragment):
 @pytest.mark.parametrize("shape", [(9, 5), (700, 100), (2, 35000)], ids=str)
 def test_an_error_in_place_leaves_the_prediction_whole(device, variant, shape):
     good = variant.make(shape, reduction="sum")
-    at = last(good.target)
-    cases = [good.but(target=planted(good.target, at, -7))]
-    cases.append(good.but(sample_weight=planted(np.ones(shape[0]), -1, -7)))
+    cases = [good.but(sample_weight=planted(np.ones(shape[0]), -1, -7))]
+    if variant in WITH_TARGETS:
+        cases.append(good.but(target=planted(good.target, last(good.target), -7)))
     if variant.name in (BCE, CE):
         cases.append(good.but(prediction=planted(good.prediction, -1, -7)))
     for bad in cases:
@@ -340,7 +336,7 @@ def test_plain_gradients_do_not_broadcast(device, variant, shape):
     refuses(device, zeros_call(variant.name, (4, 3), shape), ValueError, "grad_output", str(shape))
 
 
-@each_variant(VARIANTS)
+@each_variant(WITH_OUT)
 def test_bad_out(device, variant):
     good = variant.make((4, 3), **({"reduction": "none"} if variant.is_loss else {}))
     for method in good.methods:
@@ -389,7 +385,7 @@ def test_out_for_a_reduced_value(device, variant):
 def test_arrays_that_are_not_real(device, variant, dtype):
     good = variant.make((4, 3))
     bad = good.but(prediction=np.zeros((4, 3), dtype))
-    refuses(device, bad, TypeError, PREDICTION_NAMES[variant.name])
+    refuses(device, bad, TypeError, parameters_of(variant.name)[0])
     if variant.target:
         bad = good.but(target=np.zeros(good.target.shape, dtype))
         refuses(device, bad, TypeError, str(bad.target.dtype))
@@ -399,7 +395,7 @@ def test_arrays_that_are_not_real(device, variant, dtype):
 
 @each_variant(VARIANTS)
 def test_predictions_wider_than_float64(device, variant):
-    refuses(device, variant.make((4, 3), np.longdouble), TypeError, PREDICTION_NAMES[variant.name])
+    refuses(device, variant.make((4, 3), np.longdouble), TypeError, parameters_of(variant.name)[0])
 
 
 @each_variant(LOSSES)
@@ -407,7 +403,8 @@ def test_masked_arrays(device, variant):
     good = variant.make((4, 3))
     arrays = {"prediction": good.prediction, "target": good.target, "sample_weight": np.ones(4)}
     for key, array in arrays.items():
-        refuses(device, good.but(**{key: np.ma.array(array)}), TypeError, "sample_weight")
+        if array is not None:
+            refuses(device, good.but(**{key: np.ma.array(array)}), TypeError, "sample_weight")
 
 
 @each_variant(PLAIN)
@@ -416,6 +413,7 @@ def test_masked_arrays_in_plain_functions(device, variant):
     refuses(device, good.but(prediction=np.ma.array(good.prediction)), TypeError, "masked")
 
 
+TEMPERED = ["sce", "kl", "distil", "entropy", "scores", "softmax", "log_softmax", "softmax_grad"]
 BAD_OPTIONS = [
     # variants, keyword, wrong values, wrong kinds
     (["bce", "sce"], "reduction", ["avg", "Mean"], []),
@@ -427,11 +425,12 @@ BAD_OPTIONS = [
     (["focal_labels"], "background", [1, -1, 4], ["last", 0.5]),
     (["focal_labels"], "fg_num", [NAN], ["many"]),
     (["sce"], "label_smoothing", [-0.1, 1.5, NAN], ["some"]),
-    (["sce", "kl"], "temperature", [0, -1.0, 1e-31, 1e31, INF, NAN], ["warm", None]),
-    (["sce"], "softcap", [0, -1.0, 1e-31, 1e31, INF, NAN], ["high"]),
+    (TEMPERED, "temperature", [0, -1.0, 1e-31, 1e31, INF, NAN], ["warm", None]),
+    (["distil"], "beta", [-0.1, 1.5, NAN], ["half", None]),
+    (["sce", "scores"], "softcap", [0, -1.0, 1e-31, 1e31, INF, NAN], ["high"]),
     (["sce"], "z_loss", [-1e-9, INF, NAN], ["some", None]),
-    (["ce", "nll", "sce"], "ignore_index", [], ["pad", 1.5]),
-    (["ce", "nll", "sce"], "axis", [], ["last", 1.0, (1,)]),
+    (["ce", "nll", "sce", "scores"], "ignore_index", [], ["pad", 1.5]),
+    (["ce", "nll", "sce", "distil", "entropy", "scores"], "axis", [], ["last", 1.0, (1,)]),
     (["bce", "sce", "softmax"], "device", ["tpu"], [1.5]),
 ]
 

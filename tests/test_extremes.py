@@ -6,6 +6,8 @@ from support.catalog import (
     BCE,
     BCEL,
     CE,
+    DISTILLATION,
+    ENTROPY,
     FLOATS,
     FOCAL,
     GEOMETRIES,
@@ -13,6 +15,7 @@ from support.catalog import (
     NLL,
     PRECISIONS,
     SCE,
+    SCORES,
     SOFTMAX_FOCAL,
     VARIANT,
     VARIANTS,
@@ -212,7 +215,10 @@ def test_softmax_rows(device, rows, dtype, classes, order):
     [pytest.param(33001, "C", marks=pytest.mark.large), (9001, "F")],
 )
 def test_chunked_softmax_rows(device, rows, classes, order):
-    for each in softmax_calls(rows, classes, np.float32)[:4]:
+    x, labels = stacked(rows, classes, np.float32)
+    teacher = np.roll(x, 1, axis=0)
+    others = [call(SCORES, x, labels), call(DISTILLATION, x, teacher, beta=0.5, reduction="none")]
+    for each in softmax_calls(rows, classes, np.float32)[:4] + others:
         check(device, each.but(prediction=each.prediction.copy(order)))
 
 
@@ -220,7 +226,7 @@ def check_each_walk(device, rows, dtype, calls):
     for classes, order in [(2, "C"), (10, "F"), (33, "C"), (1100, "C")]:
         x, labels = stacked(rows, classes, dtype)
         for each in calls(x.copy(order), labels, labels[:, None] == np.arange(classes)):
-            check(device, each.but(reduction="none"))
+            check(device, each.but(reduction="none") if "grad" in each.methods else each)
 
 
 def gap_rows(classes, dtype):
@@ -250,7 +256,40 @@ def test_tempered_rows(device, rows, dtype, temperature):
             call(SCE, x, labels, temperature=temperature),
             call(KL, x, one_hot, temperature=temperature),
             call(KL, x, np.where(x == -INF, 0, 1 / x.shape[1]), temperature=temperature),
+            call("softmax", x, temperature=temperature),
+            call("log_softmax", x, temperature=temperature),
         ]
+
+    check_each_walk(device, rows, dtype, calls)
+
+
+@pytest.mark.parametrize("rows", [*ROWS, gap_rows])
+@each_dtype(PRECISIONS)
+@pytest.mark.parametrize("temperature", [0.07, 1, 3.3])
+def test_entropies_and_scores(device, rows, dtype, temperature):
+    def calls(x, labels, _):
+        if rows in (confident_rows, gap_rows):
+            x = x * dtype(temperature)
+        return [
+            call(ENTROPY, x, temperature=temperature),
+            call(SCORES, x, labels, temperature=temperature),
+            call(SCORES, x, labels, temperature=temperature, softcap=50.0),
+        ]
+
+    check_each_walk(device, rows, dtype, calls)
+
+
+@pytest.mark.parametrize("rows", [*ROWS, gap_rows])
+@each_dtype(PRECISIONS)
+@pytest.mark.parametrize("temperature", [1, 0.7])
+@pytest.mark.parametrize("beta", [0, 0.01, 0.9, 1])
+def test_distilled_rows(device, rows, dtype, temperature, beta):
+    def calls(x, *_):
+        if rows in (confident_rows, gap_rows):
+            x = x * dtype(temperature)
+        noise = signed(x.shape, seed=7).astype(dtype)
+        pairs = [(x, x), (x, x + noise), (x, np.roll(x, 1, axis=0)), (x, noise), (noise, x)]
+        return [call(DISTILLATION, *pair, beta=beta, temperature=temperature) for pair in pairs]
 
     check_each_walk(device, rows, dtype, calls)
 
@@ -263,6 +302,17 @@ def test_extreme_temperatures(device, dtype, temperature):
             case = VARIANT[id].make(shape, dtype, axis, temperature=temperature, reduction="none")
             check(device, case)
             check(device, case.but(prediction=case.prediction * dtype(temperature)))
+
+
+@each_variant([VARIANT[id] for id in ("distil", "distil_mixed", "distil_reverse", "entropy")])
+@each_dtype(PRECISIONS)
+@pytest.mark.parametrize("temperature", [1e-30, 1e-12, 1e12, 1e30])
+def test_extreme_temperatures_without_targets(device, variant, dtype, temperature):
+    for shape, axis in GEOMETRIES:
+        case = variant.make(shape, dtype, axis, temperature=temperature, reduction="none")
+        check(device, case)
+        scaled = [array * dtype(temperature) for array in case.arrays]
+        check(device, case.but(**dict(zip(("prediction", "target"), scaled))))
 
 
 @each_dtype(PRECISIONS)
@@ -320,7 +370,7 @@ def test_nan_reaches_its_own_sample_and_no_other(device, variant, dtype):
         case = variant.make(shape, dtype, axis)
         # A zero coefficient may swallow a NaN or not, so there is none here.
         case = case.but(**{key: None for key in case.options if key.endswith("weight")})
-        if variant.is_loss and not variant.has_labels:
+        if variant.takes("targets") and not variant.has_labels:
             case = case.but(target=np.clip(case.target.astype(np.float32), 0.1, 0.9))
         first_sample = [0] * len(shape)
         first_sample[axis] = -1  # where its label points

@@ -12,12 +12,15 @@ from support.catalog import (
     BCE,
     BCEL,
     CE,
+    DISTILLATION,
+    ENTROPY,
     FOCAL,
     HESSIAN_NAMES,
     KL,
     LOSS_NAMES,
     NLL,
     SCE,
+    SCORES,
     SOFTMAX_FOCAL,
     methods_of,
 )
@@ -32,21 +35,23 @@ CLASS_AXIS = {"axis": None, "ignore_index": -100, "class_weight": None}
 FOCAL_KEYWORDS = dict.fromkeys(["weight", "background", "fg_num", "log_floor"])
 SCE_KEYWORDS = {"label_smoothing": 0.0, "temperature": 1.0, "softcap": None, "z_loss": 0.0}
 LOSS_SIGNATURES = {
-    BCE: ("probabilities", {"weight": None, "log_floor": -100.0}),
-    BCEL: ("logits", {"weight": None, "pos_weight": None}),
-    FOCAL: ("logits", {"alpha": 0.25, "gamma": 2.0, **FOCAL_KEYWORDS}),
-    CE: ("probabilities", {**CLASS_AXIS, "log_floor": -1e20}),
-    NLL: ("log_probabilities", CLASS_AXIS),
-    SCE: ("logits", {**CLASS_AXIS, **SCE_KEYWORDS}),
-    SOFTMAX_FOCAL: ("logits", {**CLASS_AXIS, "gamma": 2.0}),
-    KL: ("logits", {"axis": None, "temperature": 1.0}),
+    BCE: (["probabilities", "targets"], {"weight": None, "log_floor": -100.0}),
+    BCEL: (["logits", "targets"], {"weight": None, "pos_weight": None}),
+    FOCAL: (["logits", "targets"], {"alpha": 0.25, "gamma": 2.0, **FOCAL_KEYWORDS}),
+    CE: (["probabilities", "targets"], {**CLASS_AXIS, "log_floor": -1e20}),
+    NLL: (["log_probabilities", "targets"], CLASS_AXIS),
+    SCE: (["logits", "targets"], {**CLASS_AXIS, **SCE_KEYWORDS}),
+    SOFTMAX_FOCAL: (["logits", "labels"], {**CLASS_AXIS, "gamma": 2.0}),
+    KL: (["logits", "targets"], {"axis": None, "temperature": 1.0}),
+    DISTILLATION: (["logits", "teacher_logits"], {"axis": None, "beta": 0.0, "temperature": 1.0}),
+    ENTROPY: (["logits"], {"axis": None, "temperature": 1.0}),
 }
 PLAIN_SIGNATURES = {
-    "log_softmax": (["x", "axis"], {"shift_floor": None}),
-    "softmax": (["x", "axis"], {}),
+    "log_softmax": (["x", "axis"], {"shift_floor": None, "temperature": 1.0}),
+    "softmax": (["x", "axis"], {"temperature": 1.0}),
     "logsumexp": (["x", "axis"], {"keepdims": False}),
-    "log_softmax_grad": (["y", "grad_output", "axis"], {}),
-    "softmax_grad": (["y", "grad_output", "axis"], {}),
+    "log_softmax_grad": (["y", "grad_output", "axis"], {"temperature": 1.0}),
+    "softmax_grad": (["y", "grad_output", "axis"], {"temperature": 1.0}),
 }
 UTILITIES = ["set_num_threads", "get_num_threads", "get_include", "show_config"]
 
@@ -84,10 +89,9 @@ def test_every_public_loss_is_in_the_battery():
 
 @each_method
 def test_loss_signature(name, method):
-    prediction, own = LOSS_SIGNATURES[name]
+    arrays, own = LOSS_SIGNATURES[name]
     positional, keywords = split_signature(public(name, method))
-    target = "labels" if name == SOFTMAX_FOCAL else "targets"
-    assert [each.name for each in positional] == [prediction, target]
+    assert [each.name for each in positional] == arrays
     assert all(each.kind is each.POSITIONAL_ONLY for each in positional)
     upstream = {} if method == "__call__" else {"grad_output": None}
     assert keywords == {**own, **EVERY_LOSS, **upstream}
@@ -96,15 +100,26 @@ def test_loss_signature(name, method):
 @each_method
 def test_calls_are_held_to_the_signature(name, method):
     function, x = public(name, method), [[0.5, 0.5]]
+    arrays = [x] * len(LOSS_SIGNATURES[name][0])
     with pytest.raises(TypeError):
-        function(x)
+        function(*arrays[1:])
     with pytest.raises(TypeError):
         function(x, targets=x)
     with pytest.raises(TypeError):
-        function(x, x, None)
+        function(*arrays, None)
 
 
-@pytest.mark.parametrize("name", reference.PLAIN)
+def test_the_signature_of_label_scores():
+    positional, keywords = split_signature(cyloss.label_scores)
+    assert [(each.name, each.kind.name) for each in positional] == [
+        ("logits", "POSITIONAL_ONLY"),
+        ("labels", "POSITIONAL_ONLY"),
+    ]
+    own = {"ignore_index": -100, "temperature": 1.0}
+    assert keywords == {**own, **dict.fromkeys(["axis", "softcap", "device", "stream"])}
+
+
+@pytest.mark.parametrize("name", [name for name in reference.PLAIN if name != SCORES])
 def test_plain_signature(name):
     names, own = PLAIN_SIGNATURES[name]
     positional, keywords = split_signature(public(name))

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from support.catalog import (
+    DISTILLATION,
     FOCAL,
-    KL,
     REDUCTIONS,
     SCE,
     SOFTMAX_FOCAL,
@@ -25,9 +25,9 @@ GAMMAS = FRACTIONS.map(lambda part: 8 * part)
 TEMPERATURES = FRACTIONS.map(lambda part: 20 ** (2 * part - 1))
 OWN_KEYWORDS = {
     FOCAL: {"alpha": st.none() | FRACTIONS, "gamma": GAMMAS},
-    SCE: {"label_smoothing": FRACTIONS, "temperature": TEMPERATURES},
+    SCE: {"label_smoothing": FRACTIONS},
     SOFTMAX_FOCAL: {"gamma": GAMMAS},
-    KL: {"temperature": TEMPERATURES},
+    DISTILLATION: {"beta": FRACTIONS},
     "logsumexp": {"keepdims": st.booleans()},
 }
 
@@ -66,7 +66,7 @@ def loss_options(draw, variant, shape, axis):
         options[keyword] = weights(broadcastable(draw, shape)) if draw(st.booleans()) else None
     else:
         options["sample_weight"] = weights(loss_shape) if draw(st.booleans()) else None
-        if variant.name != KL:
+        if variant.takes("class_weight"):
             options["class_weight"] = weights(shape[axis]) if draw(st.booleans()) else None
     if draw(st.booleans()):
         is_reduced = options["reduction"] != "none"
@@ -80,7 +80,9 @@ def calls(draw, variant):
     axis = draw(st.integers(-len(shape), len(shape) - 1))
     if variant.is_loss and not variant.is_elementwise and shape[axis] == 1:
         shape = tuple(max(length, 2) for length in shape)  # one class takes no dense target
-    options = draw(st.fixed_dictionaries({}, optional=OWN_KEYWORDS.get(variant.name, {})))
+    keywords = {"temperature": TEMPERATURES} if variant.takes("temperature") else {}
+    keywords.update(OWN_KEYWORDS.get(variant.name, {}))
+    options = draw(st.fixed_dictionaries({}, optional=keywords))
     if variant.is_loss:
         options.update(loss_options(draw, variant, shape, axis))
     dtype, seed = draw(st.sampled_from(DTYPES)), draw(st.integers(0, 2**16))

@@ -5,7 +5,19 @@ import numpy as np
 import pytest
 from mpmath import exp, fsum, log, mpf
 from support import reference
-from support.catalog import BCE, BCEL, CE, FOCAL, KL, NLL, SCE, SOFTMAX_FOCAL, VARIANTS
+from support.catalog import (
+    BCE,
+    BCEL,
+    CE,
+    DISTILLATION,
+    ENTROPY,
+    FOCAL,
+    KL,
+    NLL,
+    SCE,
+    SOFTMAX_FOCAL,
+    VARIANTS,
+)
 from support.checks import assert_between, permitted
 
 # Each formula as documented, with no care for cancellation: 800 digits absorb it.
@@ -58,8 +70,26 @@ def kl(x, t, temperature):
     return fsum(each * log(each) for each in t if each) + sce(x, t, temperature=temperature)
 
 
+def distillation(x, t, beta, temperature):
+    p, q = ([exp(y) for y in log_softmax([each / temperature for each in row])] for row in (x, t))
+    m = [beta * b + (1 - mpf(beta)) * a for a, b in zip(p, q)]
+
+    def divergence(first, second):
+        return fsum(a * log(a / b) for a, b in zip(first, second))
+
+    if beta in (0, 1):
+        return divergence(p, q) if beta else divergence(q, p)
+    return beta * divergence(q, m) + (1 - mpf(beta)) * divergence(p, m)
+
+
+def entropy(x, t, temperature):
+    return -fsum(exp(y) * y for y in log_softmax([each / temperature for each in x]))
+
+
 FORMULAS = {BCE: bce, BCEL: bcel, FOCAL: focal, NLL: nll, CE: ce, SCE: sce}
-FORMULAS.update({SOFTMAX_FOCAL: softmax_focal, KL: kl})
+FORMULAS.update(
+    {SOFTMAX_FOCAL: softmax_focal, KL: kl, DISTILLATION: distillation, ENTROPY: entropy}
+)
 LOGITS = [-600, -30, -1e-9, 0.7, 45, 600]
 ROWS = [[0.3, -1.2, 2.5], [40, 0, -3], [700.1, 0.3, 5], [1e6, 1e6, 1e6 - 1], [-600, 0, -650]]
 WEIGHTED = {"class_weight": [0.5, 2, 3]}
@@ -85,6 +115,13 @@ CASES = [
         for t, gamma in [([1, 0, 0], 0.1), ([0, 1, 0], 0), ([0, 0, 1], 2.5)]
     ],
     *[(KL, x, [0.5, 0, 1.7], {"temperature": 1.3}) for x in ROWS],
+    *[
+        (DISTILLATION, x, t, {"beta": beta, "temperature": 1.3})
+        for x in ROWS
+        for t in ([41, 0.5, -9], [-2, 7, 0.5])
+        for beta in (0, 0.3, 1)
+    ],
+    *[(ENTROPY, x, [2, 2, 2], {"temperature": 1.3}) for x in ROWS],  # whose target is not read
 ]
 
 

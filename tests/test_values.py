@@ -42,7 +42,7 @@ def test_each_axis(device, variant, shape):
 
 @each_variant(ALONG_AXIS)
 def test_the_default_axis_is_the_last(device, variant):
-    is_dense_loss = variant.is_loss and not variant.has_labels
+    is_dense_loss = variant.takes("targets") and not variant.has_labels
     for shape in [(4, 4)] if is_dense_loss else [(4,), (4, 4), (2, 3, 4), (2, 3, 4, 5)]:
         call = variant.make(shape)
         del call.options["axis"]
@@ -84,6 +84,12 @@ OWN_KEYWORDS = [
     *[("softmax_focal", {"gamma": gamma}) for gamma in (0, 1e-3, 1, 2, 3, 40)],
     ("kl", {"temperature": 1}),
     *[("log_softmax", {"shift_floor": floor}) for floor in (-64, -0.5, 0)],
+    *[("distil", {"beta": beta}) for beta in (1e-60, 1e-4, 0.5, 1 - 1e-4, 1 - 1e-16, 1)],
+    ("distil", {"temperature": 2}),
+    ("entropy", {"temperature": 1}),
+    ("scores", {"temperature": 0.3}),
+    ("log_softmax_tempered", {"shift_floor": None}),
+    *[(id, {"temperature": 0.3}) for id in ("softmax_grad", "log_softmax_grad")],
     ("logsumexp", {"keepdims": True}),
 ]
 

@@ -26,7 +26,8 @@ POINTS = 1 << 16
 
 
 class Probe:
-    def __init__(self, command, dtype, lanes):
+    def __init__(self, command, dtype, lanes, has_fma):
+        self.has_fma = has_fma
         self.command, self.dtype, self.lanes = command, np.dtype(dtype), lanes
         self.limits = np.finfo(dtype)
 
@@ -72,7 +73,9 @@ def probe(request, tmp_path_factory):
         ],
         check=True,
     )  # fmt: skip
-    return Probe([*emulator, program], dtype, vector_bytes // real_bytes)
+    return Probe(
+        [*emulator, program], dtype, vector_bytes // real_bytes, name.startswith(("avx", "aarch"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,6 +93,8 @@ def probe(request, tmp_path_factory):
         ("log_one_plus", np.log1p, lambda limits: (limits.eps - 1, 2), 3),
         ("log_one_plus", np.log1p, lambda limits: (2, limits.max / 8), 3),
         ("log1p_unit", np.log1p, lambda limits: (0, 1), 3),
+        ("log_over_one", np.log1p, lambda limits: (-0.99, 0), 3),
+        ("log_over_half", lambda x: np.log1p(2 * x), lambda limits: (0, 0.2), 3),
     ],
 )
 def test_error_in_ulp(probe, name, exact, interval, bound):
@@ -101,6 +106,17 @@ def test_expm1_error_in_ulp(probe):
     x = probe.sweep(-40, 0)
     error = probe.worst_ulp(probe("expm1_nonpositive", x), np.expm1(x.astype(np.longdouble)))
     assert error <= (3 if probe.dtype == np.float64 else 10)
+
+
+@pytest.mark.parametrize("rate", [-0.37, -2.885])
+def test_exp2_error_in_ulp(probe, rate):
+    x, high = probe.sweep(0, (probe.limits.minexp - 1) / rate), float(np.float32(rate))
+    got = probe("exp2_of_product", x, high, rate - high)
+    if probe.dtype == np.float64:  # where the exact product has more digits than a long double
+        got, x = got[x < 50], x[x < 50]
+    exact = np.exp2(x.astype(np.longdouble) * rate)
+    rounding = 0 if probe.has_fma else abs(rate * x).max() * np.log(2)
+    assert probe.worst_ulp(got, exact) <= 4 + rounding
 
 
 @pytest.mark.parametrize("power", [0.01, 0.5, 1.3, 4.9, 50.1])

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from support.catalog import (
-    CLASS_AXIS,
+    CLASS_WEIGHTED,
     GEOMETRIES,
     LOSSES,
     SCE,
@@ -22,7 +22,7 @@ import cyloss
 
 # Every term of these has a class weight in it, as that of `z_loss` has not.
 PROPORTIONAL = [
-    *(each for each in CLASS_AXIS if each.has_labels and "z_loss" not in each.options),
+    *(each for each in CLASS_WEIGHTED if each.has_labels and "z_loss" not in each.options),
     row("sce_tempered", SCE, logits, labels, temperature=0.7),
     row("sce_only_capped", SCE, logits, labels, softcap=6.0),
 ]

@@ -101,7 +101,9 @@ def test_what_has_no_weight_may_hold_garbage(device, variant, dtype, shape, axis
     axis = -1 if variant.is_elementwise else axis
     case = variant.make(shape, dtype, axis)
     mask = weights(np.delete(shape, axis)) != 0
-    if variant.has_labels:
+    if not variant.target:
+        targets = [None]
+    elif variant.has_labels:
         targets = [np.where(mask, case.target, 2**40), spoiled(case.target * 1.0, ~mask)]
     else:
         targets = [spoiled_samples(case.target, ~mask, axis)]
@@ -161,7 +163,7 @@ def test_a_zero_divisor_gives_zero(device, variant):
     ]
     if variant.has_labels:
         cases.append(case.but(target=np.full(9, -1 if variant.is_elementwise else -100)))
-    if variant.has_labels and not variant.is_elementwise:
+    if variant.has_labels and variant in CLASS_WEIGHTED:
         # With smoothing the sum above the divisor is not zero.
         cases.append(case.but(target=np.full(9, 1), class_weight=[1, 0, 1, 1, 1]))
     for each in cases:

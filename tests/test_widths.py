@@ -35,9 +35,8 @@ def check_with_weights(device, variant, shape, dtype, axis=-1):
 
 
 # At great sizes, one variant of each kernel keeps the reference affordable.
-KERNELS = [VARIANT[id] for id in ("ce_dense", "nll", "sce", "sce_smooth", "sce_dense")]
-KERNELS += [VARIANT[id] for id in ("sce_capped", "softmax_focal", "kl")]
-KERNELS += [variant for variant in ALONG_AXIS if not variant.is_loss and not variant.options]
+REPEATS = {"ce", "nll_dense", "sce_dense_smooth", "log_softmax_floor"}
+KERNELS = [variant for variant in ALONG_AXIS if variant.id not in REPEATS]
 DTYPES = [np.float16, *PRECISIONS]
 
 

@@ -3,7 +3,7 @@
 from libc.math cimport isfinite
 from libc.stdint cimport int64_t
 
-from cyloss._operations cimport PROBABILITIES
+from cyloss._operations cimport DENSE_TARGETS, PROBABILITIES
 from cyloss._problem cimport (
     BAD_LABEL, FLOAT32, INT64, LONGDOUBLE, UINT64, Operand, Problem, Settings, address_of,
     float_label, highest_label, integer_label, is_elementwise, read_scalar, stored_weight,
@@ -118,7 +118,7 @@ cdef inline Fault find_fault(const Problem* problem) noexcept nogil:
         for i in range(problem.count):
             if label_at(problem, i) == BAD_LABEL and has_weight(problem, i):
                 return Fault(TARGET, i)
-    else:
+    elif problem.settings.features & DENSE_TARGETS:
         for i in range(elements):
             if is_bad(problem, TARGET, i):
                 return Fault(TARGET, sample_of(problem, i) if labelled else i)

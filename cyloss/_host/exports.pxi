@@ -1,11 +1,11 @@
 # The functions that _cpu.pxd exports. Included, since they must be defined in its own module.
 from libc.stdint cimport int64_t
 
-from cyloss._host.from_pointers cimport Arguments
+from cyloss._host.from_pointers cimport Arguments, Scores
 from cyloss._operations cimport (
-    BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, CROSS_ENTROPY, LOGSUMEXP, LOG_SOFTMAX,
-    LOG_SOFTMAX_GRAD, NLL_LOSS, SIGMOID_FOCAL_LOSS, SOFTMAX, SOFTMAX_CROSS_ENTROPY,
-    SOFTMAX_FOCAL_LOSS, SOFTMAX_GRAD, SOFTMAX_KL_DIVERGENCE,
+    BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, CROSS_ENTROPY, DISTILLATION_LOSS,
+    LABEL_SCORES, LOGSUMEXP, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, NLL_LOSS, SIGMOID_FOCAL_LOSS, SOFTMAX,
+    SOFTMAX_CROSS_ENTROPY, SOFTMAX_ENTROPY, SOFTMAX_FOCAL_LOSS, SOFTMAX_GRAD, SOFTMAX_KL_DIVERGENCE,
 )
 from cyloss._problem cimport FLOAT32, FLOAT64
 
@@ -359,3 +359,61 @@ cdef int softmax_focal_loss_grad_and_hess_f64(
     return call(SOFTMAX_FOCAL_LOSS, FLOAT64, options, Arguments(
         logits, NULL, labels, outer, classes, inner, NULL, NULL, grad, hess, bad_index,
     ))
+
+
+cdef int distillation_loss_f32(
+    const float* logits, const float* teacher_logits, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, double* loss, float* losses, float* grad,
+    Py_ssize_t* bad_index,
+) noexcept nogil:
+    return call(DISTILLATION_LOSS, FLOAT32, options, Arguments(
+        logits, teacher_logits, NULL, outer, classes, inner, loss, losses, grad, NULL, bad_index,
+    ))
+
+
+cdef int distillation_loss_f64(
+    const double* logits, const double* teacher_logits, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, double* loss, double* losses, double* grad,
+    Py_ssize_t* bad_index,
+) noexcept nogil:
+    return call(DISTILLATION_LOSS, FLOAT64, options, Arguments(
+        logits, teacher_logits, NULL, outer, classes, inner, loss, losses, grad, NULL, bad_index,
+    ))
+
+
+cdef int softmax_entropy_f32(
+    const float* logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, double* loss, float* losses, float* grad, Py_ssize_t* bad_index,
+) noexcept nogil:
+    return call(SOFTMAX_ENTROPY, FLOAT32, options, Arguments(
+        logits, NULL, NULL, outer, classes, inner, loss, losses, grad, NULL, bad_index,
+    ))
+
+
+cdef int softmax_entropy_f64(
+    const double* logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, double* loss, double* losses, double* grad, Py_ssize_t* bad_index,
+) noexcept nogil:
+    return call(SOFTMAX_ENTROPY, FLOAT64, options, Arguments(
+        logits, NULL, NULL, outer, classes, inner, loss, losses, grad, NULL, bad_index,
+    ))
+
+
+cdef int label_scores_f32(
+    const float* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, float* log_prob, float* entropy, int64_t* rank,
+    Py_ssize_t* bad_index,
+) noexcept nogil:
+    return call_with_scores(LABEL_SCORES, FLOAT32, options, Arguments(
+        logits, NULL, labels, outer, classes, inner, NULL, log_prob, NULL, NULL, bad_index,
+    ), Scores(entropy, rank))
+
+
+cdef int label_scores_f64(
+    const double* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
+    Py_ssize_t inner, const Options* options, double* log_prob, double* entropy, int64_t* rank,
+    Py_ssize_t* bad_index,
+) noexcept nogil:
+    return call_with_scores(LABEL_SCORES, FLOAT64, options, Arguments(
+        logits, NULL, labels, outer, classes, inner, NULL, log_prob, NULL, NULL, bad_index,
+    ), Scores(entropy, rank))

@@ -7,7 +7,7 @@ from cyloss._view cimport MAX_DIMS, View
 
 
 cdef enum:
-    OPERANDS = 9
+    OPERANDS = 11
 
 ctypedef struct Sizes:
     Py_ssize_t count, classes, inner  # as in Problem
@@ -63,7 +63,7 @@ cdef inline Axis* set_problem(
     cdef Operand** operands = [
         &problem.prediction, &problem.target, &problem.weight, &problem.class_weight,
         &problem.pos_weight, &problem.grad_output, &problem.values, &problem.result,
-        &problem.hessian,
+        &problem.hessian, &problem.entropy, &problem.rank,
     ]
     if memory == NULL:
         raise MemoryError

@@ -14,8 +14,9 @@ from cyloss._lowering cimport (
     allows_hessian, allows_ignore_index, set_background, set_defaults, set_option,
 )
 from cyloss._operations cimport (
-    ALPHA, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING, LOG_FLOOR, NORMALIZER,
-    POS_WEIGHTS, SHIFT_FLOOR, SOFTCAP, TEMPERATURE, Z_LOSS, Operation, Option, Rule, rule_of,
+    ALPHA, BETA, CLASS_AXIS_MAP, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING,
+    LOG_FLOOR, NORMALIZER, POS_WEIGHTS, RANKS, SHIFT_FLOOR, SOFTCAP, TEACHER_LOGITS, TEMPERATURE,
+    Z_LOSS, Operation, Option, Rule, rule_of,
 )
 from cyloss._problem cimport (
     FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
@@ -36,6 +37,11 @@ ctypedef struct Arguments:
     void* grad
     void* hess
     Py_ssize_t* bad_index
+
+# The further outputs of an operation with RANKS.
+ctypedef struct Scores:
+    void* entropy
+    int64_t* rank
 
 # How contiguous operands are walked, by element, by sample, or not at all.
 ctypedef struct Walks:
@@ -66,6 +72,9 @@ cdef inline bint demand(Settings* settings, Option option, double value) noexcep
 
 
 cdef inline bint set_numbers(Settings* settings, const Options* options) noexcept nogil:
+    # Released callers may hand the softmax family the options of a tempered loss.
+    cdef bint is_map = settings.kind == CLASS_AXIS_MAP
+    cdef double temperature = options.softmax_temperature if is_map else options.temperature
     if settings.options & ALPHA and isnan(options.alpha):
         settings.numbers.alpha = rule_of(ALPHA, settings.operation, &settings.numbers).neutral
     elif not offer(settings, ALPHA, options.alpha):
@@ -75,8 +84,9 @@ cdef inline bint set_numbers(Settings* settings, const Options* options) noexcep
         and (isnan(options.log_floor) or offer(settings, LOG_FLOOR, options.log_floor))
         and offer(settings, SHIFT_FLOOR, options.shift_floor)
         and offer(settings, GAMMA, options.gamma)
+        and offer(settings, BETA, options.beta)
         and demand(settings, LABEL_SMOOTHING, options.label_smoothing)
-        and demand(settings, TEMPERATURE, options.temperature)
+        and demand(settings, TEMPERATURE, temperature)
         and demand(settings, SOFTCAP, options.softcap)
         and demand(settings, Z_LOSS, options.z_loss)
     )
@@ -118,7 +128,7 @@ cdef inline bint set_settings(
     if not set_numbers(settings, options):
         return False
     if not is_loss(settings):
-        return True
+        return set_labels(settings, options, arguments)
     settings.reduction, settings.grad_output = <Reduction>options.reduction, options.grad_output
     settings.weight_counts = options.sample_weight != NULL
     return (
@@ -188,6 +198,23 @@ cdef inline bint clobbers_input(
     )
 
 
+cdef inline bint scores_overlap(
+    const Problem* problem, Py_ssize_t whole, Py_ssize_t each
+) noexcept nogil:
+    """Whether one meets any other array. The sizes are the prediction's and the values'."""
+    cdef char** starts = [
+        problem.prediction.data, problem.target.data, problem.values.data, problem.entropy.data,
+        problem.rank.data,
+    ]
+    cdef Py_ssize_t[5] sizes = [whole, 8 * problem.count, each, each, 8 * problem.count]
+    cdef int output, other
+    for output in range(2, 5):
+        for other in range(output):
+            if meet(starts[output], sizes[output], starts[other], sizes[other]):
+                return True
+    return False
+
+
 cdef inline int report_fault(const Problem* problem, Py_ssize_t* bad_index) noexcept nogil:
     cdef Fault fault = find_fault(problem)
     if bad_index != NULL:
@@ -202,7 +229,8 @@ cdef inline int report_fault(const Problem* problem, Py_ssize_t* bad_index) noex
 
 
 cdef inline int read_call(
-    Call* call, Operation operation, Dtype dtype, const Options* given, const Arguments* arguments
+    Call* call, Operation operation, Dtype dtype, const Options* given, const Arguments* arguments,
+    Scores scores,
 ) noexcept nogil:
     """Returns a status."""
     cdef Problem* problem = &call.problem
@@ -210,7 +238,7 @@ cdef inline int read_call(
     cdef Py_ssize_t samples, elements, whole, each
     cdef bint takes_target
     set_defaults(&problem.settings, operation)
-    takes_target = problem.settings.features & (DENSE_TARGETS | LABELS)
+    takes_target = problem.settings.features & (DENSE_TARGETS | LABELS | TEACHER_LOGITS)
     if arguments.bad_index != NULL:
         arguments.bad_index[0] = -1
     if given != NULL:
@@ -243,8 +271,11 @@ cdef inline int read_call(
         options.class_weight = options.pos_weight = NULL
     set_operands(problem, dtype, &options, arguments, &call.walks)
     whole, each = elements * call.walks.each.stride, problem.count * call.walks.each.stride
+    problem.entropy = contiguous(scores.entropy, dtype, &call.walks.each)
+    problem.rank = contiguous(scores.rank, INT64, &call.walks.label)
     if (
-        clobbers_input(problem, problem.result.data, whole, whole, &call.walks)
+        (problem.settings.features & RANKS and scores_overlap(problem, whole, each))
+        or clobbers_input(problem, problem.result.data, whole, whole, &call.walks)
         or clobbers_input(problem, problem.values.data, each, whole, &call.walks)
         or meet(problem.result.data, whole, problem.values.data, each)
         or clobbers_input(problem, problem.hessian.data, whole, whole, &call.walks)

@@ -10,6 +10,7 @@ from cyloss._problem cimport Problem, Resources, is_loss
 ctypedef struct Kernel:
     EvaluateTile evaluate_tile  # elementwise
     RunPhase run_phase  # class-axis
+    RunPhase prelude
     EmitHessians emit_hessians
 
 ctypedef struct Job:

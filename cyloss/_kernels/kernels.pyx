@@ -3,6 +3,8 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdlib cimport free, malloc
 
 from cyloss._kernels.formulas.binary cimport find_binary_kernel
+from cyloss._kernels.formulas.distillation cimport find_distillation_kernel
+from cyloss._kernels.formulas.entropy cimport find_entropy_kernel
 from cyloss._kernels.formulas.focal cimport find_focal_kernel
 from cyloss._kernels.formulas.probability_losses cimport find_probability_kernel
 from cyloss._kernels.formulas.softmax cimport find_softmax_kernel
@@ -35,8 +37,10 @@ cdef enum:
 cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept nogil:
     """Each file of formulas fills it in if it is among its own."""
     cdef int code = problem.settings.operation | variant_of(&problem.settings)
-    kernel[0] = Kernel(NULL, NULL, NULL)
+    kernel[0] = Kernel(NULL, NULL, NULL, NULL)
     find_binary_kernel(code, kernel)
+    find_distillation_kernel(code, kernel)
+    find_entropy_kernel(code, kernel)
     find_focal_kernel(code, kernel)
     find_probability_kernel(code, kernel)
     find_softmax_kernel(code, kernel)
@@ -61,12 +65,12 @@ cdef inline double run_loop(const Job* job, bint* bad) noexcept nogil:
 cdef void check_without_writing(const Job* job, bint* bad) noexcept nogil:
     cdef Problem problem = job.problem[0]
     cdef Job dry_run = job[0]
-    if labels_decide_validity(&problem.settings):
-        sum_of_weights(job, SAMPLE_WEIGHTS, bad)
-    else:
+    if not labels_decide_validity(&problem.settings):
         problem.values.data = problem.result.data = problem.hessian.data = NULL
         dry_run.problem = &problem
         run_loop(&dry_run, bad)
+    elif problem.settings.has_labels or problem.weight.data != NULL:
+        sum_of_weights(job, SAMPLE_WEIGHTS, bad)
 
 
 cdef inline Status run_job(Job* job, double* loss) noexcept nogil:

@@ -40,7 +40,7 @@ typedef uint64_t unsigned_lane;
 #define PIECES (CYLOSS_VECTOR_BYTES / 16)
 
 typedef real vec __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
-typedef signed_lane mask __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
+typedef signed_lane signed_bits __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
 typedef unsigned_lane bits __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
 typedef real piece __attribute__((vector_size(16)));
 typedef real unaligned_vec
@@ -61,6 +61,14 @@ typedef real unaligned_piece __attribute__((vector_size(16), aligned(CYLOSS_REAL
 #include <arm_neon.h>
 #endif
 
+/* AVX-512 has registers for masks, and nearly any instruction can apply one at no cost. */
+#if defined(X86) && CYLOSS_VECTOR_BYTES == 64
+#define MASKED(name) BY_PRECISION(_mm512_##name##_ps_mask, _mm512_##name##_pd_mask)
+typedef BY_PRECISION(__mmask16, __mmask8) mask;
+#else
+typedef signed_bits mask;
+#endif
+
 #define assume(fact) ((fact) ? (void)0 : __builtin_unreachable())
 #define prefetch(address) __builtin_prefetch(address, 0, 2)
 
@@ -74,32 +82,45 @@ PRIMITIVE mask no_lanes(void) { return (mask){0}; }
 /* Given the operator, GCC turns later bitwise operations on the mask into slower blends. */
 #if defined(X86) && CYLOSS_VECTOR_BYTES == 32
 #define COMPARE(a, operator, predicate, b) (mask) X86(cmp)(a, b, predicate)
+#elif defined(MASKED)
+#define COMPARE(a, operator, predicate, b) MASKED(cmp)(a, b, predicate)
 #else
 #define COMPARE(a, operator, predicate, b) (mask)(a operator b)
 #endif
 PRIMITIVE mask less(vec a, vec b) { return COMPARE(a, <, _CMP_LT_OQ, b); }
 PRIMITIVE mask at_most(vec a, vec b) { return COMPARE(a, <=, _CMP_LE_OQ, b); }
 PRIMITIVE mask equal(vec a, vec b) { return COMPARE(a, ==, _CMP_EQ_OQ, b); }
+#ifdef MASKED
+PRIMITIVE mask nonzero(vec a) { return MASKED(cmp)(a, splat(0), _CMP_NEQ_UQ); }
+#else
 PRIMITIVE mask nonzero(vec a) { return (mask)(a != 0); }
+#endif
 
-#if defined(X86) && CYLOSS_VECTOR_BYTES == 32
-PRIMITIVE mask equal_or_nan(vec a, vec b) { return (mask)X86(cmp)(a, b, _CMP_EQ_UQ); }
-PRIMITIVE mask above_or_nan(vec a, vec b) { return (mask)X86(cmp)(a, b, _CMP_NLE_UQ); }
+#if defined(X86) && CYLOSS_VECTOR_BYTES >= 32
+PRIMITIVE mask equal_or_nan(vec a, vec b) { return COMPARE(a, , _CMP_EQ_UQ, b); }
+PRIMITIVE mask above_or_nan(vec a, vec b) { return COMPARE(a, , _CMP_NLE_UQ, b); }
 #else
 PRIMITIVE mask equal_or_nan(vec a, vec b) { return ~(less(a, b) | less(b, a)); }
 PRIMITIVE mask above_or_nan(vec a, vec b) { return ~at_most(a, b); }
 #endif
 
+PRIMITIVE vec lane_numbers(void) {
+    static const real index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(index);
+}
+
 /* The last `count` lanes. */
 PRIMITIVE mask last_lanes(ptrdiff_t count) {
-    static const real index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return at_most(splat((real)(LANES - count)), load(index));
+    return at_most(splat((real)(LANES - count)), lane_numbers());
 }
 
 /* Bitwise, so that a lane set to 0 loses a NaN or an infinity too. */
 #if defined(X86) && CYLOSS_VECTOR_BYTES < 64
 PRIMITIVE vec only(mask where, vec v) { return X86 (and)((vec)where, v); }
 PRIMITIVE vec unless(mask where, vec v) { return X86(andnot)((vec)where, v); }
+#elif defined(MASKED)
+PRIMITIVE vec only(mask where, vec v) { return X86(maskz_mov)(where, v); }
+PRIMITIVE vec unless(mask where, vec v) { return X86(mask_mov)(v, where, splat(0)); }
 #else
 PRIMITIVE vec only(mask where, vec v) { return (vec)(where & (mask)v); }
 PRIMITIVE vec unless(mask where, vec v) { return (vec)(~where & (mask)v); }
@@ -108,6 +129,8 @@ PRIMITIVE vec unless(mask where, vec v) { return (vec)(~where & (mask)v); }
 PRIMITIVE vec choose(mask where, vec yes, vec no) {
 #if defined(X86) && CYLOSS_VECTOR_BYTES == 32
     return X86(blendv)(no, yes, (vec)where);
+#elif defined(MASKED)
+    return X86(mask_blend)(where, no, yes);
 #else
     return (vec)((where & (mask)yes) | (~where & (mask)no));
 #endif
@@ -116,6 +139,9 @@ PRIMITIVE vec choose(mask where, vec yes, vec no) {
 PRIMITIVE vec choose_by_sign(vec of, vec negative, vec positive) {
 #if defined(X86) && CYLOSS_VECTOR_BYTES == 32
     return X86(blendv)(positive, negative, of);
+#elif defined(MASKED)
+    mask signs = BY_PRECISION(_mm512_movepi32_mask, _mm512_movepi64_mask)((__m512i)of);
+    return choose(signs, negative, positive);
 #else
     return choose((mask)of < 0, negative, positive);
 #endif
@@ -126,16 +152,24 @@ PRIMITIVE vec only_if_negative(vec of, vec v) {
 #if defined(X86) && CYLOSS_VECTOR_BYTES == 32 && CYLOSS_REAL_BYTES == 4
     /* An integer minimum leaves the multipliers' ports to the multiplications. */
     return (vec)_mm256_min_epu32((__m256i)of, (__m256i)v);
+#elif defined(MASKED)
+    return (vec)BY_PRECISION(_mm512_min_epu32, _mm512_min_epu64)((__m512i)of, (__m512i)v);
 #else
     return choose_by_sign(of, v, splat(0));
 #endif
 }
 
+#ifdef MASKED
+PRIMITIVE vec nan_if(mask where, vec v) { return choose(where, (vec) ~(bits){0}, v); }
+#else
 PRIMITIVE vec nan_if(mask where, vec v) { return (vec)(where | (mask)v); }
+#endif
 
 PRIMITIVE int any_lane(mask m) {
 #if defined(X86) && CYLOSS_VECTOR_BYTES < 64
     return X86(movemask)((vec)m) != 0;
+#elif defined(MASKED)
+    return m != 0;
 #else
     signed_lane found = 0;
     for (int lane = 0; lane < LANES; lane++) found |= m[lane];
@@ -152,10 +186,10 @@ PRIMITIVE vec maximum(vec bound, vec v) { return choose(less(v, bound), bound, v
 PRIMITIVE vec minimum(vec bound, vec v) { return choose(less(bound, v), bound, v); }
 #endif
 
-PRIMITIVE vec magnitude(vec v) { return unless((mask)splat(-0.0), v); }
-PRIMITIVE vec minus_magnitude(vec v) { return (vec)((mask)splat(-0.0) | (mask)v); }
+PRIMITIVE vec magnitude(vec v) { return (vec)(~(bits)splat(-0.0) & (bits)v); }
+PRIMITIVE vec minus_magnitude(vec v) { return (vec)((bits)splat(-0.0) | (bits)v); }
 PRIMITIVE vec times_sign_of(vec v, vec of) {
-    return (vec)((mask)v ^ ((mask)of & (mask)splat(-0.0)));
+    return (vec)((bits)v ^ ((bits)of & (bits)splat(-0.0)));
 }
 
 /* `flag` is 0 or 1, and only 1 has an odd exponent. */
@@ -190,7 +224,7 @@ PRIMITIVE real sum_of_lanes(vec v) {
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (mask){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (signed_bits){__VA_ARGS__})
 #endif
 
 #if LANES == 2

@@ -25,6 +25,7 @@ cdef extern from "vector.h" nogil:
     vec load(const real* source)
     void store(real* target, vec v)
 
+    vec lane_numbers()
     mask no_lanes()
     mask last_lanes(Py_ssize_t count)
     mask less(vec a, vec b)
@@ -60,12 +61,14 @@ cdef extern from "vector.h" nogil:
 cdef extern from "vector_math.h" nogil:
     vec exp_nonpositive(vec x)
     vec exp_floored(vec x, vec floor)
+    vec exp2_of_product(vec x, vec high, vec low)
     vec expm1_nonpositive(vec x)
     vec exp_any(vec x)
     vec log_nonnegative(vec x)
     vec log_probability(vec x)
     vec log_likelihood(vec p, vec outcome)
     vec log_one_plus(vec x)
+    vec log_over(vec sum, vec base, vec excess)
     vec log1p_unit(vec x)
     vec power_unit(vec x, vec high, vec low)
 

@@ -85,6 +85,14 @@ PRIMITIVE vec exp_floored(vec x, vec floor) {
     return scaled_exp(r, rounded);
 }
 
+/* 2^(x (high + low)), for a product from -EXPONENT_BIAS to 0, which a fused multiply-add never
+ * rounds. Within 4 ULP then; without one, the product's rounding shows. */
+PRIMITIVE vec exp2_of_product(vec x, vec high, vec low) {
+    vec rounded = mul_add(x, high, splat(ROUNDER));
+    vec fraction = mul_add(x, low, mul_add(x, high, splat(ROUNDER) - rounded));
+    return scaled_exp(fraction * splat(LN_2), rounded);
+}
+
 /* exp(x) - 1 for x <= 0. Within 3 ULP in double, and 10 in float. */
 PRIMITIVE vec expm1_nonpositive(vec x) {
     vec rounded, r = reduce_exponent(x, splat(EXP_FLOOR), &rounded);
@@ -101,10 +109,11 @@ PRIMITIVE vec exp_any(vec x) {
 }
 
 /* log(1 + f) = 2 atanh(s / 2), where s = f / (1 + f / 2). */
-#define LOG1P_SERIES(terms, f) log1p_series(terms, sizeof terms / sizeof(real), f)
+#define LOG1P_SERIES(terms, f) ATANH_SERIES(terms, (f) / mul_add(f, splat(0.5), splat(1)))
+#define ATANH_SERIES(terms, s) atanh_series(terms, sizeof terms / sizeof(real), s)
 
-PRIMITIVE vec log1p_series(const real *terms, int count, vec f) {
-    vec s = f / mul_add(f, splat(0.5), splat(1)), square = s * s;
+PRIMITIVE vec atanh_series(const real *terms, int count, vec s) {
+    vec square = s * s;
     return mul_add(polynomial(terms, count, square), square * s, s);
 }
 
@@ -155,6 +164,15 @@ PRIMITIVE vec log_one_plus(vec x) {
     /* From x and not from the rounded sum, which has lost the low bits of a small x. */
     vec f = mul_add(x, inverse_power, inverse_power - splat(1));
     return log_from_parts(sum, k, f);
+}
+
+/* log(1 + excess / base), given apart to keep the digits of a small excess. Unless that quotient is
+ * from 0 to 0.4 and `sum` is 1, the base is 1 and `sum` is 1 + excess: normal, and at most 1. */
+PRIMITIVE vec log_over(vec sum, vec base, vec excess) {
+    vec inverse_power, k = binary_exponent(sum, 0, &inverse_power);
+    vec f = choose(nonzero(k), mul_add(sum, inverse_power, splat(-1)), excess);
+    vec s = f / mul_add(f, splat(0.5), base);
+    return mul_add(k, splat(LN_2), ATANH_SERIES(NARROW_LOG_TERMS, s));
 }
 
 /* x^(high + low) for normal x <= 1 and a power >= 0. Within 4 + 2 power ULP, however small

@@ -74,6 +74,12 @@ cdef inline View new_output(Plan plan, empty, bint per_sample, out):
     return view
 
 
+cdef inline View new_ranks(Plan plan, empty):
+    cdef View view = view_of_output("result", empty(plan.values_shape, "int64"))
+    line_up_samples(view, plan.prediction, plan.axis)
+    return view
+
+
 cdef inline bint can_write_directly(Plan plan, View out) except -1:
     for other in plan.other_inputs or ():
         if out.overlaps(other):

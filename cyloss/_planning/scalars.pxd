@@ -106,6 +106,24 @@ cdef inline object normalizer_from_fg_num(fg_num):
     return max(float(count), 1.0)
 
 
+cdef inline object handle_of(stream):
+    """Of a PyTorch, CuPy or PyCUDA stream, or the number itself."""
+    accepted = "a PyTorch, CuPy or PyCUDA stream, or its handle"
+    try:
+        names = [name for name in ("cuda_stream", "ptr", "handle") if hasattr(stream, name)]
+        is_stream = names and not hasattr(stream, "shape")  # a GPUArray has a `ptr` too
+        handle = None if isinstance(stream, bool) else PyNumber_Index(
+            getattr(stream, names[0]) if is_stream else stream
+        )
+    except Exception:
+        handle = None
+    if handle is None:
+        raise TypeError(f"stream is {stream!r}; expected {accepted}")
+    if not 0 <= handle <= UINT64_MAX:
+        raise ValueError(f"stream is {stream}; expected {accepted}")
+    return handle
+
+
 cdef inline set_device(Plan plan, device, stream):
     cdef View view
     plan.on_gpu = plan.prediction.on_device
@@ -117,6 +135,8 @@ cdef inline set_device(Plan plan, device, stream):
             raise ValueError(f"device is {device!r}; expected 'cpu', 'cuda', 'cuda:1' or None")
         plan.on_gpu, plan.device_index = kind == "cuda", int(index) if colon else None
     plan.stream = stream
+    if stream is not None:
+        plan.stream_handle = handle_of(stream)
     if plan.on_gpu and stream is None:
         return
     for view in (

@@ -205,15 +205,31 @@ cdef inline require_target_form(Plan plan):
         )
 
 
-cdef inline View class_sample_weight(source, View prediction, int axis):
-    cdef View view = view_of_input("sample_weight", source)
-    if not fits_samples(view, prediction, axis):
+cdef inline View teacher_of(source, View prediction, int axis):
+    cdef View view = view_of_input("teacher_logits", source)
+    if same_shape(view, prediction):
+        return view
+    hint = ""
+    if fits_samples(view, prediction, axis):
+        hint = ". For labels, use softmax_cross_entropy"
+    elif view.ndim == prediction.ndim and (
+        without_axis(view.own_shape, axis) == without_axis(prediction.own_shape, axis)
+    ):
+        hint = ". If one vocabulary is padded, slice it to the other's length"
+    raise ValueError(f"{mismatch(view, prediction)}; expected the same shape{hint}")
+
+
+cdef inline set_class_sample_weight(Plan plan, source):
+    if source is None:
+        return
+    cdef View view = view_of_input("sample_weight", source), prediction = plan.prediction
+    if not fits_samples(view, prediction, plan.axis):
         raise ValueError(
             f"{mismatch(view, prediction)}; expected one weight for each sample: "
-            f"shape {without_axis(prediction.own_shape, axis)}"
+            f"shape {without_axis(prediction.own_shape, plan.axis)}"
         )
-    line_up_samples(view, prediction, axis)
-    return view
+    line_up_samples(view, prediction, plan.axis)
+    plan.weight, plan.settings.weight_counts = view, True
 
 
 cdef inline View class_weight_of(source, View prediction, int axis):

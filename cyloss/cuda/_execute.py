@@ -13,7 +13,7 @@ from cyloss.cuda import _transfers
 from cyloss.cuda._arguments import Dtype, Status, structs
 from cyloss.cuda._context import pycuda
 from cyloss.cuda._device import Device, device_for
-from cyloss.cuda._launches import Arrays, program_for
+from cyloss.cuda._launches import OUTPUTS, Arrays, program_for
 from cyloss.cuda._results import maker_of_results, note_stream
 from cyloss.cuda._streams import Stream, stream_of
 from cyloss.cuda._tiling import PACK_BYTES
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 KEPT_PROGRAMS = 256
 _OUTCOMES = [np.dtype(structs(in_double).Outcome) for in_double in (False, True)]
+_outputs_of = operator.attrgetter(*OUTPUTS)
 
 
 def download(view: View) -> Any:
@@ -37,7 +38,7 @@ def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bo
     views = [view for view in (*plan.checked_inputs, plan.grad_output, *plan.out_views()) if view]
     device = device_for(views, plan.device_index)
     with device.context:
-        stream = None if plan.stream is None else stream_of(plan.stream)
+        stream = None if plan.stream is None else stream_of(plan.stream_handle, plan.stream)
         empty = maker_of_results(device.pool, stream) if plan.prediction.on_device else np.empty
         plan.bind_outputs(empty)
         if stream is None:
@@ -51,8 +52,8 @@ def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bo
 
 
 def _arrays_of(plan: Plan, loss: View | None) -> Arrays:
-    outputs = plan.values, plan.result, plan.hessian
-    displaced = [view.displaced if view and view.on_device else None for view in outputs]
+    outputs = _outputs_of(plan)
+    displaced = [view.displaced if view and view.on_device else None for view in outputs[:3]]
     return Arrays._make((*plan.checked_inputs, plan.grad_output, *outputs, *displaced, loss))
 
 
@@ -82,7 +83,7 @@ def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -
 
 def _run_and_wait(plan: Plan, device: Device) -> float:
     given = arrays = _arrays_of(plan, None)
-    outputs = plan.values, plan.result, plan.hessian
+    outputs = _outputs_of(plan)
     if not all(view.on_device for view in given if view):
         arrays = Arrays._make(_on_device(view, view in outputs, plan, device) for view in given)
     outcome = np.empty(1, _OUTCOMES[plan.prediction.code >= Dtype.FLOAT64])
@@ -100,7 +101,7 @@ def _run_and_wait(plan: Plan, device: Device) -> float:
         plan.rescale_weights((plan.prediction, *inputs))  # of which only the dtype is read
         return _run_and_wait(plan, device)
     if not plan.prediction.on_device:
-        for room, view in zip((arrays.values, arrays.result, arrays.hessian), outputs):
+        for room, view in zip(_outputs_of(arrays), outputs):
             if view:
                 _transfers.fetch(room, view, plan.axis_order)
     return float(loss)

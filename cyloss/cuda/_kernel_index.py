@@ -18,6 +18,7 @@ class Kernels(NamedTuple):
     name: str
     reads_rows: bool
     has_label_rows: bool
+    prelude: str | None  # what the names of its prelude's kernels begin with
 
 
 INDEX = {
@@ -26,6 +27,7 @@ INDEX = {
         name,
         reads_rows=macro != "LABEL_ONLY",
         has_label_rows=macro == "LABELS_OR_DENSE",
+        prelude=f"{path.stem}_prelude" if macro == "WITH_PRELUDE" else None,
     )
     for path in SOURCES.glob("formulas/*.cu")
     for macro, name in re.findall(r"^(\w+)_KERNELS\((\w+)", path.read_text(), re.MULTILINE)

@@ -32,14 +32,16 @@ class Arrays(NamedTuple):
     values: Any
     result: Any
     hessian: Any
-    # Each output's `out`, if the kernels could not write there.
+    entropy: Any
+    rank: Any
+    # The first three outputs' `out`, if the kernels could not write there.
     displaced_values: Any
     displaced_result: Any
     displaced_hessian: Any
     loss: Any
 
 
-OUTPUTS = "values", "result", "hessian"
+OUTPUTS = "values", "result", "hessian", "entropy", "rank"
 
 
 def program_for(plan: Plan, views: Arrays, device: Device) -> Program:
@@ -87,7 +89,8 @@ class _Call:
         written = {name: self._output(name) for name in OUTPUTS if getattr(self.arrays, name)}
         # A call that raises must leave its prediction as it was.
         checks_first = self.in_place and plan.row["is_loss"] and p.stops
-        sums_weights = plan.weight_sum or (checks_first and plan.labels_decide_validity)
+        checks_weights = checks_first and plan.labels_decide_validity
+        sums_weights = plan.weight_sum or (checks_weights and (p.has_labels or p.weight.data))
         self._set_scales(self._sum_weights() if sums_weights else 0)
         if checks_first and not plan.labels_decide_validity:
             self._conclude(self._run())
@@ -95,8 +98,8 @@ class _Call:
             setattr(p, name, output.address)
         self._conclude(self._run())
         for name, output in written.items():
-            own, displaced = getattr(self.arrays, name), getattr(self.arrays, f"displaced_{name}")
-            shape = self.positions if name == "values" else self.elements
+            own, shape = getattr(self.arrays, name), self._shape_of(name)
+            displaced = getattr(self.arrays, f"displaced_{name}", None)
             for target in filter(None, [None if own is output else own, displaced]):
                 self.packer.copy(output, target, shape, only_if_done=p.stops and self.outcome)
         return Program(self.draft)
@@ -145,16 +148,19 @@ class _Call:
         elif row["is_elementwise"]:
             p.target = packer.operand(arrays.target, self.elements, Conversion.TO_UNIT_INTERVAL)
         else:
-            valid = Conversion.TO_NONNEGATIVE if row["is_loss"] else Conversion.TO_ANY_NUMBER
+            has_targets = row["is_loss"] and row["takes_dense_targets"]
+            valid = Conversion.TO_NONNEGATIVE if has_targets else Conversion.TO_ANY_NUMBER
             p.target = packer.operand(arrays.target, self.elements, valid, whole=True)
         p.weight = packer.operand(arrays.weight, self.positions, self._weight_conversion())
         p.pos_weight = packer.operand(arrays.pos_weight, self.positions, Conversion.TO_NONNEGATIVE)
         p.grad_output = packer.operand(arrays.grad_output, self.positions, Conversion.TO_ANY_NUMBER)
 
+    def _shape_of(self, output: str) -> list[int]:
+        return self.elements if output in ("result", "hessian") else self.positions
+
     def _output(self, name: str) -> Strided:
         """Where the kernels write it."""
-        array = getattr(self.arrays, name)
-        shape = self.positions if name == "values" else self.elements
+        array, shape = getattr(self.arrays, name), self._shape_of(name)
         if is_dense(array, shape):
             return array
         rows = name == "result" and self._rows(array)
@@ -221,8 +227,9 @@ class _Call:
         self.draft.launch("totals.cu", "conclude", conclusion)
         p.so_far = self.outcome
 
-    def _launch(self, suffix: str, argument: Any, *grid: int) -> None:
-        self.draft.launch(self.kernels.source, f"{self.kernels.name}_{suffix}", argument, *grid)
+    def _launch(self, suffix: str, argument: Any, *grid: int, of: str | None = None) -> None:
+        name = f"{of or self.kernels.name}_{suffix}"
+        self.draft.launch(self.kernels.source, name, argument, *grid)
 
     def _run(self) -> int:
         """Writes the outputs that the problem names. Returns the number of partial sums."""
@@ -260,32 +267,34 @@ class _Call:
     def _chosen_tiling(self) -> _tiling.Tiling:
         p, limits = self.p, self.draft.device.limits
         shape = p.count // p.inner, p.classes, p.inner
-        return _tiling.choose(shape, self.itemsize, limits, self.has_pitch, self._reads_operands())
+        traits = self.has_pitch, self._reads_operands(), bool(self.kernels.prelude)
+        return _tiling.choose(shape, self.itemsize, limits, *traits)
 
-    def _sweep(self, tiling: _tiling.Tiling, phase: int) -> None:
+    def _sweep(self, tiling: _tiling.Tiling, phase: int, of: str | None = None) -> None:
         kernel = tiling.kernel
         if kernel == "rows" and self.kernels.has_label_rows and not self._reads_operands():
             kernel = "label_rows"
         self.argument.tiling.phase, self.argument.tiling.team = phase, tiling.team
         blocks = self.draft.blocks(tiling.blocks)
-        self._launch(kernel, self.argument, blocks, tiling.shared_bytes)
+        self._launch(kernel, self.argument, blocks, tiling.shared_bytes, of=of)
 
-    def _merge(self, segments: int) -> int:
+    def _merge(self, segments: int, of: str | None = None) -> int:
         team = self.argument.tiling.team = min(_tiling.power_of_two(segments // 2), THREADS)
         blocks = self._new_partials(self.p, divide_up(self.p.count * team, THREADS))
-        self._launch("merge", self.argument, blocks)
+        self._launch("merge", self.argument, blocks, of=of)
         return blocks
 
     def _run_segments(self, tiling: _tiling.Tiling) -> int:
         p, fields, scratch = self.p, self.argument.tiling, self.draft.scratch
+        prelude = self.kernels.prelude
         fields.factors = scratch(p.count * ctypes.sizeof(self.structs.Factors))
         if self.kernels.reads_rows:
             sums = p.count * tiling.segments
             fields.segment_sums = scratch(sums * ctypes.sizeof(self.structs.Sums))
-            self._sweep(tiling, Phase.SEGMENT_SUMS)
-        blocks = self._merge(tiling.segments)
-        if "shift_floor" in self.plan.row["defaults"] and p.k.floor > -math.inf:
-            # The floor hangs from the whole row's top, which only now is known.
+            self._sweep(tiling, Phase.SEGMENT_SUMS, of=prelude)
+        blocks = self._merge(tiling.segments, of=prelude)
+        # A floor hangs from the whole row's top, which only now is known.
+        if prelude or ("shift_floor" in self.plan.row["defaults"] and p.k.floor > -math.inf):
             self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)
             blocks = self._merge(tiling.segments)
         if p.result:

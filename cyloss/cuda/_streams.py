@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from cyloss.cuda._driver import call
 
@@ -23,11 +20,11 @@ class Stream(NamedTuple):
     owner: object  # whose end would destroy the stream
 
 
-def stream_of(given: Any) -> Stream:
+def stream_of(handle: int, owner: object) -> Stream:
     """The context must be active."""
-    handle, status = _handle_of(given), ctypes.c_int()
+    handle, status = handle or LEGACY_STREAM, ctypes.c_int()
     call("cuStreamIsCapturing", ctypes.c_void_p(handle), ctypes.byref(status))
-    return Stream(handle, status.value != 0, given)
+    return Stream(handle, status.value != 0, owner)
 
 
 @contextlib.contextmanager
@@ -39,20 +36,6 @@ def apart_from_capture() -> Iterator[None]:
         yield
     finally:
         call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-
-
-def _handle_of(stream: Any) -> int:
-    """Of a PyTorch, CuPy or PyCUDA stream, or the number itself."""
-    for attribute in ("cuda_stream", "ptr", "handle"):
-        if hasattr(stream, attribute) and not hasattr(stream, "shape"):
-            return int(getattr(stream, attribute)) or LEGACY_STREAM
-    if isinstance(stream, bool) or not hasattr(stream, "__index__") or np.ndim(stream):
-        raise TypeError(
-            f"stream is {stream!r}; expected a PyTorch, CuPy or PyCUDA stream, or its handle"
-        )
-    if not 0 <= operator.index(stream) < 2**64:
-        raise ValueError(f"stream is {stream}; expected a stream's handle")
-    return operator.index(stream) or LEGACY_STREAM
 
 
 def launch(

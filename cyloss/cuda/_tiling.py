@@ -60,6 +60,7 @@ def choose(
     limits: Limits,
     has_pitch: bool = False,
     reads_operands: bool = False,
+    has_prelude: bool = False,
 ) -> Tiling:
     """No length may be 0. `reads_operands` is for dense targets or a row of class weights."""
     outer, classes, inner = shape
@@ -71,20 +72,24 @@ def choose(
     if is_narrow:
         return _tiles(shape, itemsize, classes, 1)
     held_packs = HELD_PACKS // 2 if reads_operands or itemsize == 8 else HELD_PACKS
-    return _choose_rows(outer, classes, PACK_BYTES // itemsize, held_packs, limits)
+    # Each member takes part in finishing its sample, which with a prelude costs twice as much.
+    member_packs = 2 * held_packs if has_prelude else held_packs
+    return _choose_rows(outer, classes, PACK_BYTES // itemsize, held_packs, member_packs, limits)
 
 
-def _choose_rows(rows: int, classes: int, pack: int, held_packs: int, limits: Limits) -> Tiling:
+def _choose_rows(
+    rows: int, classes: int, pack: int, held_packs: int, member_packs: int, limits: Limits
+) -> Tiling:
     chunk = THREADS * held_packs * pack
     segments = divide_up(classes, MAX_CHUNKS * chunk)
     if 2 * rows <= limits.multiprocessors:
         segments = max(segments, min(2 * limits.multiprocessors // rows, 4 * classes // chunk))
     segment = classes if segments == 1 else pack * divide_up(classes, pack * segments)
     segments, packs = divide_up(classes, segment), segment // pack
-    team = max(min(power_of_two(divide_up(packs, held_packs)), THREADS), 2)
+    team = max(min(power_of_two(divide_up(packs, member_packs)), THREADS), 2)
     team = THREADS if segments > 1 else team  # a block for each segment
     return Tiling(
-        strategy="split" if segments > 1 else "streamed" if packs > team * held_packs else "held",
+        strategy="split" if segments > 1 else "streamed" if packs > chunk // pack else "held",
         kernel="rows",
         blocks=divide_up(rows * segments * team, THREADS),
         shared_bytes=0,

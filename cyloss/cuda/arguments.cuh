@@ -55,6 +55,7 @@ struct Outcome {
 struct Constants {
     real floor, positive_alpha, negative_alpha, gamma;
     real target_share, uniform_share, label_share, z_loss, inverse_temperature;
+    real teacher_share, student_share;
     double temperature, wide_inverse_temperature, softcap, inverse_softcap;
 };
 
@@ -67,6 +68,8 @@ struct Problem {
     const Stored *x;
     Stored *result, *hessian;  // outputs are null if unwanted
     void *values;              // `Stored` for an elementwise loss, otherwise `real`
+    real *entropy;             // this and the next only for an operation that ranks
+    index_t *rank;
     Partial *partials;
     const Outcome *so_far;  // if null, `scales` holds
     Operand target, weight, class_weight, pos_weight, grad_output;
@@ -105,10 +108,18 @@ constexpr int THREADS = 256;  // in every block
 // Packs of 16 bytes that a thread holds of a row. Half as many beside dense operands, or in double.
 constexpr int HELD_PACKS = 8;
 
+// What the formulas know of a sample beforehand, beside its top.
+struct Levels {
+    real label_logit;  // for an operation that ranks
+    real target_top;   // for one with a prelude: the largest t, and what the prelude leaves
+    real of[3];
+};
+
 struct Sums {
     real top;  // the largest x, NaN aside
     real of[MAX_SUMS];
     real bad;  // not 0 after a bad entry
+    Levels levels;
 };
 
 struct Factors {
@@ -116,6 +127,7 @@ struct Factors {
     real filler;  // the whole result, where the gradient's scale is 0
     real label_gradient, of[3];
     real label_hessian, curvatures[4];
+    Levels levels;
 };
 
 enum Phase { WHOLE_ROWS, SEGMENT_SUMS, SEGMENT_SUMS_FROM_TOP, SEGMENT_RESULTS };

@@ -31,3 +31,13 @@
 #define LABEL_ONLY_KERNELS(name, Op) \
     static_assert(Op::sums == 0);    \
     CLASS_AXIS_KERNELS(name, Op)
+
+// For formulas with a prelude. Split rows run that apart, in the kernels of the file's PRELUDE.
+#define WITH_PRELUDE_KERNELS(name, Op) \
+    static_assert(has_prelude<Op>);    \
+    CLASS_AXIS_KERNELS(name, Op)
+
+#define PRELUDE(file, Op)                           \
+    ROW_KERNEL(file##_prelude_rows, Op, true)       \
+    TILE_KERNEL(file##_prelude_tiles, Op, ANY_TILE) \
+    CLASS_AXIS_KERNEL(file##_prelude_merge, 1, merge_loop<Op>)

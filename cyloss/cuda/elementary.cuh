@@ -2,6 +2,8 @@
 #pragma once
 #include "common.cuh"
 
+constexpr double LOG2_E = 1.4426950408889634;
+
 // For a denominator between 2^-126 and 2^126.
 INLINE double quotient(double a, double b) { return a / b; }
 INLINE float quotient(float a, float b) {
@@ -15,19 +17,19 @@ INLINE float quotient(float a, float b) {
 
 // 16-bit kernels have half the time for each element, and the hardware's approximation of 2^y is
 // within their bound. Keeping its subnormal results would take three more instructions.
-constexpr double EXPONENT_UNIT = sizeof(Stored) == 2 ? 1.4426950408889634 : 1;
+constexpr double EXPONENT_UNIT = sizeof(Stored) == 2 ? LOG2_E : 1;
 
-// exp(y / EXPONENT_UNIT)
-INLINE real power_of(real y) {
-#if CYLOSS_DTYPE >= 2
-    return exp(y);
-#elif defined(__CUDA_ARCH__)
+INLINE float power_of_two(float y) {
+#ifdef __CUDA_ARCH__
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(y));
     return y;
 #else
     return y < -126 ? 0 : exp2f(y);
 #endif
 }
+
+// exp(y / EXPONENT_UNIT)
+INLINE real power_of(real y) { return sizeof(Stored) == 2 ? power_of_two(y) : exp(y); }
 
 INLINE real exponential(real x) { return power_of(x * real(EXPONENT_UNIT)); }
 
@@ -44,6 +46,50 @@ INLINE float log1p_near(float x) {
 // log(1 + x), for x >= 0.
 INLINE double log1p_nonnegative(double x) { return log1p(x); }
 INLINE float log1p_nonnegative(float x) { return x > 1 ? __logf(1 + x) : log1p_near(x); }
+
+struct Decay {
+    real ratio, less_one;
+};
+
+// exp(-2 half) and the same less 1, for half >= 0. In float the first is off by 1e-7 of its log.
+INLINE Decay decay_of(real half) {
+#if CYLOSS_DTYPE == 3
+    return {exp(-2 * half), expm1(-2 * half)};
+#else
+    const float ratio = power_of_two(half * float(-2 * LOG2_E));
+    const float series = -2 + half * (2 + half * (-4.f / 3 + half * (2.f / 3)));
+    return {ratio, half < 0.0625f ? half * series : ratio - 1};
+#endif
+}
+
+INLINE float log_of_normal(float x) {
+#ifdef __CUDA_ARCH__
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x * float(1 / LOG2_E);
+#else
+    return __logf(x);
+#endif
+}
+
+// log(1 + v) for v from -1/8 to 0.01, to a relative 1.1e-6: a minimax fit. Further from 1, the
+// hardware's log is as accurate.
+INLINE float log1p_small(float v) {
+    return v + v * v * (v * (0.3311819f - v * 0.2945131f) - 0.5f);
+}
+
+// log(x) for normal x <= 1, where `less_one` has the digits that x has lost near 1.
+INLINE double log_beside_one(double x, double less_one) {
+    return x > 0.5 ? log1p(less_one) : log(x);
+}
+INLINE float log_beside_one(float x, float less_one) {
+    return x > 0.875f ? log1p_small(less_one) : log_of_normal(x);
+}
+
+// For p from 0 to a little over 1, subnormals included.
+INLINE double log_of_probability(double p) { return log(p); }
+INLINE float log_of_probability(float p) { return p > 0.875f ? log1p_small(p - 1) : __logf(p); }
+INLINE double over_probability(double a, double p) { return a / p; }
+INLINE float over_probability(float a, float p) { return __fdividef(a, p); }
 
 struct Logs {
     real of_p, of_rest;  // log(p) and log(1 - p)

@@ -8,13 +8,18 @@
 // A task's classes: whole packs, and a few loose ones before and after them. The packs lie where a
 // dense array's would be aligned, so no address changes the order of a sum.
 template <class Op, bool dense> struct Run {
-    static constexpr int HELD = dense || Op::is_heavy ? HELD_PACKS / 2 : HELD_PACKS;
+    // Two rows of logits leave registers for 16 classes of each.
+    static constexpr bool holds_fewest = PACK == 8 && (Op::is_prelude || has_prelude<Op>);
+    static constexpr int HELD = HELD_PACKS / (holds_fewest ? 4 : dense || Op::is_heavy ? 2 : 1);
+    static constexpr bool holds_targets = dense && Op::holds_targets;
     const Problem &p;
     real class_unit;
     const Stored *x;
     index_t first, first_class;
     int team, member, head, packs, loose;
+    int label;  // as one of these classes, or beyond their ends; only for an operation that ranks
     Pack held[HELD];
+    real targets[holds_targets ? HELD : 1][PACK];
 
     INLINE int loose_class(int i) const { return i < head ? i : i + packs * PACK; }
 
@@ -26,7 +31,7 @@ template <class Op, bool dense> struct Run {
 
     INLINE Entry entry(int c) const {
         return entry_of<dense>(p, class_unit, Op::sums ? real(x[c]) : 0, first + c,
-                               first_class + c);
+                               first_class + c, c < label);
     }
 
     template <class Visit> INLINE void each_loose(Visit visit) const {
@@ -49,20 +54,27 @@ template <class Op, bool dense> struct Run {
             each_pack(chunk, [&](int i, int c) { held[i] = load_pack(x + c, true); });
         else
             each_pack(chunk, [&](int i, int c) { held[i] = load_pack(x + c, false); });
+        if (!holds_targets) return;
+        const Stored *t = reinterpret_cast<const Stored *>(p.target.data) + first;
+        if (p.target.dtype == CYLOSS_DTYPE && is_aligned(t + head))
+            each_pack(chunk, [&](int i, int c) { load_stored(t + c, true, targets[i]); });
+        else
+            each_pack(chunk, [&](int i, int c) { load_numbers(p.target, first + c, targets[i]); });
     }
 
     INLINE void entries(int i, int c, Entry (&e)[PACK]) const {
         real t[PACK], w[PACK];
 #pragma unroll
-        for (int j = 0; j < PACK; j++) t[j] = 0, w[j] = 1;
-        if (dense && !p.has_labels) load_numbers(p.target, first + c, t);
-        if (dense && p.class_weight.data) {
+        for (int j = 0; j < PACK; j++) t[j] = holds_targets ? targets[i][j] : 0, w[j] = 1;
+        if (dense && !holds_targets && !p.has_labels) load_numbers(p.target, first + c, t);
+        if (dense && Op::has_class_weights && p.class_weight.data) {
             load_others(class_weights_of(p) + first_class + c, w);
 #pragma unroll
             for (int j = 0; j < PACK; j++) w[j] *= class_unit;
         }
 #pragma unroll
-        for (int j = 0; j < PACK; j++) e[j] = Entry{Op::sums ? item_in(held[i], j) : 0, t[j], w[j]};
+        for (int j = 0; j < PACK; j++)
+            e[j] = Entry{Op::sums ? item_in(held[i], j) : 0, t[j], w[j], j < label - c};
     }
 
     INLINE real top_of_all() const {
@@ -72,32 +84,46 @@ template <class Op, bool dense> struct Run {
         return reduce(Team{team, 1}, top, Larger());
     }
 
+    INLINE real target_top_in(int chunk, bool is_last, real top) const {
+        each_pack(chunk, [&](int i, int) {
+#pragma unroll
+            for (int j = 0; j < PACK; j++) top = fmax(top, targets[i][j]);
+        });
+        if (!is_last) return top;
+        each_loose([&](int c) { top = fmax(top, entry(c).t); });
+        return reduce(Team{team, 1}, top, Larger());
+    }
+
     // Leaves the last chunk held. Each chunk is summed apart, which keeps rounding errors small.
+    template <class Round>  // the operation, or its prelude
     INLINE void add_terms(int chunks, bool knows_top, Sums &sums, bool &bad) {
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; chunk++) {
             const bool is_last = chunk == chunks - 1;
-            load(chunk);
-            if (Op::needs_top && !knows_top) {
+            if (Round::is_prelude || !has_prelude<Op> || chunks > 1 || knows_top) load(chunk);
+            if (Round::needs_top && !knows_top) {
                 real top = sums.top;
                 each_pack(chunk, [&](int i, int) { top = fmax(top, largest_in(held[i])); });
                 if (is_last) {
                     each_loose([&](int c) { top = fmax(top, real(x[c])); });
                     top = reduce(Team{team, 1}, top, Larger());
                 }
-                if (chunk) Op::rebase(p.k, sums.of, sums.top, top);
-                sums.top = top;
+                real target_top = sums.levels.target_top;
+                if constexpr (Round::is_prelude)
+                    target_top = target_top_in(chunk, is_last, target_top);
+                if (chunk) rebase_all<Round>(p.k, sums.of, sums, top, target_top);
+                sums.top = top, sums.levels.target_top = target_top;
             }
-            Sums part{finite_top(sums.top), {}, 0};
+            Sums part = no_terms(sums);
             each_pack(chunk, [&](int i, int c) {
                 Entry e[PACK];
                 entries(i, c, e);
 #pragma unroll
-                for (int j = 0; j < PACK; j++) Op::terms(p.k, e[j], part, bad);
+                for (int j = 0; j < PACK; j++) Round::terms(p.k, e[j], part, bad);
             });
-            if (is_last) each_loose([&](int c) { Op::terms(p.k, entry(c), part, bad); });
+            if (is_last) each_loose([&](int c) { Round::terms(p.k, entry(c), part, bad); });
 #pragma unroll
-            for (int i = 0; i < Op::sums; i++) sums.of[i] += part.of[i];
+            for (int i = 0; i < Round::sums; i++) sums.of[i] += part.of[i];
         }
     }
 
@@ -173,14 +199,21 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
         Sample s{};
         if (phase != SEGMENT_RESULTS) {
             const bool finds_top = phase == WHOLE_ROWS && chunks > 1 && Op::needs_top_first(p.k);
-            const bool has_top = phase == SEGMENT_SUMS_FROM_TOP && task.exists;
             bool bad = false;
-            if (phase == WHOLE_ROWS) pick_label(x, 1, weighting(), s);
-            s.sums.top = finds_top ? run.top_of_all()
-                         : has_top ? g.factors[task.sample].top
-                                   : -INFINITE;
-            if (Op::sums)
-                run.add_terms(chunks, finds_top || phase == SEGMENT_SUMS_FROM_TOP, s.sums, bad);
+            if (phase == WHOLE_ROWS || Op::ranks) pick_label(x, 1, weighting(), s);
+            if (Op::ranks) run.label = label_among(weighting(), first_class, classes);
+            s.sums.top = finds_top ? run.top_of_all() : -INFINITE;
+            s.sums.levels.target_top = -INFINITE;
+            if (phase == SEGMENT_SUMS_FROM_TOP && task.exists)
+                take_levels(g.factors[task.sample], s.sums);
+            if constexpr (has_prelude<Op>) {
+                if (phase == WHOLE_ROWS) {
+                    run.template add_terms<typename Op::Prelude>(chunks, false, s.sums, bad);
+                    join_prelude<typename Op::Prelude>(p.k, Team{team, 1}, s);
+                }
+            }
+            const bool knows_top = finds_top || phase == SEGMENT_SUMS_FROM_TOP;
+            if (Op::sums) run.template add_terms<Op>(chunks, knows_top, s.sums, bad);
             join_sums<Op, dense>(p, g, phase, scales_of(p), Team{team, 1}, task, weighting(), bad,
                                  s, tally);
         } else if (task.exists) {

@@ -6,15 +6,21 @@
 //   emit     one class's result
 //   hessian  one class's second derivative, from what `terms` returned
 //
+// One that compares x with other logits in t names a Prelude: a `terms` and a `finish` that come
+// first, and leave levels for all its own formulas.
+//
 // A team of threads takes a sample's classes, in rows.cuh or tiles.cuh. If they are too many, or
 // the samples too few to fill the GPU, they are cut into segments and read twice: for each
 // segment's sums and, after `merge_loop` has joined those, for the results.
 #pragma once
+#include <type_traits>
+
 #include "elementary.cuh"
 #include "reduce.cuh"
 
 struct Entry {
     real x, t, w;  // t is 0 for labels; w is the class weight, or 1
+    bool precedes;  // its class comes before the label's; only for an operation that ranks
 };
 
 struct Sample {
@@ -22,16 +28,23 @@ struct Sample {
     real picked, label_weight;  // x and w at the label
     real class_unit;            // multiplies a cost that no class weight does
     bool wants_hessian;
-    real value;
+    real value, entropy;
+    index_t last_sum;  // unrounded, which is the rank for an operation that ranks
     Factors factors;
     bool bad;
 };
 
 struct Operation {
+    using Prelude = void;
+    // A prelude needs the top of t too, to which the second half of its sums belongs.
+    static constexpr bool is_prelude = false;
+    static constexpr bool ranks = false;  // it sets `entropy` too
     static constexpr bool needs_top = false;
     static constexpr int sums = 0;        // if 0, only the labelled entries are read
     static constexpr bool keeps = false;  // `terms` returns something other than x
     static constexpr bool dense = false;  // reads t and w
+    static constexpr bool has_class_weights = true;
+    static constexpr bool holds_targets = false;  // in registers, as x is. It never has labels
     static constexpr bool has_hessian = false;
     static constexpr bool is_heavy = sizeof(real) == 8;  // its formulas need many registers
     static INLINE real terms(const Constants &, Entry e, Sums &, bool &) { return e.x; }
@@ -44,6 +57,8 @@ struct Operation {
     // For a sample whose top is -inf.
     static INLINE void all_masked(Sums &) {}
 };
+
+template <class Op> constexpr bool has_prelude = !std::is_void_v<typename Op::Prelude>;
 
 // A team's sample, or one segment of it.
 struct Task {
@@ -62,15 +77,31 @@ INLINE index_t row_start(const Rows &rows, index_t sample) {
 // The top that `terms` gets. Masked classes add nothing to a row that has others.
 INLINE real finite_top(real top) { return at_least(-REAL_MAX, top); }
 
+// What `terms` begins to add to.
+INLINE Sums no_terms(const Sums &known) {
+    Sums sums{finite_top(known.top), {}, 0, known.levels};
+    sums.levels.target_top = finite_top(known.levels.target_top);
+    return sums;
+}
+
+INLINE void take_levels(const Factors &f, Sums &sums) { sums = Sums{f.top, {}, 0, f.levels}; }
+
+template <class Op, class T>
+INLINE void rebase_all(const Constants &k, T *sums, const Sums &own, real top, real target_top) {
+    Op::rebase(k, sums, own.top, top);
+    if (Op::is_prelude) Op::rebase(k, sums + Op::sums / 2, own.levels.target_top, target_top);
+}
+
 template <bool dense>
-INLINE Entry entry_of(const Problem &p, real class_unit, real x, index_t element, index_t column) {
+INLINE Entry entry_of(const Problem &p, real class_unit, real x, index_t element, index_t column,
+                      bool precedes) {
     const real *weights = class_weights_of(p);
     return Entry{x, dense && !p.has_labels ? number_at(p.target.data, p.target.dtype, element) : 0,
-                 dense && weights ? weights[column] * class_unit : 1};
+                 dense && weights ? weights[column] * class_unit : 1, precedes};
 }
 
 template <class Op> INLINE Entry as_kept(const Constants &k, Entry e, const Factors &f) {
-    Sums unused{f.top, {}, 0};
+    Sums unused{f.top, {}, 0, f.levels};
     bool bad = false;
     if (Op::keeps) e.x = Op::terms(k, e, unused, bad);
     return e;
@@ -79,6 +110,11 @@ template <class Op> INLINE Entry as_kept(const Constants &k, Entry e, const Fact
 // `x` is the sample's first class.
 INLINE void pick_label(const Stored *x, index_t inner, const Weighting &w, Sample &s) {
     if (w.has_label) s.picked = real(x[w.label * inner]);
+    s.sums.levels.label_logit = s.picked;
+}
+
+INLINE int label_among(const Weighting &w, index_t first_class, int classes) {
+    return w.label < first_class ? -1 : smaller<index_t>(w.label - first_class, classes);
 }
 
 // What a thread has met so far.
@@ -91,10 +127,13 @@ template <class Op>
 INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &task,
                           const Weighting &w, Sample &s, Tally &tally) {
     Factors &f = s.factors;
+    if (Op::is_prelude) Op::finish(p.k, s);
+    f.top = s.sums.top;
+    if (Op::is_prelude || has_prelude<Op>) f.levels = s.sums.levels;
+    if (Op::is_prelude) return;
     s.label_weight = w.label_weight, s.class_unit = scales.class_unit;
     s.wants_hessian = p.hessian;
     f.scale = term(w.weight, scales.gradient_scale * number_or_one(p.grad_output, task.sample));
-    f.top = s.sums.top;
     if (Op::needs_top && s.sums.top == -INFINITE) Op::all_masked(s.sums);
     Op::finish(p.k, s);
     const bool bad = w.bad || ((s.bad || s.sums.bad != 0) && w.weight != 0);
@@ -105,6 +144,9 @@ INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &ta
     tally.total += value, tally.bad |= bad;
     if (p.values)
         static_cast<real *>(p.values)[task.sample] = bad ? NAN : term(scales.value_scale, value);
+    if (!Op::ranks) return;
+    p.entropy[task.sample] = bad ? NAN : term(w.weight, s.entropy);
+    p.rank[task.sample] = bad || w.weight == 0 || isnan(value) ? -1 : s.last_sum;
 }
 
 // Joins the members' sums. Then it finishes a whole sample, or leaves a segment's for the merge.
@@ -119,10 +161,18 @@ INLINE void join_sums(const Problem &p, const Tiling &g, int phase, const Scales
 #pragma unroll
     for (int i = 0; i < Op::sums; i++) s.sums.of[i] = joined[i];
     s.sums.bad = dense ? joined[Op::sums] : 0;
+    if constexpr (Op::ranks) s.last_sum = joined[Op::sums - 1];
     if (phase == WHOLE_ROWS && task.exists)
         finish_sample<Op>(p, scales, task, w, s, tally);
     else if (task.leads)
         g.segment_sums[task.sample * g.segments + task.segment] = s.sums;
+}
+
+// For a whole sample. The operation's own sums then begin.
+template <class Prelude> INLINE void join_prelude(const Constants &k, Team team, Sample &s) {
+    reduce_each<Prelude::sums>(team, s.sums.of, Add());
+    Prelude::finish(k, s);
+    s.sums = Sums{s.sums.top, {}, 0, s.sums.levels};
 }
 
 // In place, every member has to read the labelled entry before one overwrites it.
@@ -141,7 +191,13 @@ template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
         const index_t sample = first + threadIdx.x / team.size;
         const index_t segments = Op::sums && sample < p.count ? g.segments : 0;
         const Sums *parts = g.segment_sums + sample * segments;
-        real top = -INFINITE;
+        real top = -INFINITE, target_top = -INFINITE;
+        if (Op::is_prelude) {
+#pragma unroll 1
+            for (index_t i = member; i < segments; i += team.size)
+                target_top = fmax(target_top, parts[i].levels.target_top);
+            target_top = reduce(team, target_top, Larger());
+        }
         if (Op::needs_top) {
 #pragma unroll 1
             for (index_t i = member; i < segments; i += team.size) top = fmax(top, parts[i].top);
@@ -153,7 +209,7 @@ template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
             double part[MAX_SUMS];
 #pragma unroll
             for (int j = 0; j < MAX_SUMS; j++) part[j] = parts[i].of[j];
-            Op::rebase(p.k, part, parts[i].top, top);
+            rebase_all<Op>(p.k, part, parts[i], top, target_top);
 #pragma unroll
             for (int j = 0; j < Op::sums; j++) sums[j] += part[j];
             sums[Op::sums] += parts[i].bad;
@@ -162,7 +218,10 @@ template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
         if (sample >= p.count || member != 0) continue;
         const Weighting w = weighting_of(p, scales, sample);
         Sample s{};
-        s.sums.top = top, s.sums.bad = sums[Op::sums] != 0;
+        s.sums.top = top, s.sums.levels.target_top = target_top;
+        if (has_prelude<Op> && g.factors) take_levels(g.factors[sample], s.sums);
+        if constexpr (Op::ranks) s.last_sum = sums[Op::sums - 1];
+        s.sums.bad = sums[Op::sums] != 0;
 #pragma unroll
         for (int j = 0; j < Op::sums; j++) s.sums.of[j] = real(sums[j]);
         pick_label(p.x + row_start(p.x_rows, sample), p.inner, w, s);

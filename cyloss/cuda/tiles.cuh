@@ -74,6 +74,7 @@ template <class Op> struct Column {
     Stored *items;  // the sample's first class
     index_t first, first_class, inner;
     int pitch, member, team, count;
+    int label;  // as one of these classes, or beyond their ends
 
     template <class Visit> INLINE void each_class(Visit visit) const {
         const int step = team * pitch;
@@ -92,30 +93,34 @@ template <class Op> struct Column {
 
     INLINE Entry entry(int c, const Stored &x) const {
         return entry_of<Op::dense>(p, class_unit, Op::sums ? real(x) : 0, first + c * inner,
-                                   first_class + c);
+                                   first_class + c, c < label);
     }
 
     INLINE Entry kept(int c, const Stored &x, const Factors &f) const {
         return stashes ? entry(c, x) : as_kept<Op>(p.k, entry(c, x), f);
     }
 
-    INLINE real top() const {
-        real top = -INFINITE;
-        each_class([&](int, Stored &x) { top = fmax(top, real(x)); });
-        return top;
-    }
-
-    INLINE void add_terms(Sums &sums, bool &bad) const {
-        Sums own{finite_top(sums.top), {}, 0};
+    template <class Round> INLINE void find_tops(Team all, Sums &sums) const {
+        real tops[2] = {-INFINITE, -INFINITE};
         each_class([&](int c, Stored &x) {
-            const real kept = Op::terms(p.k, entry(c, x), own, bad);
-            if (stashes) x = Stored(kept);
+            tops[0] = fmax(tops[0], real(x));
+            if (Round::is_prelude) tops[1] = fmax(tops[1], entry(c, x).t);
         });
-        own.top = sums.top, sums = own;
+        reduce_each<1 + Round::is_prelude>(all, tops, Larger());
+        sums.top = tops[0], sums.levels.target_top = tops[1];
     }
 
-    // `label` is negative unless it is this member's.
-    INLINE void emit(const Factors &f, int label) const {
+    template <class Round>  // the operation, or its prelude
+    INLINE void add_terms(Sums &sums, bool &bad) const {
+        Sums own = no_terms(sums);
+        each_class([&](int c, Stored &x) {
+            const real kept = Round::terms(p.k, entry(c, x), own, bad);
+            if (stashes && !Round::is_prelude) x = Stored(kept);
+        });
+        own.top = sums.top, own.levels = sums.levels, sums = own;
+    }
+
+    INLINE void emit(const Factors &f, bool owns_label) const {
         if (Op::has_hessian && p.hessian) {
             // Straight to global memory: a second tile would change the tiling, and so the bits.
             Stored *hessian = p.hessian + first;
@@ -123,12 +128,13 @@ template <class Op> struct Column {
             for (int c = member; c < member + count * team; c += team)
                 hessian[c * inner] =
                     Stored(f.scale == 0 ? f.filler
-                           : c == label ? f.label_hessian
-                                        : Op::hessian(p.k, kept(c, items[c * pitch], f).x, f));
+                           : owns_label && c == label
+                               ? f.label_hessian
+                               : Op::hessian(p.k, kept(c, items[c * pitch], f).x, f));
         }
         if (f.scale == 0) return each_class([&](int, Stored &x) { x = Stored(f.filler); });
         each_class([&](int c, Stored &x) { x = Stored(Op::emit(p.k, kept(c, x, f), f)); });
-        if (label >= 0) items[label * pitch] = Stored(f.label_gradient);
+        if (owns_label) items[label * pitch] = Stored(f.label_gradient);
     }
 };
 
@@ -168,7 +174,8 @@ template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Til
         Weighting w{};
         Sample s{};
         if (exists) w = weighting_of(p, scales, first_sample + first_inner + slot);
-        if (phase == WHOLE_ROWS) pick_label(p.x + first + own, inner, w, s);
+        if (phase == WHOLE_ROWS || Op::ranks)
+            pick_label(p.x + first - first_class * inner + own, inner, w, s);
         __pipeline_wait_prior(0);
         __syncthreads();
 
@@ -177,22 +184,30 @@ template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Til
             const Task task{first_sample + first_inner + slot, segment, first + own, exists,
                             exists && member == 0};
             const int count = exists ? (classes - member + team.size - 1) >> team_shift : 0;
+            const int label = any ? label_among(w, first_class, classes) : w.label;
             const Column<Op> column{p,     scales.class_unit, tile + own, task.first, first_class,
-                                    inner, pitch,             member,     team.size,  count};
+                                    inner, pitch, member, team.size, count, label};
             bool bad = false;
-            if (phase >= SEGMENT_SUMS_FROM_TOP && exists) s.factors = g.factors[task.sample];
-            s.sums.top = Op::needs_top && phase <= SEGMENT_SUMS
-                             ? reduce(team, column.top(), Larger())
-                             : s.factors.top;
+            if (phase >= SEGMENT_SUMS_FROM_TOP && exists) {
+                s.factors = g.factors[task.sample];
+                take_levels(s.factors, s.sums);
+            }
+            if (Op::needs_top && phase <= SEGMENT_SUMS) column.template find_tops<Op>(team, s.sums);
+            if constexpr (has_prelude<Op>) {
+                if (phase == WHOLE_ROWS) {
+                    column.template find_tops<typename Op::Prelude>(team, s.sums);
+                    column.template add_terms<typename Op::Prelude>(s.sums, bad);
+                    join_prelude<typename Op::Prelude>(p.k, team, s);
+                }
+            }
             if (Op::sums && (phase != SEGMENT_RESULTS || column.stashes))
-                column.add_terms(s.sums, bad);
+                column.template add_terms<Op>(s.sums, bad);
             if (phase != SEGMENT_RESULTS)
                 join_sums<Op, Op::dense>(p, g, phase, scales, team, task, w, bad, s, tally);
-            const index_t label = w.label - first_class;
             const bool owns_label = w.has_label && (!any || (0 <= label && label < classes &&
                                                              (label & (team.size - 1)) == member));
             if (any && p.hessian) wait_for_picks(p);
-            if (emits) column.emit(s.factors, owns_label ? label : -1);
+            if (emits) column.emit(s.factors, owns_label);
         }
         __syncthreads();
         if (!emits) continue;

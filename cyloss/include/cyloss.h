@@ -50,6 +50,8 @@ typedef struct {
     double temperature;
     double softcap; /* 0: none */
     double z_loss;
+    double beta;
+    double softmax_temperature; /* for softmax, log_softmax and their gradients */
 } cyloss_options;
 
 static inline cyloss_options cyloss_default_options(void) {
@@ -75,6 +77,8 @@ static inline cyloss_options cyloss_default_options(void) {
     options.temperature = 1;
     options.softcap = 0;
     options.z_loss = 0;
+    options.beta = 0;
+    options.softmax_temperature = 1;
     return options;
 }
 
@@ -139,7 +143,19 @@ static inline cyloss_options cyloss_default_options(void) {
     X(softmax_focal_loss_grad_and_hess##suffix, \
       (const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
        Py_ssize_t inner, const cyloss_options *options, real *grad, real *hess, \
-       Py_ssize_t *bad_index))
+       Py_ssize_t *bad_index)) \
+    X(distillation_loss##suffix, \
+      (const real *logits, const real *teacher_logits, Py_ssize_t outer, Py_ssize_t classes, \
+       Py_ssize_t inner, const cyloss_options *options, double *loss, real *losses, real *grad, \
+       Py_ssize_t *bad_index)) \
+    X(softmax_entropy##suffix, \
+      (const real *logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
+       const cyloss_options *options, double *loss, real *losses, real *grad, \
+       Py_ssize_t *bad_index)) \
+    X(label_scores##suffix, \
+      (const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
+       Py_ssize_t inner, const cyloss_options *options, real *log_prob, real *entropy, \
+       int64_t *rank, Py_ssize_t *bad_index))
 
 #define CYLOSS_DECLARE(name, parameters) static int(*cyloss_##name) parameters;
 CYLOSS_FUNCTIONS(CYLOSS_DECLARE, float, _f32)

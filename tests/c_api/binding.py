@@ -23,7 +23,7 @@ STATUS_NAMES = {
     if name.startswith("STATUS_")
 }
 # What these tests call a parameter, whichever function has it. The first is "prediction".
-ROLES = {"grad_output": "targets", "size": "outer", "rows": "outer"}
+ROLES = {"grad_output": "targets", "teacher_logits": "targets", "size": "outer", "rows": "outer"}
 UNWRITTEN = 12345
 
 _api = ctypes.pythonapi
@@ -67,6 +67,8 @@ def raw(value):
 def fields_for(call, loss_shape):
     """The options that mean what the keywords do. C broadcasts nothing, and has no None."""
     fields = {key: value for key, value in call.options.items() if key != "axis"}
+    if "temperature" in fields and call.name in reference.PLAIN and call.name != "label_scores":
+        fields["softmax_temperature"] = fields.pop("temperature")
     if "reduction" in fields:
         fields["reduction"] = pins.CONSTANTS[f"REDUCTION_{fields['reduction'].upper()}"]
     if np.ndim(fields.get("grad_output")):
@@ -113,6 +115,9 @@ class CCall:
             "grad": blank(x.shape),
             "hess": blank(x.shape),
             "out": blank(loss_shape if call.name == "logsumexp" else x.shape),
+            "log_prob": blank(loss_shape),
+            "entropy": blank(loss_shape),
+            "rank": blank(loss_shape, np.int64),
             "bad_index": blank((), np.intp),
         }
         self.arguments = {role: arguments[role] for role in self.roles if role != "options"}
@@ -137,7 +142,7 @@ class CCall:
     @property
     def outputs(self):
         """Those that are not NULL: the value, and then any gradient and Hessian."""
-        roles = "loss", "losses", "out", "grad", "hess"
+        roles = "loss", "losses", "out", "grad", "hess", "log_prob", "entropy", "rank"
         arrays = {role: self.arguments.get(role) for role in roles}
         return {role: array for role, array in arrays.items() if array is not None}
 

@@ -40,6 +40,8 @@ OPTIONS = [
     (136, "double", "temperature", "1"),
     (144, "double", "softcap", "0"),
     (152, "double", "z_loss", "0"),
+    (160, "double", "beta", "0"),
+    (168, "double", "softmax_temperature", "1"),
 ]
 
 DENSE = "const real* targets"
@@ -51,6 +53,9 @@ ROWS = "Py_ssize_t rows, Py_ssize_t classes"
 ALONG_AXIS = "Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner"
 LOSS = "const Options* options, double* loss, real* losses, real* grad, Py_ssize_t* bad_index"
 HESSIAN = "const Options* options, real* grad, real* hess, Py_ssize_t* bad_index"
+SCORES = (
+    "const Options* options, real* log_prob, real* entropy, int64_t* rank, Py_ssize_t* bad_index"
+)
 PLAIN = "const Options* options, real* out"
 
 # Each returns an int, and is <name>_f32 with float for `real` and <name>_f64 with double.
@@ -68,6 +73,9 @@ OPERATIONS = {
     "logsumexp": f"const real* x, {ALONG_AXIS}, {PLAIN}",
     "softmax_focal_loss": f"const real* logits, {LABELS}, {ALONG_AXIS}, {LOSS}",
     "softmax_kl_divergence": f"const real* logits, {DENSE}, {ALONG_AXIS}, {LOSS}",
+    "distillation_loss": f"const real* logits, const real* teacher_logits, {ALONG_AXIS}, {LOSS}",
+    "softmax_entropy": f"const real* logits, {ALONG_AXIS}, {LOSS}",
+    "label_scores": f"const real* logits, {LABELS}, {ALONG_AXIS}, {SCORES}",
 }
 for name in [
     "binary_cross_entropy_with_logits",

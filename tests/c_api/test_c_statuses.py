@@ -59,7 +59,7 @@ def test_a_null_input(variant, dtype):
     if variant.target:
         role = "labels" if variant.has_labels else "targets"
         assert_refused(CCall(call), "NULL_ARGUMENT", **{role: None})
-    if variant.has_labels and variant.name != "softmax_focal_loss":  # which has no dense form
+    if variant.has_labels and variant.takes("targets"):
         assert_refused(CCall(call), "NULL_ARGUMENT", targets=np.zeros(SHAPE, dtype))
 
 
@@ -100,6 +100,9 @@ BAD_OPTIONS = [
     *[("sce", {key: value}) for key in ("temperature", "softcap") for value in (-1, INF, NAN)],
     *[("sce", {"z_loss": z_loss}) for z_loss in (-1, INF, NAN)],
     ("softmax_focal", {"gamma": -1}),
+    *[("distil", {"beta": beta}) for beta in (-0.1, 1.1, NAN)],
+    ("softmax", {"softmax_temperature": 0}),
+    ("scores", {"softcap": -1}),
     ("sce_dense", {"ignore_index": 0}),
     # Options that the loss does not have.
     *[(id, {"label_smoothing": 0.1}) for id in ("bce", "ce", "nll")],
@@ -171,6 +174,7 @@ def test_an_output_may_touch_another_array_but_not_overlap_it(variant, dtype):
     for output in c_call.outputs:
         for other in set(sizes) - {output}:
             is_in_place = other == "prediction" and sizes[output] == sizes[other]
+            is_in_place &= variant.takes("out")
             statuses = {
                 -sizes[output]: "OK",
                 -sizes[output] + item: "OVERLAP",
@@ -188,7 +192,7 @@ BAD_VALUES = [
     *[(id, "targets", 1.5, "BAD_TARGET") for id in ("bce", "bcel", "focal")],
     *[(id, "targets", NAN, "BAD_TARGET") for id in ("bcel", "ce_dense", "nll_dense", "sce_dense")],
     *[("sce_dense", "targets", value, "BAD_TARGET") for value in (-1, INF)],
-    *[(id, "labels", -2, "BAD_LABEL") for id in ("ce", "nll", "sce", "focal_labels")],
+    *[(id, "labels", -2, "BAD_LABEL") for id in ("ce", "nll", "sce", "focal_labels", "scores")],
     *[("sce", "labels", label, "BAD_LABEL") for label in (131, 2**32, -(2**63))],
     *[(id, "sample_weight", -1, "BAD_WEIGHT") for id in ("bce", "focal_labels", "nll", "sce")],
     *[("sce_dense", "sample_weight", value, "BAD_WEIGHT") for value in (INF, NAN)],
@@ -206,7 +210,7 @@ def test_the_first_bad_value_is_reported(cpu, id, role, value, status, dtype, in
         array = {**c_call.arguments, **c_call.fields}[role]
         first = array.size // 2
         array.flat[[first, -1]] = value
-        if in_place:
+        if in_place and "grad" in c_call.arguments:
             c_call.arguments["grad"] = c_call.arguments["prediction"]
         before = c_call.input_bytes()
         assert (c_call.run(), c_call.arguments["bad_index"]) == (status, first)

@@ -15,17 +15,23 @@ from support.catalog import (
     LOSSES,
     PRECISIONS,
     REDUCTIONS,
+    SCORES,
     VARIANT,
     VARIANTS,
     each_dtype,
     each_variant,
     signed,
+    stacked,
     weights,
 )
 from support.checks import assert_between, assert_same_bits, describe, expected
 
+import cyloss
+
 
 def python_results(cpu, call):
+    if call.name == SCORES:
+        return cyloss.label_scores(*call.arrays, **call.options)
     return call.run(cpu, "value_and_grad") if "grad" in call.methods else [call.run(cpu)]
 
 
@@ -42,7 +48,10 @@ def check(cpu, call, **changes):
     assert c_call.run(**changes) == "OK", describe(call)
     assert c_call.arguments.get("bad_index", -1) == -1
     assert c_call.input_bytes() == before
-    for output, ends in zip(c_call.outputs.values(), expected(call)):
+    outputs = c_call.outputs.values()
+    for output, ends in zip(
+        [stacked(*outputs)] if call.name == SCORES else outputs, expected(call)
+    ):
         assert_between(output, ends, describe(call))
     assert_as_in_python(cpu, call, c_call)
 
@@ -82,6 +91,8 @@ OWN_OPTIONS = [
     *[("focal", {"alpha": alpha, "gamma": gamma}) for alpha, gamma in [(0, 0), (1, 3.5)]],
     *[(id, {"ignore_index": index}) for id in ("ce", "nll", "sce") for index in (1, None)],
     ("sce", {"label_smoothing": 1}),
+    ("scores", {"ignore_index": 1}),
+    ("softmax_grad", {"temperature": 0.3}),
     ("log_softmax", {"shift_floor": 0}),
 ]
 
@@ -109,12 +120,15 @@ def test_null_options_are_the_defaults(cpu, variant, dtype):
     check(cpu, variant._replace(options={}).make((5, 7), dtype), options=None)
 
 
+TEMPERED_FUNCTIONS = ["softmax", "log_softmax", "softmax_grad", "log_softmax_grad"]
 # A value in range, one out of range, and the functions that read it.
 SCALARS = {
     "log_floor": (-0.5, 1, ["binary_cross_entropy", "cross_entropy", "sigmoid_focal_loss"]),
     "shift_floor": (-0.5, 1, ["log_softmax"]),
     "alpha": (0.9, 2, ["sigmoid_focal_loss"]),
     "gamma": (0.5, -1, ["sigmoid_focal_loss", "softmax_focal_loss"]),
+    "beta": (0.5, 2, ["distillation_loss"]),
+    "softmax_temperature": (3, -1, TEMPERED_FUNCTIONS),
     "background": (0, -7, ["sigmoid_focal_loss"]),
 }
 
@@ -127,6 +141,14 @@ def test_scalars_of_other_functions_are_not_read(cpu, variant, column):
         c_call = CCall(call, **others)
         assert c_call.run() == "OK"
         assert_as_in_python(cpu, call, c_call)
+
+
+@pytest.mark.parametrize("id", [*TEMPERED_FUNCTIONS, "logsumexp"])
+def test_the_softmax_family_passes_over_the_temperature_of_losses(cpu, id):
+    call = VARIANT[id].make((9, 5))
+    c_call = CCall(call, temperature=2)
+    assert c_call.run() == "OK"
+    assert_as_in_python(cpu, call, c_call)
 
 
 @each_variant(VARIANTS)

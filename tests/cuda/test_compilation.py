@@ -31,7 +31,7 @@ def test_no_warning(source, dtype):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
 def test_no_warning_for_other_gpus(dtype, architecture):
     """All at once, since the headers take most of a small file's time, and unoptimised."""
-    assert compiled(SOURCES, dtype, architecture, "--Ofast-compile=max").warnings == ""
+    assert compiled(SOURCES, dtype, architecture, toolkit.UNOPTIMISED).warnings == ""
 
 
 @each_source

@@ -162,7 +162,10 @@ def test_every_operation_with_every_strategy(small_device, chosen, variant, stra
         assert {tiling.strategy for tiling in chosen} == {SHAPES[strategy][0]}
 
 
-@each_variant([VARIANT[id] for id in ("sce", "sce_dense", "log_softmax_floor", "logsumexp")])
+REBASED = ["sce", "sce_dense", "log_softmax_floor", "logsumexp", "softmax_tempered", "scores"]
+
+
+@each_variant([VARIANT[id] for id in (*REBASED, "entropy", "distil", "distil_mixed")])
 @pytest.mark.parametrize("row", ["rising", "falling", "masked_start", "masked_end", "confident"])
 def test_a_streamed_row_whose_top_moves(small_device, chosen, variant, row):
     call = variant.make((3, 40_001), reduction="none") if variant.is_loss else None
@@ -175,6 +178,8 @@ def test_a_streamed_row_whose_top_moves(small_device, chosen, variant, row):
     else:
         x[:, slice(30_000) if row == "masked_start" else slice(5, -1)] = -np.inf
     check(small_device, call)
+    if variant.takes("teacher_logits"):
+        check(small_device, call.but(prediction=call.target, target=x))
     assert chosen[0].strategy == "streamed" or not standin.is_active()
 
 
@@ -241,7 +246,7 @@ def test_unaligned_elements(device, variant, dtype):
     check_offsets(device, call.but(target=call.target > 0.5), offsets)
 
 
-@each_variant([VARIANT[id] for id in ("sce", "sce_dense", "ce", "log_softmax_floor")])
+@each_variant([VARIANT[id] for id in ("sce", "sce_dense", "ce", "log_softmax_floor", "distil")])
 @each_strategy
 def test_in_place(small_device, variant, strategy):
     call = variant.make(shape_for(strategy), axis=1)

@@ -8,7 +8,16 @@ import pytest
 import standin
 from pycuda import driver
 from support import gpu
-from support.catalog import LOSSES, VARIANT, VARIANTS, each_variant, weights
+from support.catalog import (
+    SCORES,
+    VARIANT,
+    VARIANTS,
+    WITH_OUT,
+    WITH_TARGETS,
+    each_variant,
+    stacked,
+    weights,
+)
 from support.checks import assert_between, assert_same_bits, expected
 
 import cyloss
@@ -59,14 +68,15 @@ def enqueue(call, stream):
     results = getattr(function, "value_and_grad", function)(
         *call.arrays, **call.options, stream=stream
     )
-    return results if type(results) is tuple else (results,)
+    return results if isinstance(results, tuple) else (results,)
 
 
 def fetched(call, stream):
     moved = on_device(call)
     results = enqueue(moved, stream)
     wait_for(stream)
-    return [gpu.download(result) for result in results]
+    results = [gpu.download(result) for result in results]
+    return [stacked(*results)] if call.name == SCORES else results
 
 
 def assert_right(call, results):
@@ -115,7 +125,7 @@ def test_a_loss_of_nothing_is_0(stream, case):
     assert not gradient.any()
 
 
-@each_variant([each for each in LOSSES if each.id != "focal_background_last"])
+@each_variant([each for each in WITH_TARGETS if each.id != "focal_background_last"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("spoilt", ["target", "sample_weight"])
 def test_bad_input_makes_nan_of_its_own_sample_and_of_the_mean(stream, variant, shape, spoilt):
@@ -162,6 +172,14 @@ def test_refusals(changes, error, message):
         cyloss.softmax_cross_entropy(*call.arrays, **call.options)
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_bad_label_has_no_scores(stream, shape):
+    call = VARIANT["scores"].make(shape, axis=1)
+    (scores,) = fetched(call, stream)
+    call.target[0, 0], scores[:, 0, 0] = 2**40, [np.nan, np.nan, -1]
+    assert_same_bits(fetched(call, stream)[0], scores)
+
+
 def test_fg_num_is_not_fetched():
     call = on_device(VARIANT["focal"].make((4, 3), fg_num=np.array([3])))
     with pytest.raises(ValueError, match="fg_num is on a GPU"):
@@ -175,7 +193,7 @@ def warmed_up(variant, stream, **options):
 
 
 @pytest.mark.standin
-@each_variant(VARIANTS)
+@each_variant(WITH_OUT)
 def test_after_a_warm_up_nothing_holds_the_host_up(stream, variant):
     call, moved, first_results = warmed_up(variant, stream)
     with standin.counting() as counts:
@@ -186,7 +204,7 @@ def test_after_a_warm_up_nothing_holds_the_host_up(stream, variant):
 
 
 @pytest.mark.standin
-@each_variant(VARIANTS)
+@each_variant(WITH_OUT)
 def test_without_a_stream_a_call_waits_once_and_copies_once(variant):
     _, moved, _ = warmed_up(variant, None)
     with standin.counting() as counts:

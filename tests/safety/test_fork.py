@@ -37,7 +37,7 @@ def with_joblib(backend, jobs):
 
 def in_parent_workers_and_parent(run_workers, kind):
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # Python's own, about threads
-    jobs = [call.run(Deferred, method) for call in threaded_calls() for method in call.methods]
+    jobs = [call.handed_to(Deferred, each) for call in threaded_calls() for each in call.methods]
     return [work(*job) for job in jobs], run_workers(kind, jobs), [work(*job) for job in jobs]
 
 

@@ -95,10 +95,12 @@ def special_values(rng, array):
 
 
 def keywords_of(function):
-    """But for `out`, which changes what it is given."""
+    """But for `out`, which changes what it is given, and `wrt`, which changes what comes back."""
     parameters = inspect.signature(getattr(function, "grad", function)).parameters.values()
     return [
-        each.name for each in parameters if each.default is not each.empty and each.name != "out"
+        each.name
+        for each in parameters
+        if each.default is not each.empty and each.name not in ("out", "wrt")
     ]
 
 
@@ -137,6 +139,8 @@ def check_without_classes(device, call):
     result = call.run(device, call.methods[-1])
     if call.name == "logsumexp":
         assert np.all(result == -INF)
+    elif call.name == "label_scores":  # whose labels can only have been ignored
+        assert np.all(result.T == [0, 0, -1])
     elif call.name in reference.PLAIN:
         assert result.shape == call.prediction.shape
     else:
@@ -145,7 +149,7 @@ def check_without_classes(device, call):
 
 
 def check_answer(device, call):
-    options = {key: item for key, item in call.options.items() if key != "device"}
+    options = {key: item for key, item in call.options.items() if key not in ("device", "stream")}
     call, upstream = call._replace(options=options), options.get("grad_output")
     axis = -1 if options.get("axis") is None else int(options["axis"])
     if call.name not in reference.ELEMENTWISE and call.prediction.shape[axis] == 0:
@@ -221,7 +225,7 @@ def test_any_call_of_the_linear_loss_is_right_or_refused():
             arrays, options = linear_call(rng)
             test_linear.check(*(other_layout(rng, array) for array in arrays), **options)
             continue
-        options.pop("device", None)
+        options.pop("device", None), options.pop("stream", None)
         if (
             options.get("grad_output") is None
             or np.isfinite(np.float64(options["grad_output"])).all()

@@ -14,6 +14,7 @@ from support.catalog import (
     INTEGERS,
     LOSSES,
     PRECISIONS,
+    SCORES,
     VARIANT,
     VARIANTS,
     each_dtype,
@@ -47,7 +48,7 @@ def assert_stays_inside(device, call, methods=None):
         like, bits = written_to_out(ordinary, method), checksum(ordinary)
         for at_end in (True, False):
             fenced = {key: FENCED[key].holding(array, at_end) for key, array in arrays.items()}
-            if not isinstance(like, float):
+            if not isinstance(like, float) and call.name != SCORES:
                 outs = [FENCED[i].holding(-part, at_end) for i, part in enumerate(parts(like))]
                 fenced["out"] = tuple(outs) if isinstance(like, tuple) else outs[0]
             assert checksum(call.but(**fenced).run(device, method)) == bits

@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 from isolation import run_function
 from outcomes import BEST, arrays_of, fused_methods, threads, weighted, with_each_array
-from support.catalog import VARIANT, VARIANTS, signed
+from support.catalog import VARIANT, VARIANTS, WITH_TARGETS, signed
 from support.layouts import byte_swapped, fortran, unaligned
 
 CALLS = 100_000
@@ -41,9 +41,11 @@ def bad_calls(variant):
     call = weighted(variant, (6, 5))
     yield call.but(prediction=call.prediction.astype(str))
     yield call.but(out=np.empty(1))
-    if variant.is_loss:
+    if variant in WITH_TARGETS:
         yield call.but(target=call.target - 7)
+    if variant.target:
         yield call.but(target=call.target[1:])
+    if variant.is_loss:
         yield call.but(normalizer=-1.5)
 
 

@@ -86,6 +86,8 @@ def test_strides_past_32_bits(variant, shape, axis, far):
         call = weighted(variant, shape, dtype, axis)
         call = with_each_array(call, lambda array: far_apart(array, far))
         value, gradient = check(BEST, call)
+        if not variant.takes("out"):
+            continue
         result, method = (value, "__call__") if gradient is None else (gradient, "grad")
         out = far_apart(np.full_like(result, np.nan), far)
         assert_between(call.but(out=out).run(BEST, method), expected(call)[method == "grad"], "out")
@@ -95,7 +97,7 @@ def test_strides_past_32_bits(variant, shape, axis, far):
 def test_a_mean_over_2_to_the_25_float32_losses(variant):
     block = variant.make((2048, 2))
     repeats = 2**25 // math.prod(variant.loss_shape((2048, 2)))
-    prediction, target = (np.broadcast_to(each, (repeats, *each.shape)) for each in block.arrays)
+    repeated = [np.broadcast_to(each, (repeats, *each.shape)) for each in block.arrays]
     exact = reference.evaluate(block.name, *block.arrays, **block.options)[0].value
-    mean = block.but(prediction=prediction, target=target).run(BEST)
+    mean = block.but(**dict(zip(["prediction", "target"], repeated))).run(BEST)
     assert mean == pytest.approx(float(exact), rel=1e-6)

@@ -19,7 +19,7 @@ from outcomes import (
     with_each_array,
     written_to_out,
 )
-from support.catalog import LOSSES, VARIANT, VARIANTS, each_variant
+from support.catalog import VARIANT, VARIANTS, WITH_OUT, WITH_TARGETS, each_variant
 from support.checks import assert_between, expected
 from support.layouts import c_order, fortran, sliced
 
@@ -91,7 +91,7 @@ def is_seen_half_done(call, method, like):
     return is_half_done
 
 
-@each_variant(list({variant.name: variant for variant in VARIANTS}.values()))
+@each_variant(list({variant.name: variant for variant in WITH_OUT}.values()))
 def test_kernels_release_the_gil(variant):
     call = variant.make((10_000, 100))
     method = fused_methods(call)[-1]
@@ -112,12 +112,12 @@ def disagreements_between_python_threads(stack_bytes):
     calls = threaded_calls()
     for variant in VARIANTS:
         calls += [weighted(variant, (1, 300)), weighted(variant, (3, 5, 300), np.float16, 1)]
-    for variant in LOSSES:
+    for variant in WITH_TARGETS:
         good = variant.make((700, 100))
         calls.append(good.but(target=good.target - 7))
     calls.append(VARIANT["sce_dense"].make((1, 140_001), np.float64))
     alone = list(map(outcome, calls))
-    assert sum(isinstance(each, str) for each in alone) == len(LOSSES)
+    assert sum(isinstance(each, str) for each in alone) == len(WITH_TARGETS)
     everyone = threading.Barrier(PYTHON_THREADS)
 
     def disagreements(start):

@@ -25,8 +25,10 @@ from support.catalog import (
     SOFTMAX_FOCAL,
     VARIANT,
     VARIANTS,
+    WITH_TARGETS,
     call,
     each_variant,
+    parameters_of,
 )
 from support.checks import assert_between, check, expected
 
@@ -236,7 +238,7 @@ def test_as_many_axes_as_numpy_allows(variant):
     held = clean.but(**dict(zip(["prediction", "target"], deep)))
     for result, shallow in zip(*(parts(c.run(BEST, c.methods[-1])) for c in (held, clean))):
         assert np.array_equal(np.reshape(result, np.shape(shallow)), shallow)
-    if variant.is_loss:
+    if variant in WITH_TARGETS:
         assert_says(held.but(target=held.target - 7), ValueError, r"^(labels|targets)\[0, 0, ")
 
 
@@ -249,11 +251,12 @@ if hasattr(getattr(np, "dtypes", None), "StringDType"):
     TEXT.append(np.array(WORDS, np.dtypes.StringDType()))
 
 
-@each_variant(LOSSES)
+@each_variant(WITH_TARGETS)
 def test_string_labels(variant):
     good = variant.make((4, 3) if variant.has_labels else (4,))
     for words in TEXT:
-        assert_says(good.but(target=words), TypeError, "^targets", r"np\.unique")
+        name = parameters_of(variant.name)[1]
+        assert_says(good.but(target=words), TypeError, f"^{name}", r"np\.unique")
 
 
 @each_variant(VARIANTS)

@@ -14,6 +14,7 @@ from . import cache
 ROOT_VARIABLE = "STANDIN_TOOLKIT"
 _PARAMETER_BYTES, _MAX_THREADS = 0x19, 0x05  # Tags in a cubin's .nv.info sections.
 _SIZED_FORMAT = 4
+UNOPTIMISED = "--Ofast-compile=max"
 
 
 class Kernel(NamedTuple):
@@ -62,6 +63,9 @@ def fingerprint(source, options):
 
 def compile_report(source, options, architecture):
     """Compile for a real GPU. Raises CalledProcessError, with the compiler's output."""
+    if "-DCYLOSS_DTYPE=3" in options:
+        # Kernels in double take longest to optimise, and nothing counts their registers.
+        options = sorted({*options, UNOPTIMISED})
 
     def build(folder):
         (folder / "kernel.cu").write_text(source)

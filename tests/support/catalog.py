@@ -4,6 +4,7 @@ A row is one operation with one form of target and one choice of its own keyword
 new keyword of an old one, is a new row.
 """
 
+import inspect
 import math
 from operator import attrgetter
 from typing import NamedTuple
@@ -32,6 +33,7 @@ METHODS = ["__call__", "grad", "value_and_grad"]
 BCE, BCEL = "binary_cross_entropy", "binary_cross_entropy_with_logits"
 FOCAL, CE, NLL, SCE = "sigmoid_focal_loss", "cross_entropy", "nll_loss", "softmax_cross_entropy"
 SOFTMAX_FOCAL, KL = "softmax_focal_loss", "softmax_kl_divergence"
+DISTILLATION, ENTROPY, SCORES = "distillation_loss", "softmax_entropy", "label_scores"
 HESSIAN_NAMES = [BCEL, FOCAL, SCE, SOFTMAX_FOCAL]
 
 
@@ -40,6 +42,17 @@ def methods_of(name):
     if name in HESSIAN_NAMES:
         return [*METHODS[:2], "grad_and_hess", METHODS[2]]
     return METHODS if name in LOSS_NAMES else METHODS[:1]
+
+
+def parameters_of(name):
+    """test_interface.py pins them."""
+    return list(inspect.signature(getattr(cyloss, name)).parameters)
+
+
+def stacked(log_prob, entropy, rank):
+    """The results of `label_scores` as one array, which the battery can treat like any other."""
+    assert (entropy.dtype, rank.dtype) == (log_prob.dtype, np.int64)
+    return np.stack([log_prob, entropy, rank.astype(log_prob.dtype)])
 
 
 class Call(NamedTuple):
@@ -57,7 +70,8 @@ class Call(NamedTuple):
     @property
     def methods(self):
         has_no_hessian = self.options.get("softcap") is not None or self.options.get("z_loss")
-        return METHODS if has_no_hessian else methods_of(self.name)
+        methods = methods_of(self.name)
+        return [each for each in methods if not (has_no_hessian and each == "grad_and_hess")]
 
     def but(self, **changes):
         """The same call with another prediction, target or keywords."""
@@ -65,6 +79,10 @@ class Call(NamedTuple):
         return self._replace(**fields, options={**self.options, **changes})
 
     def run(self, device, method="__call__"):
+        result = self.handed_to(device, method)
+        return stacked(*result) if self.name == SCORES else result
+
+    def handed_to(self, device, method):
         function, options = getattr(cyloss, self.name), dict(self.options)
         if method == "__call__":
             options.pop("grad_output", None)
@@ -170,6 +188,9 @@ class Variant(NamedTuple):
     def has_labels(self):
         return self.target in (labels, focal_labels)
 
+    def takes(self, parameter):
+        return parameter in parameters_of(self.name)
+
     def loss_shape(self, shape, axis=-1):
         return shape if self.is_elementwise else without(shape, axis)
 
@@ -212,9 +233,17 @@ VARIANTS = [
     row("sce_capped", SCE, logits, labels, temperature=0.7, softcap=6.0, z_loss=0.01),
     row("softmax_focal", SOFTMAX_FOCAL, logits, labels, class_weight=class_weights, gamma=1.5),
     row("kl", KL, logits, soft, temperature=1.7),
+    row("distil", DISTILLATION, logits, logits),
+    row("distil_mixed", DISTILLATION, logits, logits, beta=0.3, temperature=1.7),
+    row("distil_reverse", DISTILLATION, logits, logits, beta=1, temperature=0.6),
+    row("entropy", ENTROPY, logits, temperature=1.3),
+    row("scores", SCORES, logits, labels),
+    row("scores_capped", SCORES, logits, labels, temperature=0.7, softcap=6.0),
     row("log_softmax", "log_softmax", logits),
     row("log_softmax_floor", "log_softmax", logits, shift_floor=-6.0),
     row("softmax", "softmax", logits),
+    row("log_softmax_tempered", "log_softmax", logits, temperature=0.6, shift_floor=-20.0),
+    row("softmax_tempered", "softmax", logits, temperature=1.7),
     row("logsumexp", "logsumexp", logits),
     row("log_softmax_grad", "log_softmax_grad", log_distributions, logits),
     row("softmax_grad", "softmax_grad", distributions, logits),
@@ -224,7 +253,10 @@ LOSSES = [variant for variant in VARIANTS if variant.is_loss]
 ELEMENTWISE = [variant for variant in LOSSES if variant.is_elementwise]
 ALONG_AXIS = [variant for variant in VARIANTS if not variant.is_elementwise]
 CLASS_AXIS = [variant for variant in ALONG_AXIS if variant.is_loss]
-CLASS_WEIGHTED = [variant for variant in CLASS_AXIS if variant.name != KL]
+CLASS_WEIGHTED = [variant for variant in CLASS_AXIS if variant.takes("class_weight")]
+WITH_OUT = [variant for variant in VARIANTS if variant.takes("out")]
+# Whose labels or targets are checked.
+WITH_TARGETS = [each for each in LOSSES if each.takes("targets") or each.takes("labels")]
 DENSE_ELEMENTWISE = [variant for variant in ELEMENTWISE if not variant.has_labels]
 LABELLED = [variant for variant in LOSSES if variant.has_labels]
 

@@ -52,7 +52,7 @@ def is_reduced(call):
 
 
 def is_per_sample(call):
-    return call.name in reference.CLASS_AXIS or call.name == "logsumexp"
+    return call.name in reference.CLASS_AXIS or call.name in ("logsumexp", "label_scores")
 
 
 def expected(call):

@@ -181,7 +181,7 @@ class Gpu:
             array = download(result, self.index)
             return array if array.ndim else array[()]
 
-        return tuple(map(to_host, results)) if type(results) is tuple else to_host(results)
+        return tuple(map(to_host, results)) if isinstance(results, tuple) else to_host(results)
 
     def call_with_host_arrays(self, function, *arguments, **options):
         return function(*arguments, **{"device": f"cuda:{self.index}", **options})

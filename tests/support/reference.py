@@ -222,17 +222,72 @@ def softmax_kl_divergence(x, t, w, temperature=1.0):
     return Exact(cross.value + own, cross.magnitude + abs(own), cross.flushable), gradient
 
 
+def mixture_costs(beta, p, not_p, q, not_q):
+    mixture = beta * q + (1 - beta) * p
+    return np.where(mixture > 0.5, -np.log1p(-beta * not_q - (1 - beta) * not_p), -np.log(mixture))
+
+
+def divergence_terms(p, own_costs, other_costs):
+    """Of the sum of p (log p - log other), and the logs that they hold."""
+    logs, sizes = other_costs - own_costs, other_costs + own_costs
+    flushable = 1 + np.where(np.isfinite(logs), abs(logs), 0)
+    return Exact(times(p, logs), times(p, sizes), flushable), logs, sizes
+
+
+def distillation_loss(x, t, w, beta=0.0, temperature=1.0):
+    (p, not_p, costs), (q, not_q, teachers) = (
+        probabilities_and_costs(each, temperature) for each in (x, t)
+    )
+    beta, slope = WIDE(beta), 1 / WIDE(temperature)
+    undefined = 0 * total(p + q)  # NaN unless both have a softmax
+    middle = {0: costs, 1: teachers}.get(beta, mixture_costs(beta, p, not_p, q, not_q))
+    forward, _, _ = divergence_terms(q, teachers, middle)
+    backward, logs, sizes = divergence_terms(p, costs, middle)
+    shares = {0: (1, 0), 1: (0, 1)}.get(beta, (beta, 1 - beta))
+    value = Exact(*(times(shares[0], a) + times(shares[1], b) for a, b in zip(forward, backward)))
+    if beta in (0, 1):
+        first, second = (t, x) if beta == 0 else (x, t)
+        is_infinite = (first > -np.inf) & (second == -np.inf)  # though a probability underflows
+        value = value._replace(value=np.where(is_infinite, np.inf, value.value))
+    if beta == 0:
+        difference = np.where(p + q > 1, not_q - not_p, p - q)
+        gradient = Exact(difference, np.minimum(p + q, not_p + not_q), x.shape[-1] + 1)
+    else:
+        mean, spread = total(backward.value), total(backward.magnitude)
+        flushable = backward.flushable + spread + times(p, total(backward.flushable))
+        gradient = Exact(times(p, logs - mean), times(p, sizes + spread), flushable)
+        slope = slope * shares[1]
+    left_open = undefined + (0 * total(value.value) if beta == 1 else 0)
+    return (
+        Exact(value.value + undefined, value.magnitude + undefined, value.flushable + 1),
+        Exact(
+            gradient.value + left_open, gradient.magnitude + left_open, gradient.flushable
+        ).scaled(slope),
+    )
+
+
+def softmax_entropy(x, t, w, temperature=1.0):
+    p, _, costs = probabilities_and_costs(x, temperature)
+    distances = -softmax_parts(x, temperature=temperature)[1]
+    terms, mean = times(p, costs), total(times(p, distances))
+    flushable = 1 + np.minimum(costs, 800)
+    gradient = Exact(
+        times(p, distances - mean), times(p, distances + mean), flushable + p * total(flushable)
+    )
+    return Exact(terms, terms, flushable), gradient.scaled(1 / WIDE(temperature))
+
+
 # Plain functions, with the classes last.
 
 
-def log_softmax(x, shift_floor=None):
-    _, z, _, rest = softmax_parts(x, shift_floor)
+def log_softmax(x, shift_floor=None, temperature=1.0):
+    _, z, _, rest = softmax_parts(x, shift_floor, temperature)
     value = z - np.log1p(rest)
     return Exact(value, -value, x.shape[-1])
 
 
-def softmax(x):
-    _, _, exponentials, rest = softmax_parts(x)
+def softmax(x, temperature=1.0):
+    _, _, exponentials, rest = softmax_parts(x, temperature=temperature)
     value = exponentials / (1 + rest)
     return Exact(value, value, value != 0)
 
@@ -243,14 +298,42 @@ def logsumexp(x):
     return Exact(peak + excess, abs(peak) + excess, x.shape[-1])
 
 
-def log_softmax_grad(y, dy):
+def cooled(exact, temperature):
+    return exact if temperature == 1 else exact.scaled(1 / WIDE(temperature))
+
+
+def log_softmax_grad(y, dy, temperature=1.0):
     p, spread = np.exp(y), total(abs(dy))
-    return Exact(dy - p * total(dy), abs(dy) + p * spread, spread + 1)
+    return cooled(Exact(dy - p * total(dy), abs(dy) + p * spread, spread + 1), temperature)
 
 
-def softmax_grad(y, dy):
+def softmax_grad(y, dy, temperature=1.0):
     magnitude = abs(y) * (abs(dy) + total(abs(dy * y)))
-    return Exact(y * (dy - total(dy * y)), magnitude, abs(y) * y.shape[-1] + 1)
+    return cooled(Exact(y * (dy - total(dy * y)), magnitude, abs(y) * y.shape[-1] + 1), temperature)
+
+
+def label_scores(logits, labels, *, axis=None, ignore_index=-100, temperature=1.0, softcap=None):
+    """The three results, stacked."""
+    axis = -1 if axis is None else axis
+    options = {"axis": axis, "reduction": "none", "temperature": temperature, "softcap": softcap}
+    cost = class_axis_loss(
+        softmax_cross_entropy, logits, labels, ignore_index=ignore_index, **options
+    )[0]
+    is_kept = np.full(np.shape(labels), ignore_index is None) | (
+        widen(labels) != widen(ignore_index or 0)
+    )
+    entropy = class_axis_loss(capped_entropy, logits, sample_weight=is_kept, **options)[0]
+    order = np.argsort(-np.moveaxis(widen(logits), axis, -1), kind="stable")
+    rank = (order == widen(labels).reshape(*order.shape[:-1], 1)).argmax(axis=-1)
+    rank = np.where(is_kept & ~np.isnan(cost.value), rank.reshape(is_kept.shape), -1)
+    parts = cost._replace(value=-cost.value), entropy, Exact(widen(rank), 0 * rank, 0 * rank)
+    return Exact(*(np.stack([np.reshape(a, is_kept.shape) for a in each]) for each in zip(*parts)))
+
+
+def capped_entropy(x, t, w, temperature, softcap):
+    if softcap is not None:
+        x, temperature = capped(x, temperature, softcap)[0], 1
+    return softmax_entropy(x, t, w, temperature)
 
 
 def by_name(*formulas):
@@ -259,9 +342,15 @@ def by_name(*formulas):
 
 ELEMENTWISE = by_name(binary_cross_entropy, binary_cross_entropy_with_logits, sigmoid_focal_loss)
 CLASS_AXIS = by_name(
-    cross_entropy, nll_loss, softmax_cross_entropy, softmax_focal_loss, softmax_kl_divergence
+    cross_entropy,
+    nll_loss,
+    softmax_cross_entropy,
+    softmax_focal_loss,
+    softmax_kl_divergence,
+    distillation_loss,
+    softmax_entropy,
 )
-PLAIN = by_name(log_softmax, softmax, logsumexp, log_softmax_grad, softmax_grad)
+PLAIN = by_name(log_softmax, softmax, logsumexp, log_softmax_grad, softmax_grad, label_scores)
 
 
 # Targets, weights and reductions, which all the losses of a family share.
@@ -343,7 +432,7 @@ def elementwise_loss(
 def class_axis_loss(
     formula,
     prediction,
-    target,
+    target=None,
     *,
     axis=None,
     ignore_index=-100,
@@ -357,6 +446,7 @@ def class_axis_loss(
     axis = -1 if axis is None else axis
     x = np.moveaxis(widen(prediction), axis, -1)
     samples, classes = x.shape[:-1], x.shape[-1]
+    target = np.zeros(np.shape(prediction)) if target is None else target
     is_dense = np.shape(target) == np.shape(prediction)
     loss_shape = samples if is_dense else np.shape(target)
     with_unit_axis = np.expand_dims(np.empty(samples), axis).shape
@@ -395,6 +485,7 @@ def class_axis_loss(
 
 def plain_function(formula, x, grad_output=None, *, axis=-1, keepdims=False, **own):
     operands = [widen(x)] if grad_output is None else [widen(x), rounded(grad_output, x)]
+    own = widened_options(own)
     result = formula(*(np.moveaxis(operand, axis, -1) for operand in operands), **own)
     if formula is logsumexp and not keepdims:
         return result.map(lambda part: part[..., 0])
@@ -413,6 +504,8 @@ def evaluate_with_hessian(name, *arrays, **options):
             results = elementwise_loss(ELEMENTWISE[name], *arrays, **options)
         elif name in CLASS_AXIS:
             results = class_axis_loss(CLASS_AXIS[name], *arrays, **options)
+        elif name == "label_scores":
+            results = [label_scores(*arrays, **options)]
         else:
             results = [plain_function(PLAIN[name], *arrays, **options)]
     return (*results, None, None)[:3]

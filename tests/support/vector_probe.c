@@ -20,6 +20,9 @@ static vec apply(const char *name, vec x, real high, real low) {
     if (IS(likelihood_of_1)) return log_likelihood(x, splat(1));
     if (IS(log_one_plus)) return log_one_plus(x);
     if (IS(log1p_unit)) return log1p_unit(x);
+    if (IS(log_over_one)) return log_over(splat(1) + x, splat(1), x);
+    if (IS(log_over_half)) return log_over(splat(1), splat(0.5), x);
+    if (IS(exp2_of_product)) return exp2_of_product(x, splat(high), splat(low));
     if (IS(power_unit)) return power_unit(x, splat(high), splat(low));
     if (IS(float16)) return store_float16(rounded, x), load_float16(rounded);
     if (IS(bfloat16)) return store_bfloat16(rounded, x), load_bfloat16(rounded);

@@ -1,8 +1,8 @@
-# Cross entropy of logits with a target on every class. Its variants differ in how far below the
-# top they put a logit. That distance is halved, because between two finite logits it can overflow.
+# Cross entropy of logits with a target on every class. Its variants differ in their distance.
 from cyloss._kernels.formulas.exponentials cimport (
     TOTAL, add_exponential, rest_of, set_curvatures, softmax_hessian,
 )
+from cyloss._kernels.formulas.logits cimport HalfDistance, z_of
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample
 from cyloss._kernels.vector cimport (
     REAL_MAX, exp_nonpositive, log_one_plus, mul_add, nan_if, nonzero, only, outside, splat, term,
@@ -20,16 +20,6 @@ cdef enum:  # the factors
     WHOLE_MASS  # with the label's, and what the cost of the logits' level adds
     SCALE_OVER_TOTAL
     PER_TARGET
-
-ctypedef vec (*HalfDistance)(const Constants* k, vec x, vec top) noexcept nogil
-
-
-cdef inline vec plain_distance(const Constants* k, vec x, vec top) noexcept nogil:
-    return mul_add(x, splat(-0.5), top * splat(0.5))
-
-
-cdef inline vec z_of(vec half_distance) noexcept nogil:
-    return splat(0) - (half_distance + half_distance)
 
 
 cdef inline vec weighted_target(const Constants* k, Entry entry) noexcept nogil:

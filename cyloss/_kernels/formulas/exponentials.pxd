@@ -1,10 +1,11 @@
 # What the softmax family shares. Its denominator is kept as 1 + rest, for a confident sample's
 # loss is log1p(rest), and a sum that includes the 1 has lost it.
+from cyloss._kernels.formulas.logits cimport odds_of
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample
 from cyloss._kernels.loops.phases cimport emit_hessians
 from cyloss._kernels.loops.sample_state cimport Sweep
 from cyloss._kernels.vector cimport (
-    choose, exp_nonpositive, less, mul_add, only_if_negative, splat, vec,
+    choose, exp_nonpositive, less, mul_add, only, only_if_negative, splat, vec,
 )
 from cyloss._lowering cimport Constants
 
@@ -26,9 +27,19 @@ cdef inline vec add_exponential(vec z, vec* terms) noexcept nogil:
     return denominator_terms(z, exp_nonpositive(z), terms)
 
 
-cdef inline vec rest_of(const Sample* s) noexcept nogil:
+cdef inline vec add_odds(const Constants* k, vec half_distance, vec* terms) noexcept nogil:
+    cdef vec e = odds_of(k, half_distance)
+    terms[BELOW_TOP], terms[TOTAL] = only(less(splat(0), half_distance), e), e
+    return e
+
+
+cdef inline vec rest_in(const vec* sums) noexcept nogil:
     """BELOW_TOP serves only if no classes tie for the top."""
-    return choose(less(s.sums[TOTAL], splat(1.75)), s.sums[BELOW_TOP], s.sums[TOTAL] - splat(1))
+    return choose(less(sums[TOTAL], splat(1.75)), sums[BELOW_TOP], sums[TOTAL] - splat(1))
+
+
+cdef inline vec rest_of(const Sample* s) noexcept nogil:
+    return rest_in(s.sums)
 
 
 cdef inline vec exponential_terms(

@@ -158,7 +158,7 @@ cdef inline void softmax_focal_finish(const Constants* k, Sample* s) noexcept no
 
 cdef inline bint softmax_focal_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False),
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False, features=0),
         exponential_terms, softmax_focal_finish, exponential_emit,
     )
 

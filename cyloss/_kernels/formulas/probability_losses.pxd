@@ -1,6 +1,6 @@
 # Cross entropy of probabilities, and of log-probabilities (nll).
 from cyloss._kernels.job cimport Kernel
-from cyloss._kernels.loops.class_formulas cimport Entry, Sample, Traits, zero_emit
+from cyloss._kernels.loops.class_formulas cimport Entry, Sample, Traits, entry_of, zero_emit
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
@@ -53,7 +53,7 @@ cdef inline void labelled_cross_entropy_finish(const Constants* k, Sample* s) no
     s.value = term(s.label_weight, splat(0) - floored_log(k, s.picked))
     s.bad = not_probability(s.picked)
     s.label_gradient = cross_entropy_emit(
-        k, Entry(s.picked, splat(1), s.label_weight), &negated_scale
+        k, entry_of(s.picked, splat(1), s.label_weight), &negated_scale
     )
 
 
@@ -74,28 +74,28 @@ cdef inline void labelled_nll_finish(const Constants* k, Sample* s) noexcept nog
 
 cdef inline bint cross_entropy_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True),
+        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True, features=0),
         cross_entropy_terms, weighted_sum_finish, cross_entropy_emit,
     )
 
 
 cdef inline bint labelled_cross_entropy_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=0, keeps=False, dense=False),
+        sweep, phase, Traits(needs_top=False, sums=0, keeps=False, dense=False, features=0),
         NULL, labelled_cross_entropy_finish, zero_emit,
     )
 
 
 cdef inline bint nll_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True),
+        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True, features=0),
         nll_terms, weighted_sum_finish, nll_emit,
     )
 
 
 cdef inline bint labelled_nll_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=0, keeps=False, dense=False),
+        sweep, phase, Traits(needs_top=False, sums=0, keeps=False, dense=False, features=0),
         NULL, labelled_nll_finish, zero_emit,
     )
 

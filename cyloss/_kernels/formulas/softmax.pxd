@@ -1,8 +1,9 @@
 # The plain functions.
 from cyloss._kernels.formulas.exponentials cimport (
-    PER_EXPONENTIAL, add_exponential, denominator_terms, exponential_emit, exponential_terms,
-    rest_of,
+    PER_EXPONENTIAL, add_exponential, add_odds, denominator_terms, exponential_emit,
+    exponential_terms, rest_of,
 )
+from cyloss._kernels.formulas.logits cimport plain_distance, tempered_distance, z_of
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits, zero_emit
 from cyloss._kernels.loops.phases cimport run_phase
@@ -12,7 +13,7 @@ from cyloss._kernels.vector cimport (
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport (
-    GENERAL, LOGSUMEXP, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, SOFTMAX, SOFTMAX_GRAD,
+    GENERAL, LOGSUMEXP, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, SOFTMAX, SOFTMAX_GRAD, TEMPERED,
 )
 
 
@@ -38,6 +39,26 @@ cdef inline vec log_softmax_emit(
     const Constants* k, Entry entry, const vec* factors
 ) noexcept nogil:
     return maximum(splat(k.floor), entry.x - factors[SHIFT]) - factors[LOG_TOTAL]
+
+
+cdef inline vec tempered_exponential_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    return add_odds(k, plain_distance(k, entry.x, top), terms)
+
+
+cdef inline vec tempered_log_softmax_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    entry.x = z_of(tempered_distance(k, entry.x, top))
+    return log_softmax_terms(k, entry, splat(0), terms)
+
+
+cdef inline vec tempered_log_softmax_emit(
+    const Constants* k, Entry entry, const vec* factors
+) noexcept nogil:
+    cdef vec z = z_of(tempered_distance(k, entry.x, factors[SHIFT]))
+    return maximum(splat(k.floor), z) - factors[LOG_TOTAL]
 
 
 cdef inline vec logsumexp_terms(
@@ -72,7 +93,7 @@ cdef inline vec log_softmax_grad_terms(
 cdef inline vec log_softmax_grad_emit(
     const Constants* k, Entry entry, const vec* factors
 ) noexcept nogil:
-    return mul_add(exp_any(entry.x), -factors[UPSTREAM], entry.t)
+    return mul_add(exp_any(entry.x), -factors[UPSTREAM], entry.t) * splat(k.inverse_temperature)
 
 
 cdef inline vec softmax_grad_terms(
@@ -85,40 +106,54 @@ cdef inline vec softmax_grad_terms(
 cdef inline vec softmax_grad_emit(
     const Constants* k, Entry entry, const vec* factors
 ) noexcept nogil:
-    return entry.x * (entry.t - factors[UPSTREAM])
+    return entry.x * (entry.t - factors[UPSTREAM]) * splat(k.inverse_temperature)
 
 
 cdef inline bint softmax_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False),
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False, features=0),
         exponential_terms, softmax_finish, exponential_emit,
     )
 
 
 cdef inline bint log_softmax_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False),
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False, features=0),
         log_softmax_terms, log_softmax_finish, log_softmax_emit,
+    )
+
+
+cdef inline bint tempered_softmax_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False, features=0),
+        tempered_exponential_terms, softmax_finish, exponential_emit,
+    )
+
+
+cdef inline bint tempered_log_softmax_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False, features=0),
+        tempered_log_softmax_terms, log_softmax_finish, tempered_log_softmax_emit,
     )
 
 
 cdef inline bint logsumexp_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False),
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False, features=0),
         logsumexp_terms, logsumexp_finish, zero_emit,
     )
 
 
 cdef inline bint softmax_grad_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True),
+        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True, features=0),
         softmax_grad_terms, gradient_finish, softmax_grad_emit,
     )
 
 
 cdef inline bint log_softmax_grad_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True),
+        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True, features=0),
         log_softmax_grad_terms, gradient_finish, log_softmax_grad_emit,
     )
 
@@ -128,6 +163,10 @@ cdef inline void find_softmax_kernel(int code, Kernel* kernel) noexcept nogil:
         kernel.run_phase = softmax_kernel
     elif code == LOG_SOFTMAX | GENERAL:
         kernel.run_phase = log_softmax_kernel
+    elif code == SOFTMAX | TEMPERED:
+        kernel.run_phase = tempered_softmax_kernel
+    elif code == LOG_SOFTMAX | TEMPERED:
+        kernel.run_phase = tempered_log_softmax_kernel
     elif code == LOGSUMEXP | GENERAL:
         kernel.run_phase = logsumexp_kernel
     elif code == SOFTMAX_GRAD | GENERAL:

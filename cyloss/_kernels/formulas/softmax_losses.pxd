@@ -1,11 +1,10 @@
 # Cross entropy of logits as they are.
-from cyloss._kernels.formulas.dense_targets cimport (
-    dense_emit, dense_finish, dense_terms, plain_distance,
-)
+from cyloss._kernels.formulas.dense_targets cimport dense_emit, dense_finish, dense_terms
 from cyloss._kernels.formulas.exponentials cimport (
     PER_EXPONENTIAL, exponential_emit, exponential_terms, rest_of, set_curvatures, softmax_hessian,
     softmax_hessians,
 )
+from cyloss._kernels.formulas.logits cimport plain_distance
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
@@ -35,14 +34,14 @@ cdef inline void plain_finish(const Constants* k, Sample* s) noexcept nogil:
 
 cdef inline bint labelled_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False),
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False, features=0),
         exponential_terms, labelled_finish, exponential_emit,
     )
 
 
 cdef inline bint plain_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=5, keeps=True, dense=True),
+        sweep, phase, Traits(needs_top=True, sums=5, keeps=True, dense=True, features=0),
         plain_terms, plain_finish, dense_emit,
     )
 

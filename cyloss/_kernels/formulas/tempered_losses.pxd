@@ -1,32 +1,22 @@
 # The losses of logits under a temperature or a cap.
-from libc.math cimport INFINITY
-
 from cyloss._kernels.formulas.dense_targets cimport (
-    HALF_DISTANCE, dense_emit, dense_finish, dense_gradient, dense_terms, plain_distance,
-    weighted_target, z_of,
+    HALF_DISTANCE, dense_emit, dense_finish, dense_gradient, dense_terms, weighted_target,
 )
 from cyloss._kernels.formulas.exponentials cimport softmax_hessians
+from cyloss._kernels.formulas.logits cimport (
+    capped, capped_distance, distance_below_cap, tempered_distance, z_of,
+)
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    REAL_MAX, at_most, choose, equal, exp_nonpositive, expm1_nonpositive, log_nonnegative,
-    magnitude, maximum, minimum, mul_add, only, real, splat, term, times_sign_of, vec,
+    REAL_MAX, exp_nonpositive, log_nonnegative, magnitude, minimum, mul_add, real, splat, term, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport (
     CAPPED, GENERAL, SOFTMAX_CROSS_ENTROPY, SOFTMAX_KL_DIVERGENCE, TEMPERED,
 )
-
-
-cdef inline vec tempered_distance(const Constants* k, vec x, vec top) noexcept nogil:
-    # exp magnifies each rounding here by up to 87, so the subtraction's is carried along.
-    cdef vec a = top * splat(0.5), b = x * splat(-0.5), distance = a + b, taken = distance - a
-    cdef vec lost = (a - (distance - taken)) + (b - taken)
-    cdef vec factor = splat(k.inverse_temperature)
-    cdef vec small = mul_add(distance, splat(k.inverse_temperature_low), lost * factor)
-    return mul_add(distance, factor, only(at_most(magnitude(small), splat(REAL_MAX)), small))
 
 
 cdef inline vec tempered_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
@@ -42,21 +32,6 @@ cdef inline vec kl_terms(const Constants* k, Entry entry, vec top, vec* terms) n
     cdef vec e = tempered_terms(k, entry, top, terms)
     terms[HALF_DISTANCE] += term(entry.t, log_target * splat(0.5))
     return e
-
-
-cdef inline vec capped(const Constants* k, vec x) noexcept nogil:
-    """An infinite logit stays one, so that -inf still masks its class."""
-    cdef vec m = expm1_nonpositive(magnitude(x) * splat(-k.cap_rate))
-    cdef vec size = magnitude(splat(k.softcap) * m / (splat(2) + m))
-    return choose(equal(magnitude(x), splat(INFINITY)), x, times_sign_of(size, x))
-
-
-cdef inline vec distance_below_cap(const Constants* k, vec x, vec capped_top) noexcept nogil:
-    return maximum(splat(0), plain_distance(k, capped(k, x), capped_top))
-
-
-cdef inline vec capped_distance(const Constants* k, vec x, vec top) noexcept nogil:
-    return distance_below_cap(k, x, capped(k, top))
 
 
 cdef inline vec capped_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
@@ -83,21 +58,21 @@ cdef inline vec capped_emit(const Constants* k, Entry entry, const vec* factors)
 
 cdef inline bint tempered_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=5, keeps=True, dense=True),
+        sweep, phase, Traits(needs_top=True, sums=5, keeps=True, dense=True, features=0),
         tempered_terms, tempered_finish, dense_emit,
     )
 
 
 cdef inline bint kl_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=5, keeps=True, dense=True),
+        sweep, phase, Traits(needs_top=True, sums=5, keeps=True, dense=True, features=0),
         kl_terms, tempered_finish, dense_emit,
     )
 
 
 cdef inline bint capped_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=5, keeps=False, dense=True),
+        sweep, phase, Traits(needs_top=True, sums=5, keeps=False, dense=True, features=0),
         capped_terms, capped_finish, capped_emit,
     )
 

@@ -3,21 +3,28 @@ from libc.math cimport INFINITY
 
 from cyloss._kernels.io.panels cimport COLUMNS_AHEAD, Lookahead, line_of
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, MAX_SUMS, Emit, Entry, Hessian, Terms, Traits,
+    CURVATURES, FACTORS, LEVELS, MAX_SUMS, Emit, Entry, Hessian, Terms, Traits, entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
     FIRST_CURVATURE, FIRST_FACTOR, LABEL, LABEL_GRADIENT, LABEL_HESSIAN, OVERRIDDEN, PICKED, TOP,
-    Sweep, state_row,
+    Sweep, load_levels, state_row,
 )
 from cyloss._kernels.vector cimport (
-    BATCH, IN_FLIGHT, LANES, SIDE_BY_SIDE, choose, divide_up, equal, equal_or_nan, load, maximum,
-    prefetch, prefetch_batch, real, splat, store, stream_pieces, vec,
+    BATCH, IN_FLIGHT, LANES, SIDE_BY_SIDE, choose, divide_up, equal, equal_or_nan, less, load,
+    maximum, prefetch, prefetch_batch, real, splat, store, stream_pieces, vec,
 )
 from cyloss._lowering cimport Constants
 
 
-cdef inline Entry entry_across(const real* x, const real* t, vec w, Py_ssize_t at) noexcept nogil:
-    return Entry(load(x + at), load(t + at) if t != NULL else splat(0), w)
+cdef inline Entry entry_across(
+    const Sweep* sweep, Traits traits, const real* x, const real* t, vec w, Py_ssize_t column,
+    Py_ssize_t at, vec* levels,
+) noexcept nogil:
+    cdef Entry entry = entry_of(load(x + at), load(t + at) if t != NULL else splat(0), w)
+    load_levels(sweep, traits, at, True, levels)
+    entry.levels = levels
+    entry.precedes = less(splat(sweep.first_class + column), load(state_row(sweep, LABEL) + at))
+    return entry
 
 
 cdef inline vec weight_of_class(
@@ -63,6 +70,8 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
     cdef vec[SIDE_BY_SIDE] tops, kept
     cdef vec[MAX_SUMS][SIDE_BY_SIDE] sums
     cdef vec[MAX_SUMS] terms
+    cdef vec[LEVELS] levels
+    cdef Entry entry
     cdef Py_ssize_t column, first = 0
     cdef Lookahead ahead
     cdef real* x
@@ -84,7 +93,8 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
             t = line_of(sweep.t, column) if traits.dense else NULL
             w = weight_of_class(&k, &sweep, traits, column)
             for i in range(SIDE_BY_SIDE):
-                kept[i] = formula(&k, entry_across(x, t, w, first + i * LANES), tops[i], terms)
+                entry = entry_across(&sweep, traits, x, t, w, column, first + i * LANES, levels)
+                kept[i] = formula(&k, entry, tops[i], terms)
                 for j in range(traits.sums):
                     sums[j][i] += terms[j]
             if traits.keeps:
@@ -131,6 +141,7 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
     cdef const real* x = sweep.x.data if traits.sums else sweep.out.data
     cdef real* out = sweep.out.data
     cdef vec[FACTORS] factors
+    cdef vec[LEVELS] levels
     cdef Py_ssize_t column, first, at
     cdef const real* t
     cdef vec[IN_FLIGHT] results
@@ -149,7 +160,7 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
                     factors[j] = load(state_row(&sweep, FIRST_FACTOR + j) + at)
                 results[i] = with_override(
                     &sweep, index, at, LABEL_GRADIENT,
-                    formula(&k, entry_across(x, t, w, at), factors),
+                    formula(&k, entry_across(&sweep, traits, x, t, w, column, at, levels), factors),
                 )
             for i in range(IN_FLIGHT):
                 if sweep.streams:

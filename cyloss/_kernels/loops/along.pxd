@@ -4,17 +4,20 @@ from libc.string cimport memset
 
 from cyloss._kernels.io.panels cimport line_of
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, MAX_SUMS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
+    CURVATURES, FACTORS, LEVELS, MAX_SUMS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
+    entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
-    FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample, state_row,
+    FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample, load_levels,
+    state_row,
 )
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, divide_up, first_lane, last_lanes, load,
-    max_of_lanes, maximum, only, prefetch, real, splat, store, stream, stream_pieces, sum_of_lanes,
-    vec,
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane, lane_numbers,
+    last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store, stream,
+    stream_pieces, sum_of_lanes, vec,
 )
 from cyloss._lowering cimport Constants
+from cyloss._operations cimport RANKS, TEACHER_LOGITS
 
 
 cdef enum:
@@ -29,10 +32,18 @@ cdef inline bint is_active(const Sweep* sweep, Py_ssize_t sample) noexcept nogil
     return not isnan(state_row(sweep, OVERRIDDEN)[sample])
 
 
-cdef inline Row row_at(const Sweep* sweep, Traits traits, Py_ssize_t sample) noexcept nogil:
+cdef inline Row row_at(
+    const Sweep* sweep, Traits traits, Py_ssize_t sample, vec* levels
+) noexcept nogil:
     cdef const real* x = sweep.x.data + sample * sweep.x.pitch
-    cdef Row row = Row(x, NULL, NULL, line_of(sweep.out, sample), sweep.classes)
-    if traits.dense:
+    cdef Row row = Row(x, NULL, NULL, line_of(sweep.out, sample), sweep.classes, levels, 0)
+    load_levels(sweep, traits, sample, False, levels)
+    if traits.features & RANKS:
+        row.label = sweep.labels[sample] - sweep.first_class
+    if traits.features & TEACHER_LOGITS:
+        row.t = sweep.t.data + sample * sweep.t.pitch
+        assume(row.t != NULL)
+    elif traits.dense:
         row.t, row.w = line_of(sweep.t, sample), sweep.w
     return row
 
@@ -43,7 +54,9 @@ cdef inline void load_entries(
 ) noexcept nogil:
     cdef int i
     for i in range(vectors):
-        entries[i] = Entry(load(x + at + i * LANES), splat(0), splat(1))
+        entries[i] = entry_of(load(x + at + i * LANES), splat(0), splat(1))
+        entries[i].levels = row.levels
+        entries[i].precedes = less(lane_numbers() + splat(i * LANES), splat(row.label - at))
     if row.t != NULL:
         for i in range(vectors):
             entries[i].t = load(row.t + at + i * LANES)
@@ -121,8 +134,8 @@ cdef inline void sum_row(
         stop = min(at + BLOCK_VECTORS * LANES, whole)
         for i in range(traits.sums):
             block[i] = splat(0)
-        # A batch of dense entries spills registers, which only longer formulas in double repay.
-        while not (traits.dense and sizeof(real) == 4) and at + BATCH <= stop:
+        # A batch of dense entries spills registers, which only longer formulas repay.
+        while (not traits.dense or sizeof(real) == 8 or traits.features) and at + BATCH <= stop:
             add_vectors(k, &row, at, IN_FLIGHT, top, traits, formula, ahead, block)
             at += BATCH
         while at + 2 * LANES <= stop:
@@ -141,13 +154,14 @@ cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formul
     cdef Constants k = sweep.constants[0]
     cdef const char* ahead[3]
     cdef vec[MAX_SUMS] total
+    cdef vec[LEVELS] levels
     cdef Py_ssize_t sample
     cdef int i
     for sample in range(sweep.samples):
         for i in range(3):
             ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
         sum_row(
-            &k, row_at(sweep, traits, sample),
+            &k, row_at(sweep, traits, sample, levels),
             splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
             traits, formula, ahead, total,
         )
@@ -223,14 +237,15 @@ cdef inline void emit_along(
 ) noexcept nogil:
     cdef Constants k = sweep.constants[0]
     cdef vec[FACTORS] factors
+    cdef vec[LEVELS] levels
     cdef Py_ssize_t sample
     cdef int i
     for sample in range(sweep.samples):
         for i in range(FACTORS):
             factors[i] = splat_state(sweep, FIRST_FACTOR + i, sample)
         emit_row(
-            &k, row_at(sweep, traits, sample), is_active(sweep, sample), factors, traits, formula,
-            streams,
+            &k, row_at(sweep, traits, sample, levels), is_active(sweep, sample), factors, traits,
+            formula, streams,
         )
 
 
@@ -238,7 +253,7 @@ cdef inline bint run_lone_row(
     const Constants* k, LoneRow* lone, Traits traits, Terms terms, Finish finish, Emit emit
 ) noexcept nogil:
     """All the phases of one short row, with its state in registers. True on bad input."""
-    cdef Row row = Row(lone.row.x, NULL, NULL, lone.row.out, lone.row.length)
+    cdef Row row = Row(lone.row.x, NULL, NULL, lone.row.out, lone.row.length, NULL, 0)
     cdef Sample s
     cdef int i
     if traits.dense:

@@ -7,7 +7,10 @@
 #
 # They see only vectors, and never learn whether the lanes hold classes or samples. Each file of
 # formulas names its own sums, factors and curvatures.
-from cyloss._kernels.vector cimport mask, splat, vec
+#
+# An operation that compares `x` with other logits in `t` has a prelude: a `terms` and a `finish`
+# that come first, and leave levels for all its own formulas.
+from cyloss._kernels.vector cimport mask, no_lanes, splat, vec
 from cyloss._lowering cimport Constants
 
 
@@ -16,23 +19,34 @@ cdef enum:
     SHIFT = 3  # the last factor: `top`, unless a formula that keeps nothing sets it
     FACTORS = 4
     CURVATURES = 4
+    LEVELS = 4
+    TARGET_TOP = 0  # the level that the loops give a prelude: the largest t
+    LABEL_LOGIT = 0  # and the one that they give an operation that ranks
+
+cdef enum:  # the factors that such an operation sets, which are its further results
+    ENTROPY
+    RANK
 
 ctypedef struct Traits:
     bint needs_top
     int sums  # if 0, only the labelled entries are read
     bint keeps  # `emit` gets what `terms` returned as its `x`
     bint dense  # reads `t` and `w`
+    int features  # TEACHER_LOGITS if it has or is a prelude, RANKS, or 0
 
 ctypedef struct Entry:
     vec x
     vec t  # 0 for labels
     vec w  # the class weight, or 1
+    const vec* levels  # of its sample
+    mask precedes  # its class comes before the label's; only for RANKS
 
 ctypedef struct Sample:
     vec top  # the largest x, NaN aside
     vec picked, label_weight  # x and w at the label
     vec[MAX_SUMS] sums
     vec scale  # multiplies the gradient; where it is 0, the result is 0
+    vec[LEVELS] levels  # only for TEACHER_LOGITS
     # Set by `finish`:
     vec value
     vec label_gradient  # replaces what `emit` gives at the label
@@ -45,6 +59,12 @@ ctypedef vec (*Terms)(const Constants* k, Entry entry, vec top, vec* terms) noex
 ctypedef void (*Finish)(const Constants* k, Sample* s) noexcept nogil
 ctypedef vec (*Emit)(const Constants* k, Entry entry, const vec* factors) noexcept nogil
 ctypedef vec (*Hessian)(const Constants* k, vec kept, const vec* curvatures) noexcept nogil
+
+
+cdef inline Entry entry_of(vec x, vec t, vec w) noexcept nogil:
+    cdef Entry entry  # for a constructor, Cython would try to convert the mask to Python
+    entry.x, entry.t, entry.w, entry.levels, entry.precedes = x, t, w, NULL, no_lanes()
+    return entry
 
 
 cdef inline vec zero_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:

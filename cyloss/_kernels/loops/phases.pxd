@@ -14,7 +14,7 @@ cdef inline bint run_phase(
 ) noexcept nogil:
     if phase == TELL_TRAITS:
         sweep.traits[0] = traits
-    elif phase == LONE_ROW:
+    elif phase == LONE_ROW and not traits.features:
         return run_lone_row(sweep.constants, sweep.lone_row, traits, terms, finish, emit)
     elif phase == FINISH:
         return finish_samples(sweep[0], traits, finish)

@@ -10,13 +10,14 @@ from libc.stdint cimport int64_t
 
 from cyloss._kernels.io.panels cimport Lookahead, Panel
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, MAX_SUMS, SHIFT, Finish, Sample, Traits,
+    CURVATURES, FACTORS, LABEL_LOGIT, LEVELS, MAX_SUMS, SHIFT, Finish, Sample, Traits,
 )
 from cyloss._kernels.vector cimport (
     LANES, SIDE_BY_SIDE, any_lane, equal, load, mask, nan_if, no_lanes, nonzero, only, prefetch,
     real, splat, store, term, vec,
 )
 from cyloss._lowering cimport Constants
+from cyloss._operations cimport RANKS, TEACHER_LOGITS
 
 
 # A tile's state is a row of one real for each sample, for each of these.
@@ -37,6 +38,7 @@ cdef enum:
     LABEL_HESSIAN = FIRST_PARTIAL + MAX_SUMS
     FIRST_CURVATURE
     STATE_ROWS = FIRST_CURVATURE + CURVATURES
+    FIRST_LEVEL = FIRST_CURVATURE  # no operation has both
 
 cdef enum Phase:
     FIND_TOP
@@ -52,6 +54,8 @@ ctypedef struct Row:
     const real* w
     real* out
     Py_ssize_t length
+    const vec* levels
+    Py_ssize_t label  # as an index of `x`, which may lie beyond its ends; only for RANKS
 
 ctypedef struct LoneRow:
     Row row
@@ -68,6 +72,7 @@ ctypedef struct Sweep:
     Panel x, t, out, hessian
     const real* w  # one line of classes, or NULL
     Py_ssize_t first_class
+    const int64_t* labels  # or NULL
     Lookahead[3] ahead  # of x, out and t
     Lookahead labels_ahead
     real* state
@@ -81,6 +86,19 @@ ctypedef void (*EmitHessians)(const Sweep* sweep) noexcept nogil
 
 cdef inline real* state_row(const Sweep* sweep, int row) noexcept nogil:
     return sweep.state + row * sweep.state_pitch
+
+
+cdef inline void load_levels(
+    const Sweep* sweep, Traits traits, Py_ssize_t sample, bint across, vec* levels
+) noexcept nogil:
+    cdef const real* level
+    cdef int i
+    for i in range(LEVELS if traits.features & TEACHER_LOGITS else 0):
+        level = state_row(sweep, FIRST_LEVEL + i) + sample
+        levels[i] = load(level) if across else splat(level[0])
+    if traits.features & RANKS:
+        level = state_row(sweep, PICKED) + sample
+        levels[LABEL_LOGIT] = load(level) if across else splat(level[0])
 
 
 cdef inline void finish_sample(
@@ -108,10 +126,12 @@ cdef inline void load_sample(
     s.label_weight, s.scale = load(state + LABEL_WEIGHT * pitch), load(state + SCALE * pitch)
     for i in range(traits.sums):
         s.sums[i] = load(state + (FIRST_SUM + i) * pitch)
+    for i in range(LEVELS if traits.features & TEACHER_LOGITS else 0):
+        s.levels[i] = load(state + (FIRST_LEVEL + i) * pitch)
 
 
 cdef inline void store_sample(
-    real* state, Py_ssize_t pitch, bint with_hessian, const Sample* s
+    real* state, Py_ssize_t pitch, Traits traits, bint with_hessian, const Sample* s
 ) noexcept nogil:
     cdef int i
     store(state + VALUE * pitch, s.value)
@@ -119,7 +139,10 @@ cdef inline void store_sample(
     store(state + LABEL_GRADIENT * pitch, s.label_gradient)
     for i in range(FACTORS):
         store(state + (FIRST_FACTOR + i) * pitch, s.factors[i])
-    if with_hessian:
+    if traits.features & TEACHER_LOGITS:
+        for i in range(LEVELS):
+            store(state + (FIRST_LEVEL + i) * pitch, s.levels[i])
+    elif traits.keeps and with_hessian:
         store(state + LABEL_HESSIAN * pitch, only(nonzero(s.scale), s.label_hessian))
         for i in range(CURVATURES):
             store(state + (FIRST_CURVATURE + i) * pitch, s.curvatures[i])
@@ -141,6 +164,6 @@ cdef inline bint finish_samples(Sweep sweep, Traits traits, Finish formula) noex
             finish_sample(&k, load(state + WEIGHT * pitch + i * LANES), formula, &samples[i])
             bad |= samples[i].bad
         for i in range(SIDE_BY_SIDE):
-            store_sample(state + i * LANES, pitch, traits.keeps and sweep.with_hessian, &samples[i])
+            store_sample(state + i * LANES, pitch, traits, sweep.with_hessian, &samples[i])
         state += SIDE_BY_SIDE * LANES
     return any_lane(bad)

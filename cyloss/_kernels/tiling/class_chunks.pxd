@@ -29,15 +29,24 @@ cdef inline void skip(Panel* panel, Py_ssize_t classes, bint across) noexcept no
         panel.data += classes * (panel.pitch if across else 1)
 
 
-cdef inline void run_sweep(const Tile* tile, const Sweep* sweep, Phase phase) noexcept nogil:
-    if phase == FIND_TOP and sweep.across:
-        find_tops_across(sweep, tile.tiling.resident and tile.labels != NULL)
-    elif phase == FIND_TOP:
+cdef inline void find_tops(const Tile* tile, const Sweep* sweep) noexcept nogil:
+    cdef Sweep of_target
+    if tile.seeks_target_top:
+        of_target = sweep[0]
+        of_target.x, sweep = sweep.t, &of_target
+    if sweep.across:
+        find_tops_across(sweep, tile.tiling.resident and sweep.labels != NULL)
+    else:
         find_tops_along(sweep)
+
+
+cdef inline void run_sweep(const Tile* tile, const Sweep* sweep, Phase phase) noexcept nogil:
+    if phase == FIND_TOP:
+        find_tops(tile, sweep)
     else:
         if phase == EMIT and sweep.with_hessian:
             tile.job.kernel.emit_hessians(sweep)
-        tile.job.kernel.run_phase(sweep, phase)
+        tile.run_phase(sweep, phase)
 
 
 cdef inline void sweep_chunk(
@@ -53,7 +62,7 @@ cdef inline void sweep_chunk(
         window.classes = tiling.chunk
     sweep.partial = partial
     if tiling.resident:
-        sweep.classes = window.classes
+        sweep.first_class, sweep.classes = window.first_class, window.classes
         skip(&sweep.x, window.first_class, sweep.across)
         skip(&sweep.t, window.first_class, sweep.across)
         skip(&sweep.out, window.first_class, sweep.across)
@@ -63,7 +72,7 @@ cdef inline void sweep_chunk(
             sweep.ahead[i].data += window.first_class * sweep.ahead[i].class_stride
         run_sweep(tile, &sweep, phase)
         return
-    open_panels(tile, window, phase == FIND_TOP, workspace, &sweep)
+    open_panels(tile, window, phase == FIND_TOP and not tile.seeks_target_top, workspace, &sweep)
     if phase == EMIT and tiling.traits.keeps and (
         sweep.across or sweep.out.data == workspace + tiling.x
     ):
@@ -88,7 +97,7 @@ cdef inline void merge_chunk(const Tile* tile, Phase phase, const real* partial)
             store(tops + at, maximum(load(partial + at), load(tops + at)))
         elif phase == ADD_TERMS:
             # Kahan's summation. An infinite sum has nothing to carry.
-            for _sum in range(tile.tiling.traits.sums):
+            for _sum in range(tile.sums):
                 before, added = load(sums + at), load(partial + at) + load(carries + at)
                 total = before + added
                 taken = total - before

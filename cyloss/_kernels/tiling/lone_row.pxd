@@ -5,6 +5,7 @@ from cyloss._kernels.io.panels cimport has_plain_rows, needs_row_buffer
 from cyloss._kernels.job cimport Job, overwrites_unchecked_input
 from cyloss._kernels.loops.sample_state cimport LONE_ROW, LoneRow, Row, Sweep
 from cyloss._kernels.vector cimport LANES, PAGE_REALS, real
+from cyloss._operations cimport RANKS, TEACHER_LOGITS
 from cyloss._problem cimport (
     IGNORED, INT64, Operand, Problem, Settings, integer_label, is_elementwise,
 )
@@ -21,13 +22,15 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
     if not (
         problem.count == 1 and LANES <= classes <= 2 * PAGE_REALS
         and not is_elementwise(&problem.settings) and settings.numbers.normalizer < 0
+        and not settings.features & (TEACHER_LOGITS | RANKS)
         and problem.weight.data == NULL and problem.class_weight.data == NULL
         and problem.grad_output.data == NULL and has_plain_rows(&problem.prediction)
         and not needs_row_buffer(&problem.result) and problem.hessian.data == NULL
     ):
         return False
     lone.row = Row(
-        <const real*>problem.prediction.data, NULL, NULL, <real*>problem.result.data, classes
+        <const real*>problem.prediction.data, NULL, NULL, <real*>problem.result.data, classes,
+        NULL, 0,
     )
     lone.label, lone.scale = IGNORED, <real>settings.grad_output
     if settings.has_labels:

@@ -1,15 +1,18 @@
 # Takes a task's samples through a class-axis kernel: a tile at a time, phase by phase.
 from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memcpy
 
-from cyloss._kernels.io.conversion cimport fill
+from cyloss._kernels.io.conversion cimport fill, write_positions
 from cyloss._kernels.io.labels cimport gather_labelled, read_labels
 from cyloss._kernels.io.panels cimport Lookahead, Window, lookahead_for
 from cyloss._kernels.io.weights cimport gradient_scales, is_unweighted, weigh_samples, write_values
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.along cimport BLOCK_VECTORS
+from cyloss._kernels.loops.class_formulas cimport ENTROPY, RANK, TARGET_TOP
+from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport (
-    ADD_TERMS, EMIT, FIND_TOP, FINISH, LABEL, LABEL_WEIGHT, PICKED, SCALE, VALUE, WEIGHT, Sweep,
-    state_row,
+    ADD_TERMS, EMIT, FIND_TOP, FINISH, FIRST_FACTOR, FIRST_LEVEL, LABEL, LABEL_WEIGHT, PICKED,
+    SCALE, TOP, VALUE, WEIGHT, Sweep, state_row,
 )
 from cyloss._kernels.tiling.class_chunks cimport sweep_tile
 from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
@@ -20,7 +23,8 @@ from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
     LANES, divide_up, end_streaming, load, real, wide_add, wide_clear, wide_sum, wide_total,
 )
-from cyloss._problem cimport Problem
+from cyloss._operations cimport RANKS
+from cyloss._problem cimport Problem, address_of
 
 
 # The sum of a task's values. Its order must not depend on the size of the tiles.
@@ -47,7 +51,7 @@ cdef inline void pick_labelled(const Tile* tile) noexcept nogil:
     cdef Window window = tile.window
     if not tile.tiling.resident:
         gather_labelled(
-            &tile.job.problem.prediction, window.first, window.samples, tile.labels,
+            &tile.job.problem.prediction, window.first, window.samples, tile.sweep.labels,
             state_row(&tile.sweep, PICKED),
         )
     elif not tile.tiling.across:  # where FIND_TOP has not done it
@@ -64,8 +68,8 @@ cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) n
     cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
     cdef real* lanes = state_row(sweep, LABEL)
     cdef bint bad = False
-    cdef bint classless = tile.labels != NULL and read_labels(problem, first, count, labels)
-    if tile.labels != NULL and sweep.across:
+    cdef bint classless = tile.sweep.labels != NULL and read_labels(problem, first, count, labels)
+    if tile.sweep.labels != NULL and sweep.across:
         for i in range(count):
             lanes[i] = <int32_t>labels[i]
     if classless or not plain[0] or count < tile.tiling.samples:
@@ -76,6 +80,35 @@ cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) n
         gradient_scales(tile.job, first, count, state_row(sweep, WEIGHT), state_row(sweep, SCALE))
         plain[0] = not classless and is_unweighted(problem) and problem.grad_output.data == NULL
     return bad
+
+
+cdef inline void run_prelude(Tile* tile) noexcept nogil:
+    """It finds the tops too."""
+    cdef const Sweep* sweep = &tile.sweep
+    tile.seeks_target_top = True
+    sweep_tile(tile, FIND_TOP)
+    tile.seeks_target_top = False
+    memcpy(
+        state_row(sweep, FIRST_LEVEL + TARGET_TOP), state_row(sweep, TOP),
+        sweep.state_pitch * sizeof(real),
+    )
+    sweep_tile(tile, FIND_TOP)
+    tile.run_phase, tile.sums = tile.job.kernel.prelude, traits_of(tile.job.kernel.prelude).sums
+    sweep_tile(tile, ADD_TERMS)
+    tile.run_phase(sweep, FINISH)
+    tile.run_phase, tile.sums = tile.job.kernel.run_phase, tile.tiling.traits.sums
+
+
+cdef inline void write_scores(const Tile* tile) noexcept nogil:
+    cdef const Problem* problem = tile.job.problem
+    cdef const real* ranks = state_row(&tile.sweep, FIRST_FACTOR + RANK)
+    cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
+    if problem.entropy.data != NULL:
+        write_positions(
+            &problem.entropy, first, count, state_row(&tile.sweep, FIRST_FACTOR + ENTROPY)
+        )
+    for i in range(count if problem.rank.data != NULL else 0):
+        (<int64_t*>address_of(&problem.rank, first + i))[0] = <int64_t>ranks[i]
 
 
 cdef inline void sample_loop(
@@ -91,7 +124,9 @@ cdef inline void sample_loop(
     cdef Tally tally
     cdef Tile tile
     tile.job, tile.tiling = job, tiling
-    tile.labels = labels if problem.settings.has_labels else NULL
+    tile.run_phase, tile.sums = job.kernel.run_phase, tiling.traits.sums
+    tile.seeks_target_top = False
+    tile.sweep.labels = labels if problem.settings.has_labels else NULL
     sweep = &tile.sweep
     sweep.constants, sweep.across = &job.constants, tiling.across
     sweep.with_hessian = problem.hessian.data != NULL
@@ -104,13 +139,15 @@ cdef inline void sample_loop(
         count = sweep.samples = min(tiling.samples, last - first)
         tile.window = Window(first, count, 0, problem.classes)
         outcome.bad |= start_samples(&tile, labels, &plain)
-        if tile.labels != NULL:
+        if tile.sweep.labels != NULL:
             sweep.labels_ahead = lookahead_for(&problem.target, tile.window, False, count, 0)
         if tiling.resident:
             open_panels(&tile, tile.window, False, workspace, sweep)
-        if tiling.traits.needs_top:
+        if job.kernel.prelude != NULL:
+            run_prelude(&tile)
+        elif tiling.traits.needs_top:
             sweep_tile(&tile, FIND_TOP)
-        if tile.labels != NULL:
+        if tile.sweep.labels != NULL:
             pick_labelled(&tile)
         if tiling.traits.sums:
             sweep_tile(&tile, ADD_TERMS)
@@ -119,6 +156,8 @@ cdef inline void sample_loop(
             write_values(job, first, count, state_row(sweep, VALUE))
         else:
             add_values(state_row(sweep, VALUE), count, &tally, outcome)
+        if tiling.traits.features & RANKS:
+            write_scores(&tile)
         if problem.result.data != NULL:
             sweep_tile(&tile, EMIT)
             if tiling.resident:

@@ -1,17 +1,18 @@
 # A tile of samples: opening the panels of its operands, and putting its results in place.
-from libc.stdint cimport int64_t
-
 from cyloss._kernels.io.conversion cimport ANY_NUMBER, NONNEGATIVE, Domain
 from cyloss._kernels.io.panels cimport (
     Panel, Window, columns_in_place, lookahead_for, read_columns, read_rows, rows_in_place,
     write_columns, write_rows,
 )
 from cyloss._kernels.job cimport Job
-from cyloss._kernels.loops.sample_state cimport LABEL_GRADIENT, LABEL_HESSIAN, Sweep, state_row
+from cyloss._kernels.loops.sample_state cimport (
+    LABEL_GRADIENT, LABEL_HESSIAN, RunPhase, Sweep, state_row,
+)
 from cyloss._kernels.tiling.tile_sizes cimport (
     LONG_ROW_BYTES, STREAMED_BYTES, Tiling, rescales_classes,
 )
 from cyloss._kernels.vector cimport real
+from cyloss._operations cimport DENSE_TARGETS
 from cyloss._problem cimport Operand, Problem, is_loss
 from cyloss._scales cimport rescaled_class_weight
 
@@ -20,7 +21,9 @@ ctypedef struct Tile:
     const Job* job
     const Tiling* tiling
     Window window  # with all the classes
-    const int64_t* labels  # or NULL
+    RunPhase run_phase  # the kernel's, or its prelude
+    int sums  # of that
+    bint seeks_target_top  # in FIND_TOP
     Sweep sweep  # if resident, with the panels of all the classes
 
 
@@ -90,6 +93,7 @@ cdef inline void open_panels(
     cdef const Problem* problem = tile.job.problem
     cdef const Tiling* tiling = tile.tiling
     cdef bint early, across = tiling.across
+    cdef bint has_targets = is_loss(&problem.settings) and problem.settings.features & DENSE_TARGETS
     cdef Py_ssize_t samples = window.samples, classes = 0  # how far ahead the next sweep is
     if not tiling.resident or (not across and window.classes * sizeof(real) > LONG_ROW_BYTES):
         samples, classes = 0, tiling.chunk
@@ -114,8 +118,8 @@ cdef inline void open_panels(
         sweep.hessian = output_panel(tiling, &problem.hessian, window, workspace + tiling.hessian)
     if tiling.traits.dense and not problem.settings.has_labels:
         sweep.t = input_panel(
-            tiling, &problem.target, window,
-            NONNEGATIVE if is_loss(&problem.settings) else ANY_NUMBER, workspace, tiling.t,
+            tiling, &problem.target, window, NONNEGATIVE if has_targets else ANY_NUMBER, workspace,
+            tiling.t,
         )
         sweep.ahead[2] = lookahead_for(&problem.target, window, across, samples, classes)
     if tiling.traits.dense and problem.class_weight.data != NULL:
@@ -130,7 +134,7 @@ cdef inline void exchange_labelled(
     cdef Py_ssize_t i
     cdef size_t column
     for i in range(window.samples):
-        column = tile.labels[i] - window.first_class
+        column = tile.sweep.labels[i] - window.first_class
         if column >= <size_t>window.classes:
             continue
         if to_rows:
@@ -148,7 +152,7 @@ cdef inline void close_panel(
         if panel.data == buffer:
             write_columns(operand, window, panel, staging)
         return
-    if tile.labels != NULL:
+    if tile.sweep.labels != NULL:
         exchange_labelled(tile, window, panel, label_row, True)
     if panel.data == buffer:
         write_rows(operand, window, panel.data)

@@ -2,10 +2,6 @@
 #pragma once
 #include "formulas/exponentials.cuh"
 
-// `Logits` says how they are transformed:
-//   level          a logit after the temperature and the cap
-//   half_distance  how far below the top that puts it; halved, for the whole can overflow
-//   exponent       -2 EXPONENT_UNIT times that, with as few roundings as can be
 template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
     static constexpr bool dense = true;
     static constexpr int sums = 4;

@@ -2,24 +2,27 @@
 // loss is log1p(rest), and a sum that includes the 1 has lost it.
 #pragma once
 #include "class_axis.cuh"
+#include "formulas/logits.cuh"
 
 enum { BELOW_TOP, TIES };  // the sum of exp(x - top) below the top, and the count at the top
 enum { PER_EXPONENTIAL };  // the factor
 
-INLINE real add_power(real y, Sums &sums) {
-    const real e = power_of(y);
-    if (y >= 0)
-        sums.of[TIES] += 1;
+INLINE real add_to_denominator(bool is_top, real e, real *sums) {
+    if (is_top)
+        sums[TIES] += 1;
     else
-        sums.of[BELOW_TOP] += e;
+        sums[BELOW_TOP] += e;
     return e;
+}
+
+INLINE real add_power(real y, Sums &sums) {
+    return add_to_denominator(y >= 0, power_of(y), sums.of);
 }
 
 INLINE real add_exponential(real z, Sums &sums) { return add_power(z * real(EXPONENT_UNIT), sums); }
 
-INLINE real rest_of(const Sums &sums) {
-    return sums.of[BELOW_TOP] + at_least(0, sums.of[TIES] - 1);
-}
+INLINE real rest_in(const real *sums) { return sums[BELOW_TOP] + at_least(0, sums[TIES] - 1); }
+INLINE real rest_of(const Sums &sums) { return rest_in(sums.of); }
 
 // `z` is their own top relative to the new one.
 template <class T> INLINE void rebase_exponentials(T *sums, T z) {
@@ -40,6 +43,16 @@ struct Exponentials : Operation {
         if (own_top != top) rebase_exponentials(s, T(own_top) - top);
     }
     static INLINE void all_masked(Sums &s) { s.of[BELOW_TOP] = NAN; }  // it has no softmax
+};
+
+template <class Logits> struct ExponentialsOf : Exponentials {
+    static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
+        return add_power(Logits::exponent(k, e.x, s.top), s);
+    }
+    template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
+        if (own_top != top)
+            rebase_exponentials(s, -2 * Logits::half_distance(k, T(finite_top(own_top)), T(top)));
+    }
 };
 
 // Every loss of a softmax p has the Hessian a p (1 - p) + b p^2.

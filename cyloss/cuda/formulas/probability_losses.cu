@@ -1,11 +1,14 @@
 // Cross entropy of probabilities, and of log-probabilities (nll).
 #include "class_axis.cuh"
 
-INLINE real surprise(const Constants &k, real p) { return 0 - at_least(k.floor, log(p)); }
+INLINE real floored_log(const Constants &k, real p) {
+    return at_least(k.floor, log_of_probability(p));
+}
+
 INLINE bool not_probability(real p) { return p < 0 || p > real(1.01); }
 
 INLINE real surprise_gradient(real target, real p, real scale) {
-    return target != 0 ? -target * scale / fabs(p) : 0;
+    return target != 0 ? over_probability(-target * scale, fabs(p)) : 0;
 }
 
 struct WeightedSum : Operation {
@@ -16,9 +19,11 @@ struct WeightedSum : Operation {
 };
 
 struct CrossEntropy : WeightedSum {
+    static constexpr bool holds_targets = true;
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &bad) {
         bad |= outside(e.t, 0, REAL_MAX) || not_probability(e.x);
-        return s.of[ENTROPY] += term(e.w * e.t, surprise(k, e.x));
+        const real target = e.w * e.t, floored = floored_log(k, e.x);
+        return target != 0 ? s.of[ENTROPY] -= target * floored : 0;
     }
     static INLINE real emit(const Constants &, Entry e, const Factors &f) {
         return surprise_gradient(e.w * e.t, e.x, f.scale);
@@ -27,7 +32,7 @@ struct CrossEntropy : WeightedSum {
 
 struct LabelledCrossEntropy : Operation {
     static INLINE void finish(const Constants &k, Sample &s) {
-        s.value = term(s.label_weight, surprise(k, s.picked));
+        s.value = term(s.label_weight, 0 - floored_log(k, s.picked));
         s.bad = not_probability(s.picked);
         s.factors.label_gradient = surprise_gradient(s.label_weight, s.picked, s.factors.scale);
     }

@@ -1,7 +1,7 @@
 // The plain functions.
 #include "formulas/exponentials.cuh"
 
-struct Softmax : Exponentials {
+template <class Base> struct Softmax : Base {
     static INLINE void finish(const Constants &, Sample &s) {
         s.factors.of[PER_EXPONENTIAL] = 1 / (1 + rest_of(s.sums));
     }
@@ -19,6 +19,20 @@ struct LogSoftmax : Exponentials {
     }
     static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
         return at_least(k.floor, e.x - f.top) - f.of[LOG_TOTAL];
+    }
+};
+
+struct TemperedLogSoftmax : LogSoftmax {
+    static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
+        const real y = TemperedLogits::exponent(k, e.x, s.top);
+        return add_power(at_least(k.floor * real(EXPONENT_UNIT), y), s);
+    }
+    template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
+        ExponentialsOf<TemperedLogits>::rebase(k, s, own_top, top);
+    }
+    static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
+        const real z = -2 * TemperedLogits::half_distance(k, e.x, f.top);
+        return at_least(k.floor, z) - f.of[LOG_TOTAL];
     }
 };
 
@@ -48,8 +62,8 @@ struct LogSoftmaxGrad : Backward {
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
         return s.of[UPSTREAM] += e.t;
     }
-    static INLINE real emit(const Constants &, Entry e, const Factors &f) {
-        return e.t - exponential(e.x) * f.of[UPSTREAM];
+    static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
+        return (e.t - exponential(e.x) * f.of[UPSTREAM]) * k.inverse_temperature;
     }
 };
 
@@ -57,13 +71,15 @@ struct SoftmaxGrad : Backward {
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
         return s.of[UPSTREAM] += e.t * e.x;
     }
-    static INLINE real emit(const Constants &, Entry e, const Factors &f) {
-        return e.x * (e.t - f.of[UPSTREAM]);
+    static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
+        return e.x * (e.t - f.of[UPSTREAM]) * k.inverse_temperature;
     }
 };
 
-CLASS_AXIS_KERNELS(softmax, Softmax)
+CLASS_AXIS_KERNELS(softmax, Softmax<Exponentials>)
+CLASS_AXIS_KERNELS(tempered_softmax, Softmax<ExponentialsOf<TemperedLogits>>)
 CLASS_AXIS_KERNELS(log_softmax, LogSoftmax)
+CLASS_AXIS_KERNELS(tempered_log_softmax, TemperedLogSoftmax)
 CLASS_AXIS_KERNELS(logsumexp, LogSumExp)
 CLASS_AXIS_KERNELS(softmax_grad, SoftmaxGrad)
 CLASS_AXIS_KERNELS(log_softmax_grad, LogSoftmaxGrad)

@@ -15,15 +15,5 @@ struct LabelledSoftmaxCrossEntropy : SoftmaxLoss {
     }
 };
 
-struct PlainLogits {
-    static INLINE real level(const Constants &, real x) { return x; }
-    template <class T> static INLINE T half_distance(const Constants &, T x, T top) {
-        return top / 2 - x / 2;
-    }
-    static INLINE real exponent(const Constants &, real x, real top) {
-        return (x - top) * real(EXPONENT_UNIT);
-    }
-};
-
 CLASS_AXIS_KERNELS(labelled_softmax_cross_entropy, LabelledSoftmaxCrossEntropy)
 LABELS_OR_DENSE_KERNELS(softmax_cross_entropy, DenseSoftmaxLoss<PlainLogits>)

@@ -1,0 +1,211 @@
+# Divergences between a student's softmax p, of x, and a teacher's q, of t.
+#
+# Each class's term is written with log(q / p) and its expm1, and is never negative. So the terms do
+# not cancel, and a student close to its teacher keeps its digits.
+from libc.math cimport INFINITY
+
+from cyloss._kernels.formulas.exponentials cimport TOTAL, add_odds, rest_in
+from cyloss._kernels.formulas.logits cimport odds_of, plain_distance
+from cyloss._kernels.job cimport Kernel
+from cyloss._kernels.loops.class_formulas cimport (
+    SHIFT, TARGET_TOP, Entry, Sample, Traits, zero_emit,
+)
+from cyloss._kernels.loops.phases cimport run_phase
+from cyloss._kernels.loops.sample_state cimport Phase, Sweep
+from cyloss._kernels.vector cimport (
+    REAL_MAX, choose, equal, exp_nonpositive, expm1_nonpositive, less, log_one_plus, log_over,
+    magnitude, mask, maximum, minimum, mul_add, only, splat, term, times_sign_of, unless, vec,
+)
+from cyloss._lowering cimport Constants
+from cyloss._operations cimport (
+    DISTILLATION_LOSS, GENERAL, LOPSIDED, MIXED, REVERSED, TEACHER_LOGITS,
+)
+
+
+cdef enum:  # the prelude's sums are the student's exponentials, and from here the teacher's
+    TEACHER_SUMS = TOTAL + 1
+
+cdef enum:  # the levels
+    STUDENT_PEAK = TARGET_TOP + 1  # the largest p
+    TEACHER_PEAK
+    HALF_GAP  # half the log of the teacher's peak over the student's; NaN if either is
+
+cdef enum:  # the sums, halved so that they overflow only if the loss does
+    HALF_LOSS
+    HALF_STUDENT_SIDE  # of KL(p, m)
+
+cdef enum:  # the factors
+    PER_TERM
+    HALF_MEAN  # of log(p / q) or log(p / m), under p
+
+# One class of both.
+ctypedef struct Pair:
+    mask teacher_leads
+    vec apart  # infinite only if one masks it: positive for the student
+    vec larger  # of p and q
+    vec half_log  # half the log of the larger over the smaller
+    vec ratio, ratio_less_one  # the smaller over the larger
+
+
+cdef inline vec prelude_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    add_odds(k, plain_distance(k, entry.t, entry.levels[TARGET_TOP]), terms + TEACHER_SUMS)
+    return add_odds(k, plain_distance(k, entry.x, top), terms)
+
+
+cdef inline void prelude_finish(const Constants* k, Sample* s) noexcept nogil:
+    cdef vec own = rest_in(s.sums), teachers = rest_in(s.sums + TEACHER_SUMS)
+    cdef vec gap = log_one_plus(magnitude(own - teachers) / (splat(1) + minimum(own, teachers)))
+    s.levels[STUDENT_PEAK] = splat(1) / (splat(1) + own)
+    s.levels[TEACHER_PEAK] = splat(1) / (splat(1) + teachers)
+    s.levels[HALF_GAP] = times_sign_of(gap * splat(0.5), own - teachers)
+
+
+cdef inline vec student_probability(const Constants* k, Entry entry, vec top) noexcept nogil:
+    return odds_of(k, plain_distance(k, entry.x, top)) * entry.levels[STUDENT_PEAK]
+
+
+cdef inline Pair pair_of(const Constants* k, Entry entry, vec top) noexcept nogil:
+    cdef const vec* levels = entry.levels
+    cdef vec own = plain_distance(k, entry.x, top)
+    cdef vec teachers = plain_distance(k, entry.t, levels[TARGET_TOP])
+    cdef vec apart = unless(equal(own, teachers), own - teachers)
+    cdef vec half = mul_add(apart, splat(k.inverse_temperature), levels[HALF_GAP])
+    cdef mask leads = less(splat(0), half)
+    cdef vec peak = choose(leads, levels[TEACHER_PEAK], levels[STUDENT_PEAK])
+    cdef Pair pair
+    pair.teacher_leads, pair.apart, pair.half_log = leads, apart, magnitude(half)
+    pair.larger = odds_of(k, choose(leads, teachers, own)) * peak
+    pair.ratio = exp_nonpositive(pair.half_log * splat(-2))
+    pair.ratio_less_one = expm1_nonpositive(pair.half_log * splat(-2))
+    return pair
+
+
+cdef inline vec half_divergence(Pair pair, mask first_leads, vec first_apart) noexcept nogil:
+    """Half of a log(a / b) - a + b. If b alone is masked, it is infinite however small a is."""
+    cdef vec half_drop = pair.ratio_less_one * splat(0.5)
+    return choose(equal(first_apart, splat(INFINITY)), first_apart, term(pair.larger, choose(
+        first_leads, pair.half_log + half_drop, -half_drop - term(pair.ratio, pair.half_log)
+    )))
+
+
+cdef inline void finish_divergence(Sample* s, vec half_mean, vec slope) noexcept nogil:
+    """An infinite mean leaves no gradient."""
+    cdef vec nan_or_zero = s.levels[HALF_GAP] * splat(0)
+    s.value = splat(2) * maximum(splat(0), s.sums[HALF_LOSS]) + nan_or_zero
+    s.factors[HALF_MEAN] = half_mean
+    s.factors[PER_TERM] = s.scale * slope + mul_add(half_mean, splat(0), nan_or_zero)
+
+
+# KL(q, p), whose gradient is p - q.
+
+cdef inline vec forward_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    cdef Pair pair = pair_of(k, entry, top)
+    cdef vec drop = pair.larger * pair.ratio_less_one
+    terms[HALF_LOSS] = half_divergence(pair, pair.teacher_leads, pair.apart)
+    return choose(pair.teacher_leads, drop, splat(0) - drop)
+
+
+cdef inline void forward_finish(const Constants* k, Sample* s) noexcept nogil:
+    finish_divergence(s, splat(0), splat(k.inverse_temperature))
+
+
+cdef inline vec forward_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    return entry.x * factors[PER_TERM]
+
+
+# KL(p, q), whose gradient is p (log(p / q) - KL(p, q)).
+
+cdef inline vec reverse_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    cdef Pair pair = pair_of(k, entry, top)
+    terms[HALF_LOSS] = half_divergence(pair, ~pair.teacher_leads, -pair.apart)
+    return entry.x
+
+
+cdef inline void reverse_finish(const Constants* k, Sample* s) noexcept nogil:
+    finish_divergence(s, s.sums[HALF_LOSS], splat(2 * k.inverse_temperature))
+
+
+cdef inline vec centred(
+    const Constants* k, Entry entry, vec half_log, const vec* factors
+) noexcept nogil:
+    cdef vec p = student_probability(k, entry, factors[SHIFT])
+    return term(p, half_log - factors[HALF_MEAN]) * factors[PER_TERM]
+
+
+cdef inline vec reverse_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    cdef Pair pair = pair_of(k, entry, factors[SHIFT])
+    return centred(k, entry, choose(pair.teacher_leads, -pair.half_log, pair.half_log), factors)
+
+
+# The divergence of both from their mixture m. Its gradient is that of (1 - beta) KL(p, m), with m
+# held still.
+
+ctypedef struct Mixture:  # halved
+    vec loss  # over the larger of p and q
+    vec student_log  # of p over m
+
+
+cdef inline Mixture mixture_of(const Constants* k, Pair pair) noexcept nogil:
+    """Logs are taken from a pivot: the larger of p and q, or the smaller if m is mostly that."""
+    cdef vec teachers = splat(k.teacher_share), students = splat(k.student_share)
+    cdef vec of_larger = choose(pair.teacher_leads, teachers, students)
+    cdef vec of_smaller = choose(pair.teacher_leads, students, teachers)
+    cdef vec level = mul_add(of_smaller, pair.ratio, of_larger)  # m over the larger
+    cdef vec excess = -of_larger * pair.ratio_less_one  # and how far it is above the smaller
+    cdef mask low = less(of_larger, of_smaller) & less(excess, pair.ratio * splat(0.4))
+    cdef vec half_log = splat(0.5) * log_over(
+        choose(low, splat(1), level), choose(low, pair.ratio, splat(1)),
+        choose(low, excess, of_smaller * pair.ratio_less_one),
+    )
+    cdef vec half_to_other = choose(low, pair.half_log, -minimum(splat(REAL_MAX), pair.half_log))
+    return Mixture(
+        choose(low, of_larger, of_smaller * pair.ratio) * half_to_other - level * half_log,
+        only(low ^ pair.teacher_leads, half_to_other) - half_log,
+    )
+
+
+cdef inline vec mixed_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    cdef Pair pair = pair_of(k, entry, top)
+    cdef Mixture m = mixture_of(k, pair)
+    cdef vec p = choose(pair.teacher_leads, pair.larger * pair.ratio, pair.larger)
+    terms[HALF_LOSS], terms[HALF_STUDENT_SIDE] = pair.larger * m.loss, p * m.student_log
+    return entry.x
+
+
+cdef inline void mixed_finish(const Constants* k, Sample* s) noexcept nogil:
+    finish_divergence(
+        s, s.sums[HALF_STUDENT_SIDE], splat(2 * k.inverse_temperature * k.student_share)
+    )
+
+
+cdef inline vec mixed_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    return centred(k, entry, mixture_of(k, pair_of(k, entry, factors[SHIFT])).student_log, factors)
+
+
+cdef inline Traits comparing(int sums, bint keeps) noexcept nogil:
+    return Traits(needs_top=True, sums=sums, keeps=keeps, dense=True, features=TEACHER_LOGITS)
+
+
+cdef inline bint prelude_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(sweep, phase, comparing(4, False), prelude_terms, prelude_finish, zero_emit)
+
+
+cdef inline bint forward_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(sweep, phase, comparing(1, True), forward_terms, forward_finish, forward_emit)
+
+
+cdef inline bint reverse_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(sweep, phase, comparing(1, False), reverse_terms, reverse_finish, reverse_emit)
+
+
+cdef inline bint mixed_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(sweep, phase, comparing(2, False), mixed_terms, mixed_finish, mixed_emit)
+
+
+cdef inline void find_distillation_kernel(int code, Kernel* kernel) noexcept nogil:
+    if code == DISTILLATION_LOSS | GENERAL:
+        kernel.prelude, kernel.run_phase = prelude_kernel, forward_kernel
+    elif code == DISTILLATION_LOSS | REVERSED:
+        kernel.prelude, kernel.run_phase = prelude_kernel, reverse_kernel
+    elif code == DISTILLATION_LOSS | MIXED or code == DISTILLATION_LOSS | LOPSIDED:
+        kernel.prelude, kernel.run_phase = prelude_kernel, mixed_kernel

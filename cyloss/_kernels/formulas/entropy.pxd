@@ -1,0 +1,123 @@
+# The entropy of a softmax, alone or with a label's scores. It is the log of the total plus the mean
+# distance below the top, of which neither is negative.
+from cyloss._kernels.formulas.exponentials cimport TOTAL, add_exponential, add_odds, rest_of
+from cyloss._kernels.formulas.logits cimport (
+    HalfDistance, capped_distance, odds_of, plain_distance, tempered_distance, within_reach, z_of,
+)
+from cyloss._kernels.job cimport Kernel
+from cyloss._kernels.loops.class_formulas cimport (
+    ENTROPY, LABEL_LOGIT, RANK, SHIFT, Entry, Sample, Traits, zero_emit,
+)
+from cyloss._kernels.loops.phases cimport run_phase
+from cyloss._kernels.loops.sample_state cimport Phase, Sweep
+from cyloss._kernels.vector cimport (
+    choose, equal, less, log_one_plus, mask, nonzero, only, real, splat, term, vec,
+)
+from cyloss._lowering cimport Constants
+from cyloss._operations cimport CAPPED, GENERAL, LABEL_SCORES, RANKS, SOFTMAX_ENTROPY
+
+
+cdef enum:  # the sums, after those of the exponentials
+    HALF_SPREAD = TOTAL + 1  # each half distance times its exponential
+    AHEAD  # the classes that a stable sort puts before the label
+
+cdef enum:  # the entropy's factors
+    HALF_MEAN
+    PER_HALF_DISTANCE
+
+
+cdef inline vec tempered_within_reach(const Constants* k, vec half_distance) noexcept nogil:
+    return within_reach(k, half_distance) * splat(k.inverse_temperature)
+
+
+cdef inline vec half_mean_of(const Sample* s) noexcept nogil:
+    return s.sums[HALF_SPREAD] / (splat(1) + rest_of(s))
+
+
+cdef inline vec entropy_of(const Sample* s) noexcept nogil:
+    return log_one_plus(rest_of(s)) + splat(2) * half_mean_of(s)
+
+
+cdef inline vec entropy_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    cdef vec half = plain_distance(k, entry.x, top)
+    terms[HALF_SPREAD] = add_odds(k, half, terms) * tempered_within_reach(k, half)
+    return entry.x
+
+
+cdef inline void entropy_finish(const Constants* k, Sample* s) noexcept nogil:
+    s.value, s.factors[HALF_MEAN] = entropy_of(s), half_mean_of(s)
+    s.factors[PER_HALF_DISTANCE] = (
+        s.scale * splat(2 * k.inverse_temperature) / (splat(1) + rest_of(s))
+    )
+
+
+cdef inline vec entropy_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    cdef vec half = plain_distance(k, entry.x, factors[SHIFT])
+    cdef vec beyond_mean = tempered_within_reach(k, half) - factors[HALF_MEAN]
+    return odds_of(k, half) * beyond_mean * factors[PER_HALF_DISTANCE]
+
+
+cdef inline vec count_if_ahead(Entry entry) noexcept nogil:
+    """The logits are compared as given, since a cap or a temperature could round them together."""
+    cdef vec picked = entry.levels[LABEL_LOGIT]
+    cdef mask is_ahead = less(picked, entry.x) | entry.precedes & equal(picked, entry.x)
+    return only(is_ahead, splat(1))
+
+
+cdef inline void rank_label(const Constants* k, Sample* s, HalfDistance distance) noexcept nogil:
+    cdef mask counts = nonzero(s.scale)
+    s.value = z_of(distance(k, s.picked, s.top)) - log_one_plus(rest_of(s))
+    s.factors[ENTROPY] = only(counts, entropy_of(s))
+    s.factors[RANK] = choose(counts & equal(s.value, s.value), s.sums[AHEAD], splat(-1))
+
+
+cdef inline vec scores_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    terms[AHEAD] = count_if_ahead(entry)
+    return entropy_terms(k, entry, top, terms)
+
+
+cdef inline void scores_finish(const Constants* k, Sample* s) noexcept nogil:
+    rank_label(k, s, tempered_distance)
+
+
+cdef inline vec capped_scores_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    cdef vec half = capped_distance(k, entry.x, top)
+    terms[AHEAD] = count_if_ahead(entry)
+    terms[HALF_SPREAD] = term(add_exponential(z_of(half), terms), half)
+    return entry.x
+
+
+cdef inline void capped_scores_finish(const Constants* k, Sample* s) noexcept nogil:
+    rank_label(k, s, capped_distance)
+
+
+cdef inline bint entropy_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=3, keeps=False, dense=False, features=0),
+        entropy_terms, entropy_finish, entropy_emit,
+    )
+
+
+cdef inline bint scores_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=4, keeps=False, dense=False, features=RANKS),
+        scores_terms, scores_finish, zero_emit,
+    )
+
+
+cdef inline bint capped_scores_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=4, keeps=False, dense=False, features=RANKS),
+        capped_scores_terms, capped_scores_finish, zero_emit,
+    )
+
+
+cdef inline void find_entropy_kernel(int code, Kernel* kernel) noexcept nogil:
+    if code == SOFTMAX_ENTROPY | GENERAL:
+        kernel.run_phase = entropy_kernel
+    elif code == LABEL_SCORES | GENERAL:
+        kernel.run_phase = scores_kernel
+    elif code == LABEL_SCORES | CAPPED and sizeof(real) == 8:
+        kernel.run_phase = capped_scores_kernel  # see works_in_double
