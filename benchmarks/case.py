@@ -16,7 +16,8 @@ class Case:
     loss: str
     """The name of a cyloss function."""
     shape: tuple[int, ...]
-    targets: Literal["labels", "soft", "binary", "none"] = "labels"
+    targets: Literal["labels", "soft", "binary", "teacher", "absent", "none"] = "labels"
+    """They are absent from a loss of the logits alone. A plain function has none."""
     dtype: str = "float32"
     target_dtype: str | None = None
     """By default int64 for labels, and otherwise `dtype`."""
@@ -31,6 +32,7 @@ class Case:
     with_peers: bool = True
     hessian: bool = False
     """Whether to time the gradient and Hessian, in place of the value and gradient."""
+    value_only: bool = False
     width: int | None = None
     """That of the hidden states, if the loss includes the linear layer. `shape` is the logits'."""
 

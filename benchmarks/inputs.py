@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +26,14 @@ class Inputs(NamedTuple):
 
 def generate(case: Case) -> Inputs:
     """Return the values of the case, in C order."""
+    if case.dtype == "bfloat16":
+        import_module("ml_dtypes")  # which teaches NumPy that name
     rng = np.random.default_rng(0)
     keywords = {**case.options, **{name: _weights(case, name, rng) for name in case.weights}}
     if case.width is not None:
         return Inputs((*_linear_layer(case, case.width, rng), _targets(case, rng)), keywords)
     logits = _normal(case, rng)
-    if case.targets == "none":
+    if case.targets in ("absent", "none"):
         return Inputs((logits.astype(case.dtype, copy=False),), keywords)
 
     targets = _targets(case, rng)
@@ -89,6 +92,8 @@ def _prediction(logits: np.ndarray, case: Case) -> np.ndarray:
 def _targets(case: Case, rng: np.random.Generator) -> np.ndarray:
     if case.targets == "binary":
         return rng.integers(2, size=case.shape, dtype=np.uint8)
+    if case.targets == "teacher":
+        return _normal(case, rng)
     if case.targets == "soft":
         return _softmax(_normal(case, rng), case.axis)
     labels = case.shape[case.axis] + ("background" in case.options)

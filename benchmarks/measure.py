@@ -14,7 +14,7 @@ from benchmarks.contenders import FLOOR
 from benchmarks.inputs import generate
 from benchmarks.worker import Bench, Worker
 
-TOLERANCES = {"float16": 1e-2, "float32": 1e-3, "float64": 1e-10}
+TOLERANCES = {"bfloat16": 1e-2, "float16": 1e-2, "float32": 1e-3, "float64": 1e-10}
 # PyTorch sums a row in float32, and is off by 0.4% at 16 million classes.
 HUGE_ROW, HUGE_ROW_TOLERANCE = 10**6, 2e-2
 MOST_SLOW_ROUNDS = 3

@@ -72,7 +72,7 @@ class Bench:
 
     def _result(self) -> list[np.ndarray]:
         assert self._call is not None
-        return [np.asarray(part) for part in self._call() if part is not None]
+        return [_as_array(part) for part in self._call() if part is not None]
 
 
 class Worker:
@@ -120,6 +120,13 @@ def _serve(contender: str, connection: Connection) -> None:
             result = method(bench, *arguments)
             timing.wait_until_idle()
             connection.send(result)
+
+
+def _as_array(result: Any) -> np.ndarray:
+    """NumPy cannot take PyTorch's bfloat16."""
+    return np.asarray(
+        result.float() if str(getattr(result, "dtype", "")) == "torch.bfloat16" else result
+    )
 
 
 def _norm(array: np.ndarray) -> float:

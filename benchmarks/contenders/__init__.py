@@ -17,6 +17,7 @@ FLOOR = "floor"
 _PREPARERS = {
     CYLOSS: ("with_cyloss", "prepare"),
     "one-thread": ("with_cyloss", "prepare_one_thread"),
+    "unfused": ("with_cyloss", "prepare_unfused"),
     FLOOR: ("floor", "prepare"),
     "numpy": ("with_numpy", "prepare"),
     "sklearn": ("with_sklearn", "prepare"),

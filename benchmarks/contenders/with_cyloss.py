@@ -13,7 +13,7 @@ from benchmarks.inputs import Inputs
 
 def prepare(case: Case, inputs: Inputs) -> Call:
     function = getattr(cyloss, case.loss)
-    if case.targets == "none":
+    if case.targets == "none" or case.value_only:
         return lambda: (None, function(*inputs.arrays, **inputs.keywords))
     if case.hessian:
         return lambda: (None, *function.grad_and_hess(*inputs.arrays, **inputs.keywords))
@@ -26,6 +26,20 @@ def prepare(case: Case, inputs: Inputs) -> Call:
         return loss, *gradients
 
     return flattened
+
+
+def prepare_unfused(case: Case, inputs: Inputs) -> Call | None:
+    """NumPy's products around the loss, with all the logits at once, and both gradients."""
+    if case.width is None:
+        return None
+    hidden, weight, labels = inputs.arrays
+
+    def call() -> tuple[Any, ...]:
+        logits = hidden @ weight.T
+        loss, d_logits = cyloss.softmax_cross_entropy.value_and_grad(logits, labels, out=logits)
+        return loss, d_logits @ weight, d_logits.T @ hidden
+
+    return call
 
 
 def prepare_one_thread(case: Case, inputs: Inputs) -> Call:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Callable
 
 import jax
@@ -50,6 +51,22 @@ def softmax_kl_divergence(logits: Array, targets: Array, temperature: float = 1.
     return jnp.mean(optax.kl_divergence(jax.nn.log_softmax(logits / temperature), targets))
 
 
+def distillation_loss(
+    logits: Array, teacher_logits: Array, beta: float = 0.0, temperature: float = 1.0
+) -> Array:
+    log_p, log_q = (jax.nn.log_softmax(each / temperature) for each in (logits, teacher_logits))
+    divergence = optax.losses.kl_divergence_with_log_targets
+    if beta in (0, 1):
+        return jnp.mean(divergence(log_q, log_p) if beta else divergence(log_p, log_q))
+    log_m = jnp.logaddexp(log_q + math.log(beta), log_p + math.log1p(-beta))
+    return jnp.mean(beta * divergence(log_m, log_q) + (1 - beta) * divergence(log_m, log_p))
+
+
+def softmax_entropy(logits: Array) -> Array:
+    log_p = jax.nn.log_softmax(logits)
+    return -(jnp.exp(log_p) * log_p).sum(-1).mean()
+
+
 def cross_entropy(probabilities: Array, targets: Array) -> Array:
     return -(targets * jnp.log(probabilities)).sum(-1).mean()
 
@@ -82,6 +99,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "softmax_cross_entropy": softmax_cross_entropy,
     "softmax_focal_loss": softmax_focal_loss,
     "softmax_kl_divergence": softmax_kl_divergence,
+    "distillation_loss": distillation_loss,
+    "softmax_entropy": softmax_entropy,
     "cross_entropy": cross_entropy,
     "binary_cross_entropy": binary_cross_entropy,
     "binary_cross_entropy_with_logits": binary_cross_entropy_with_logits,
@@ -105,9 +124,9 @@ def prepare(case: Case, inputs: Inputs) -> Call | None:
     target_dtype = jnp.int32 if case.targets == "labels" else working_dtype
     weights = {name: jnp.array(inputs.keywords[name]) for name in case.weights}
 
-    def value(prediction: Array, targets: Array, **weights: Array) -> Array:
-        prediction, targets = prediction.astype(working_dtype), targets.astype(target_dtype)
-        return function(prediction, targets, **case.options, **weights)
+    def value(prediction: Array, *targets: Array, **weights: Array) -> Array:
+        converted = [each.astype(target_dtype) for each in targets]
+        return function(prediction.astype(working_dtype), *converted, **case.options, **weights)
 
     value_and_grad = jax.jit(jax.value_and_grad(value))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any, Callable
 
@@ -50,6 +51,22 @@ def softmax_kl_divergence(logits: Tensor, targets: Tensor, temperature: float = 
     return functional.kl_div(log_probabilities, targets, reduction="batchmean")
 
 
+def distillation_loss(
+    logits: Tensor, teacher_logits: Tensor, beta: float = 0.0, temperature: float = 1.0
+) -> Tensor:
+    log_p, log_q = ((each / temperature).log_softmax(-1) for each in (logits, teacher_logits))
+    divergence = partial(functional.kl_div, reduction="batchmean", log_target=True)
+    if beta in (0, 1):
+        return divergence(log_q, log_p) if beta else divergence(log_p, log_q)
+    log_m = torch.logaddexp(log_q + math.log(beta), log_p + math.log1p(-beta))
+    return beta * divergence(log_m, log_q) + (1 - beta) * divergence(log_m, log_p)
+
+
+def softmax_entropy(logits: Tensor) -> Tensor:
+    log_p = logits.log_softmax(-1)
+    return -(log_p.exp() * log_p).sum(-1).mean()
+
+
 def cross_entropy(probabilities: Tensor, targets: Tensor) -> Tensor:
     return -(targets * probabilities.log()).sum(-1).mean()
 
@@ -73,6 +90,8 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "softmax_cross_entropy": softmax_cross_entropy,
     "softmax_focal_loss": softmax_focal_loss,
     "softmax_kl_divergence": softmax_kl_divergence,
+    "distillation_loss": distillation_loss,
+    "softmax_entropy": softmax_entropy,
     "cross_entropy": cross_entropy,
     "binary_cross_entropy": functional.binary_cross_entropy,
     "binary_cross_entropy_with_logits": functional.binary_cross_entropy_with_logits,
@@ -99,7 +118,9 @@ def prepare_eager(case: Case, inputs: Inputs) -> Call | None:
     return call
 
 
-def prepare_compiled(case: Case, inputs: Inputs) -> Call:
+def prepare_compiled(case: Case, inputs: Inputs) -> Call | None:
+    if case.width is not None:
+        return None
     function, tensors = _function(case, inputs), [_tensor(array) for array in inputs.arrays]
     # Otherwise the earlier cases count towards the limit on recompilations.
     torch.compiler.reset()
@@ -137,10 +158,12 @@ def _function(case: Case, inputs: Inputs) -> Callable[..., Tensor]:
     # A mean over this many samples overflows float16.
     working_dtype = torch.float64 if case.dtype == "float64" else torch.float32
     target_dtype = torch.int64 if case.targets == "labels" else working_dtype
-    return lambda x, targets: function(x.to(working_dtype), targets.to(target_dtype))
+    return lambda x, *targets: function(x.to(working_dtype), *(t.to(target_dtype) for t in targets))
 
 
 def _tensor(array: np.ndarray) -> Tensor:
     """Copy to PyTorch's own aligned memory, keeping the strides."""
-    view = torch.from_numpy(array)
+    is_bfloat16 = array.dtype.name == "bfloat16"
+    view = torch.from_numpy(array.view(np.int16) if is_bfloat16 else array)
+    view = view.view(torch.bfloat16) if is_bfloat16 else view
     return torch.empty_strided(view.shape, view.stride(), dtype=view.dtype).copy_(view)

@@ -32,6 +32,8 @@ CASES = [
     ),
     *_over((10, 50257), "softmax_focal_loss", "labels"),
     *_over((10, 50257), "softmax_kl_divergence", "soft", targets="soft"),
+    *_over((50257,), "distillation_loss", "forward KL", targets="teacher"),
+    *_over((50257,), "distillation_loss", "beta 0.5", targets="teacher", options={"beta": 0.5}),
     *_over(FEW_WIDTHS, "log_softmax", "forward", targets="none"),
     *_over(FEW_WIDTHS, "cross_entropy", "soft", targets="soft"),
     *_over(FEW_WIDTHS, "nll_loss", "labels"),

@@ -1,11 +1,12 @@
 """The suites. Each module holds its cases, its targets and how its table reads."""
 
-from benchmarks.suites import cliffs, extensions, losses, threads, training
+from benchmarks.suites import cliffs, extensions, language, losses, threads, training
 
 SUITES = {
     "losses": losses.SUITE,
     "cliffs": cliffs.SUITE,
     "extensions": extensions.SUITE,
+    "language": language.SUITE,
     "threads": threads.SUITE,
     "training": training.SUITE,
 }
