@@ -13,7 +13,7 @@ needs_pycuda = $(1)/has-pycuda
 endif
 
 .PHONY: build demo dist test test-wide test-dist test-cuda check-gpu sanitize torch lint bench
-.PHONY: bench-cuda clean
+.PHONY: test-models bench-cuda clean
 .PRECIOUS: %/bin/python
 
 build: $(call needs,build)
@@ -38,6 +38,10 @@ test-wide: build $(call needs,test)
 
 test-dist: build $(call needs,test) $(call needs,dist)
 	$(python) -m pytest -n 2 --dist loadgroup tests/distribution $(ARGS)
+
+# Downloads two GPT-2 models, 900 MB, from Hugging Face.
+test-models: build $(call needs,test) $(call needs,models)
+	$(python) -m pytest tests/models $(ARGS)
 
 test-cuda: build $(call needs,test) $(call needs,torch) $(call needs_pycuda,.venv)
 	$(python) -m pytest -n 2 --cuda $(ARGS)

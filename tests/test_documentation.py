@@ -75,6 +75,7 @@ def run_page(text, name):
             run_doctest(code, namespace, name, line)
         else:
             exec(compile("\n" * line + code, name, "exec"), namespace)
+    return namespace
 
 
 @pytest.mark.parametrize("name", [name for name, text in DOCSTRINGS.items() if ">>>" in text])
@@ -85,6 +86,36 @@ def test_docstring(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     run_page(page.read_text("utf-8"), str(page))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+def test_every_function_is_described(page):
+    text = (ROOT / page).read_text("utf-8")
+    assert [name for name in [*LOSS_NAMES, *reference.PLAIN] if f"`{name}" not in text] == []
+
+
+def test_the_recipes_for_policy_gradients_and_dpo_are_derivatives():
+    """Along one direction, of objectives that are written out here."""
+    text = (ROOT / "docs/language-models.md").read_text("utf-8").replace("float32", "float64")
+
+    def log_probs(logits, made):
+        y = reference.log_softmax(logits[:, :-1]).value
+        picked = np.take_along_axis(y, made["labels"].clip(0)[..., None], -1)[..., 0]
+        return picked * made["is_real"], -(np.exp(y) * y).sum(-1) * made["is_real"]
+
+    def policy(logits, made):
+        picked, entropy = log_probs(logits, made)
+        return -(made["advantages"] * picked + 0.01 * entropy).sum() / made["is_real"].sum()
+
+    def dpo(logits, made):
+        gain = (log_probs(logits, made)[0] - log_probs(made["teacher_logits"], made)[0]).sum(1)
+        return np.logaddexp(0, -0.1 * (gain[:2] - gain[2:])).mean()
+
+    for objective, page in [(policy, text.partition("## DPO")[0]), (dpo, text)]:
+        made = run_page(page, "recipes")
+        step = 1e-5 * made["rng"].normal(size=made["logits"].shape)
+        change = objective(made["logits"] + step, made) - objective(made["logits"] - step, made)
+        assert 2 * (made["grad"] * step[:, :-1]).sum() == pytest.approx(change, rel=1e-6)
 
 
 def test_there_are_examples():
