@@ -20,7 +20,9 @@ PACK_BYTES = 16
 SECTOR_BYTES = 32  # the least that memory moves
 THREAD_BYTES = 128  # of a tile for each thread: enough in flight, with several blocks resident
 TILE_BYTES = 64 << 10  # at most, so that three blocks overlap their loads and arithmetic
-MAX_CHUNKS = 32  # whose sums a thread adds up, before rounding errors grow past the bound
+# Whose sums a thread adds up, which keeps rounding errors within the bound. It is twice as many for
+# 16-bit distillation, whose chunks are half the size.
+MAX_CHUNKS = 32
 SHORTEST_SEGMENT = 8  # entries for each thread, when a tile is cut only to fill the GPU
 
 

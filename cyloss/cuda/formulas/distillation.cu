@@ -48,13 +48,12 @@ struct Compared {
         return odds_of(k, teacher_leads ? teachers : own) *
                (teacher_leads ? levels.of[TEACHER_PEAK] : levels.of[STUDENT_PEAK]);
     }
-    INLINE real lag() const { return smaller.ratio * gulf; }
 
     // Half of a log(a / b) - a + b. If b alone is masked, it is infinite however small a is.
     INLINE real half_divergence(bool teacher_is_first, real larger) const {
-        const real half_drop = smaller.less_one / 2;
+        const real half_drop = smaller.less_one / 2, lag = smaller.ratio * gulf;
         const real share =
-            teacher_leads == teacher_is_first ? fabs(half_log) + half_drop : -half_drop - lag();
+            teacher_leads == teacher_is_first ? fabs(half_log) + half_drop : -half_drop - lag;
         const bool is_infinite = (teacher_is_first ? own - teachers : teachers - own) == INFINITE;
         return is_infinite ? INFINITE : term(larger, share);
     }

@@ -7,12 +7,12 @@
 #pragma once
 #include "elementary.cuh"
 
-INLINE real half_below(real x, real top) { return top / 2 - x / 2; }
+template <class T> INLINE T half_below(T x, T top) { return top / 2 - x / 2; }
 
 struct PlainLogits {
     static INLINE real level(const Constants &, real x) { return x; }
     template <class T> static INLINE T half_distance(const Constants &, T x, T top) {
-        return top / 2 - x / 2;
+        return half_below(x, top);
     }
     static INLINE real exponent(const Constants &, real x, real top) {
         return (x - top) * real(EXPONENT_UNIT);
@@ -26,7 +26,7 @@ INLINE double tempered(const Constants &k, double x) {
 struct TemperedLogits {
     static INLINE double level(const Constants &k, real x) { return tempered(k, x); }
     static INLINE double half_distance(const Constants &k, double x, double top) {
-        return tempered(k, top / 2 - x / 2);
+        return tempered(k, half_below(x, top));
     }
     // `factor` is applied in two parts. Both are positive, so an infinity stays one.
     static INLINE float times(float v, double factor) {
@@ -34,11 +34,11 @@ struct TemperedLogits {
         return fmaf(v, high, v * float(factor - high));
     }
     static INLINE float half_distance(const Constants &k, float x, float top) {
-        return times(top / 2 - x / 2, k.wide_inverse_temperature);
+        return times(half_below(x, top), k.wide_inverse_temperature);
     }
     static INLINE real exponent(const Constants &k, real x, real top) {
         if (CYLOSS_DTYPE == FLOAT64) return -2 * half_distance(k, x, top);
-        return -times(top / 2 - x / 2, 2 * EXPONENT_UNIT * k.wide_inverse_temperature);
+        return -times(half_below(x, top), 2 * EXPONENT_UNIT * k.wide_inverse_temperature);
     }
     // From half_below. The temperature's product rounds once, so base 2 costs no more digits.
     static INLINE real odds_of(const Constants &k, real half) {
@@ -62,7 +62,7 @@ struct CappedLogits {
         return isinf(x) ? x : capped;
     }
     template <class T> static INLINE T half_distance(const Constants &k, T x, T top) {
-        const double half = level(k, top) / 2 - level(k, x) / 2;
+        const double half = half_below(level(k, x), level(k, top));
         return T(half < 0 ? 0 : half);
     }
     static INLINE real exponent(const Constants &k, real x, real top) {
