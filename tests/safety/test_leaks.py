@@ -1,4 +1,4 @@
-"""100,000 calls, good and bad, leave no memory and no reference behind."""
+"""200,000 calls, good and bad, leave no memory and no reference behind."""
 
 import ctypes
 import gc
@@ -11,7 +11,7 @@ from outcomes import BEST, arrays_of, fused_methods, threads, weighted, with_eac
 from support.catalog import VARIANT, VARIANTS, WITH_TARGETS, signed
 from support.layouts import byte_swapped, fortran, unaligned
 
-CALLS = 100_000
+CALLS = 200_000  # so that each scenario has hundreds of rounds
 
 
 class MallocInfo(ctypes.Structure):
