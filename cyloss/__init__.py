@@ -17,6 +17,7 @@ from cyloss._losses import (
     softmax_kl_divergence,
 )
 from cyloss._scores import label_scores
+from cyloss._sigmoid import log_sigmoid, sigmoid
 from cyloss._softmax import log_softmax, log_softmax_grad, logsumexp, softmax, softmax_grad
 
 __all__ = [
@@ -31,12 +32,14 @@ __all__ = [
     "get_num_threads",
     "label_scores",
     "linear_cross_entropy",
+    "log_sigmoid",
     "log_softmax",
     "log_softmax_grad",
     "logsumexp",
     "nll_loss",
     "set_num_threads",
     "show_config",
+    "sigmoid",
     "sigmoid_focal_loss",
     "softmax",
     "softmax_cross_entropy",

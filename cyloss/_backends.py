@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable, cast
 
 from cyloss import _cpu
 from cyloss._view import view_of_input
 
 if TYPE_CHECKING:
     from cyloss._plan import Plan
+    from cyloss._types import Function, P, Result
 
 
 def _execute_on_gpu(plan: Plan, *wanted: bool) -> Any:
@@ -19,6 +20,11 @@ def _execute_on_gpu(plan: Plan, *wanted: bool) -> Any:
 
 # By `plan.on_gpu`. Each takes the plan, and whether to give a loss's value, gradient and Hessian.
 BACKENDS = _cpu._execute, _execute_on_gpu
+
+
+def on_either_device(function: Callable[P, Result]) -> Function[P, Result]:
+    """Tells type checkers that the result's annotation holds for arrays on the host."""
+    return cast("Function[P, Result]", function)
 
 
 def number_on_host(name: str, source: object, stream: object) -> object:

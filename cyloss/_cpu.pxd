@@ -258,3 +258,26 @@ cdef int label_scores_f64(
     Py_ssize_t inner, const Options* options, double* log_prob, double* entropy, int64_t* rank,
     Py_ssize_t* bad_index,
 ) noexcept nogil
+
+cdef int weighted_logsumexp_f32(
+    const float* x, const float* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, float* out, float* sign,
+) noexcept nogil
+cdef int weighted_logsumexp_f64(
+    const double* x, const double* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, double* out, double* sign,
+) noexcept nogil
+
+cdef int sigmoid_f32(
+    const float* x, Py_ssize_t size, const Options* options, float* out
+) noexcept nogil
+cdef int sigmoid_f64(
+    const double* x, Py_ssize_t size, const Options* options, double* out
+) noexcept nogil
+
+cdef int log_sigmoid_f32(
+    const float* x, Py_ssize_t size, const Options* options, float* out
+) noexcept nogil
+cdef int log_sigmoid_f64(
+    const double* x, Py_ssize_t size, const Options* options, double* out
+) noexcept nogil

@@ -1,9 +1,11 @@
+from contextvars import ContextVar
 from typing import Any
 
 from cyloss._plan import Plan
 
 _instruction_set: str
 _has_openmp: bool
+_threads_of_task: ContextVar[int]
 __pyx_capi__: dict[str, object]
 
 def set_num_threads(n: int | None) -> None: ...
@@ -11,3 +13,5 @@ def get_num_threads() -> int: ...
 def _execute(
     plan: Plan, value: bool = False, gradient: bool = False, hessian: bool = False, /
 ) -> Any: ...
+def _mean_divisor(plan: Plan) -> Any: ...
+def _sigmoid_of_few(x: object, logarithm: bool) -> Any: ...

@@ -1,4 +1,5 @@
 """The CPU backend: picks the kernels for this processor, and runs them on threads."""
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
@@ -16,6 +17,7 @@ from cyloss._problem cimport (
     Resources, Status,
 )
 
+import contextvars
 import importlib.util
 import os
 
@@ -30,10 +32,13 @@ cdef enum:
     GIL_ELEMENTS = 2048  # a smaller call ends sooner than the GIL could change hands
     STACK_WORKSPACE = 48 << 10  # bytes; enough that a C call on one thread never allocates
 
-cdef object host_empty = np.empty
+cdef object host_empty = np.empty, ndarray = np.ndarray
+cdef object float32 = np.dtype(np.float32), float64 = np.dtype(np.float64)
 cdef tuple LEVELS = ("baseline", "avx2", "avx512")
 cdef Kernels[2] kernels  # float, double
 _has_openmp = HAS_OPENMP
+# For a caller that already keeps every core busy. 0 is the usual count.
+_threads_of_task = contextvars.ContextVar("threads_of_task", default=0)
 
 
 cdef Status run_rescaled(
@@ -84,6 +89,15 @@ cdef inline int call(
     return call_with_scores(operation, dtype, options, arguments, Scores(NULL, NULL))
 
 
+cdef inline raise_unless_done(Plan plan, Status status):
+    if status == NO_MEMORY:
+        raise MemoryError("cyloss could not allocate its workspace")
+    if status == NO_KERNEL:
+        raise plan.missing_kernel_error("CPU")
+    if status == BAD_INPUT:
+        raise plan.bad_input_error(plan.checked_inputs)
+
+
 def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hessian=False, /):
     """Runs a plan. The flags are for a loss."""
     cdef Resources resources = Resources(1, spread, NULL, 0)
@@ -91,27 +105,67 @@ def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hes
     cdef Problem problem
     cdef Status status
     cdef double loss
+    cdef int requested
     plan.request(value, gradient, hessian)
     plan.bind_outputs(host_empty)
     views = (
         plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
-        plan.grad_output, plan.values, plan.result, plan.hessian, plan.entropy, plan.rank,
+        plan.grad_output, plan.values, plan.result, plan.hessian, plan.second, plan.rank,
     )
     cdef Axis* memory = set_problem(&problem, plan, views, plan.order)
     if elements < GIL_ELEMENTS:
         status = run(&problem, &resources, &loss)
     else:
+        requested = _threads_of_task.get()
         with nogil:
-            resources.threads = threads_for(elements, 0)
+            resources.threads = threads_for(elements, requested)
             status = run(&problem, &resources, &loss)
     PyMem_Free(memory)
-    if status == NO_MEMORY:
-        raise MemoryError("cyloss could not allocate its workspace")
-    if status == NO_KERNEL:
-        raise plan.missing_kernel_error("CPU")
-    if status == BAD_INPUT:
-        raise plan.bad_input_error(plan.checked_inputs)
+    raise_unless_done(plan, status)
     return plan.deliver(loss)
+
+
+def _mean_divisor(Plan plan not None):
+    """The sum of the plan's weights, as a `normalizer` for its parts. It checks them on the way."""
+    cdef Resources resources = Resources(1, spread, NULL, 0)
+    cdef Problem problem
+    cdef Status status
+    cdef double divisor
+    cdef unsigned long mode
+    cdef Axis* memory = set_problem(&problem, plan, plan.checked_inputs, plan.order)
+    problem.settings.only_divisor = True
+    with nogil:
+        mode = enter_kernel_mode()
+        status = kernels[works_in_double(&problem)](&problem, &resources, &divisor)
+        leave_kernel_mode(mode)
+    PyMem_Free(memory)
+    if status == EXTREME_WEIGHTS:
+        return plan.extreme_divisor()
+    raise_unless_done(plan, status)
+    return divisor
+
+
+def _sigmoid_of_few(x, bint logarithm):
+    """None, unless it is a plain array so small that a plan would take most of the time."""
+    cdef Py_buffer buffer
+    if type(x) is not ndarray:
+        return None
+    dtype = x.dtype
+    cdef bint in_double = dtype == float64
+    if not (in_double or dtype == float32) or x.ndim != 1 or len(x) >= GIL_ELEMENTS:
+        return None
+    result = x.copy()
+    PyObject_GetBuffer(result, &buffer, PyBUF_WRITABLE)
+    if in_double:
+        (log_sigmoid_f64 if logarithm else sigmoid_f64)(
+            <double*>buffer.buf, buffer.len // 8, NULL, <double*>buffer.buf
+        )
+    else:
+        (log_sigmoid_f32 if logarithm else sigmoid_f32)(
+            <float*>buffer.buf, buffer.len // 4, NULL, <float*>buffer.buf
+        )
+    PyBuffer_Release(&buffer)
+    return result
 
 
 def _instruction_sets():

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from cyloss._dlpack import RAW_BFLOAT16, widened
 
 if TYPE_CHECKING:
     from cyloss._plan import Plan
@@ -13,18 +16,29 @@ if TYPE_CHECKING:
 
 
 def bad_value(plan: Plan, view: View | None, flat_index: int) -> ValueError:
-    """The message gives the value's position on the argument's own axes."""
+    """`_position` on the error lets a caller that passed a block restate it for the whole."""
     if view is None:
         return ValueError("an input held an invalid value, but changed while it was being read")
-    by_element = plan.row["is_elementwise"] and view.name != "labels"
-    walked = plan.prediction.shape if by_element else view.shape
+    walked = list(view.shape if view.name == "class_weight" else plan.prediction.shape)
+    if view.name == "labels" or (view.name == "sample_weight" and not plan.row["is_elementwise"]):
+        walked[plan.axis] = 1
     position = np.unravel_index(flat_index, walked) if walked else ()
-    lined_up = tuple(at if length > 1 else 0 for at, length in zip(position, view.shape))
-    value = view.array.reshape(view.shape)[lined_up]
-    along_long_axes = (at for at, length in zip(lined_up, view.shape) if length > 1)
-    index = [str(next(along_long_axes) if length > 1 else 0) for length in view.own_shape]
-    where = f"{view.name}[{', '.join(index)}]" if index else view.name
-    return ValueError(f"{where} is {value!s}; expected {_expected(plan, view, float(value))}")
+    lined_up = tuple(int(at) if length > 1 else 0 for at, length in zip(position, view.shape))
+    stored = view.array.reshape(view.shape)[(*lined_up, ...)]
+    value = (widened(stored) if stored.dtype == RAW_BFLOAT16 else stored)[()]
+    where = subscript(view.name, lined_up, view.shape, view.own_shape)
+    error = ValueError(f"{where} is {value!s}; expected {_expected(plan, view, float(value))}")
+    vars(error)["_position"] = view.name, lined_up
+    return error
+
+
+def subscript(
+    name: str, position: Sequence[int], lined_up: Sequence[int], own_shape: Sequence[int]
+) -> str:
+    """A position in the lined-up shape, on the argument's own axes."""
+    along_long_axes = (at for at, length in zip(position, lined_up) if length > 1)
+    index = [str(next(along_long_axes) if length > 1 else 0) for length in own_shape]
+    return f"{name}[{', '.join(index)}]" if index else name
 
 
 def _expected(plan: Plan, view: View, value: float) -> str:
@@ -35,7 +49,11 @@ def _expected(plan: Plan, view: View, value: float) -> str:
         if not plan.row["is_elementwise"]:
             return "a probability in [0, 1]. For logits, use softmax_cross_entropy" + _swapped(plan)
         return "a probability in [0, 1]. For logits, use binary_cross_entropy_with_logits"
+    if argument == "alpha":
+        return "a number in [0, 1]"
     if argument == "targets" and plan.axis < 0:
+        if plan.ignore_index is not None:
+            return f"a number in [0, 1], or ignore_index ({plan.ignore_index})"
         return "a number in [0, 1]" + _binary_coding(view.array, value) + _order(plan, value)
     if 0 < value < math.inf:
         return "a finite number >= 0 that fits float32, the precision of this call"
@@ -47,7 +65,7 @@ def _expected(plan: Plan, view: View, value: float) -> str:
 def _expected_label(plan: Plan, value: float) -> str:
     classes = plan.prediction.shape[plan.axis]
     if plan.row["is_elementwise"]:
-        return f"a whole number from 0 to {classes}, or -1 to ignore the row"
+        return f"a whole number from 0 to {classes}, or {plan.ignore_index} to ignore the row"
     accepted = f"a whole number from 0 to {classes - 1}"
     if plan.ignore_index is not None:
         accepted += f", or ignore_index ({plan.ignore_index})"
@@ -79,11 +97,12 @@ def _order(plan: Plan, target: float) -> str:
 
 def _binary_coding(targets: np.ndarray, value: float) -> str:
     if math.isnan(value):
-        return ". If NaN marks a missing label, mask it: sample_weight=~np.isnan(targets)"
-    if value == -1 and targets.all():  # beside a 0, -1 is not the negative class
+        return ". If NaN marks a missing label, pass ignore_index=np.nan"
+    # Beside a 0, -1 is not the negative class.
+    if value == -1 and (widened(targets) if targets.dtype == RAW_BFLOAT16 else targets).all():
         return ". For -1/+1 targets, pass targets > 0"
     if value in (-1, -100):
-        return f". If it marks a missing label, mask it: sample_weight=targets != {value:.0f}"
+        return f". If it marks a missing label, pass ignore_index={value:.0f}"
     if value == 255:
-        return ". For a 0/255 mask, pass targets > 0; for padding, sample_weight=targets != 255"
+        return ". For a 0/255 mask, pass targets > 0; for padding, ignore_index=255"
     return ""

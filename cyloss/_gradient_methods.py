@@ -11,24 +11,8 @@ from cyloss._backends import BACKENDS
 from cyloss._plan import OPERATIONS
 
 if TYPE_CHECKING:
-    from typing import Protocol
-
-    from typing_extensions import ParamSpec
-
     from cyloss._plan import Plan
-
-    P = ParamSpec("P")
-
-    class Loss(Protocol[P]):
-        __name__: str
-
-        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
-        def grad(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
-        def value_and_grad(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]: ...
-
-    class LossWithHessian(Loss[P], Protocol[P]):
-        def grad_and_hess(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]: ...
-
+    from cyloss._types import Floats, Loss, LossWithHessian, P
 
 _METHOD_DOCS = {
     "grad": """The gradient of `{name}` with respect to its prediction.
@@ -48,7 +32,7 @@ It takes the arguments of `{name}.grad`, and scales both alike. `out` is a pair 
 _GRADIENT_KEYWORDS = "grad_output", "wrt"
 _SHARED_KEYWORDS = {
     "axis": "the class axis; by default the last, where the shapes leave no doubt",
-    "ignore_index": "samples with this label do not count; None keeps all",
+    "ignore_index": "whatever has this label or target does not count",
     "class_weight": "a weight for each class; with labels, a mean divides by those picked",
     "reduction": '"mean" or "sum" for a float, "none" for an array of losses',
     "sample_weight": "a weight or mask for each sample; a mean divides by its sum",
@@ -74,7 +58,7 @@ def _refuse_gradient_keywords(name: str, signature: inspect.Signature, given: An
 
 def with_methods(
     describe: Callable[P, Any], backends: Sequence[Callable[..., Any]], hessian: bool = False
-) -> Loss[P]:
+) -> Loss[P, Any]:
     """`describe` turns the arguments into a call, whose `on_gpu` picks one of the backends.
 
     The result is a plain function, so `help`, `inspect` and `pickle` treat it as one.
@@ -111,10 +95,10 @@ def with_methods(
     vars(value)["__signature__"] = signature.replace(
         parameters=[p for p in signature.parameters.values() if p.name not in _GRADIENT_KEYWORDS]
     )
-    return cast("Loss[P]", value)
+    return cast("Loss[P, Any]", value)
 
 
-def loss(describe: Callable[P, Plan]) -> Loss[P]:
+def loss(describe: Callable[P, Plan]) -> Loss[P, Floats]:
     return with_methods(describe, BACKENDS, OPERATIONS[describe.__name__]["has_hessian"])
 
 

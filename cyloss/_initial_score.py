@@ -68,9 +68,11 @@ def _of_class_labels(
     loss: MarginLoss, labels: np.ndarray, weights: np.ndarray | None, given: Any
 ) -> np.ndarray:
     options = dict(loss.options)
-    background, class_weight = options.pop("background", None), options.get("class_weight")
-    ignored = options.get("ignore_index", -100) if loss.is_softmax else -1
-    implied = int(background or 0) if class_weight is None else len(class_weight)
+    background, ignored = options.pop("background", None), options.get("ignore_index", -100)
+    if not loss.is_softmax:
+        ignored = -1 if options.pop("ignore_index", None) is None else ignored
+    per_class: Any = options.get("class_weight", options.get("alpha"))
+    implied = len(per_class) if np.ndim(per_class) else int(background or 0)
     classes = _agreed_classes(given, implied or None, repr(loss))
     least, backgrounds = (2, 0) if loss.is_softmax else (1, 1)
     if classes is None:  # even a class that has no weight needs its margin

@@ -15,8 +15,7 @@ from cyloss._losses import softmax_cross_entropy
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-    from cyloss._gradient_methods import Loss, P
-    from cyloss._types import Array, Reduction
+    from cyloss._types import Array, LayerGradients, Loss, P, Reduction
 
 # A chunk's logits and rows of `hidden` together take the memory of this many float32 logits.
 CHUNK_LOGITS = 19_000_000
@@ -147,7 +146,7 @@ def _run(arguments: Arguments, value: bool, gradient: bool, hessian: bool) -> An
         return (call.plan.deliver(total), gradients.delivered()) if value else gradients.delivered()
 
 
-def _linear_loss(describe: Callable[P, Arguments]) -> Loss[P]:
+def _linear_loss(describe: Callable[P, Arguments]) -> Loss[P, LayerGradients]:
     return with_methods(describe, [_run])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,11 @@ def result_dtype(array: np.ndarray) -> np.dtype[Any]:
     return np.dtype(np.float64) if array.dtype.kind in "biu" else array.dtype
 
 
+def working_dtype(arrays: Iterable[np.ndarray | None]) -> np.dtype[Any]:
+    is_double = any(result_dtype(array).itemsize == 8 for array in arrays if array is not None)
+    return np.dtype(np.float64 if is_double else np.float32)
+
+
 def checked_call(given: Arguments, value: bool, gradient: bool) -> LinearCall:
     device, options = given.device, given.options
     if not (device is None or (isinstance(device, str) and device == "cpu")):
@@ -59,15 +65,14 @@ def checked_call(given: Arguments, value: bool, gradient: bool) -> LinearCall:
         raise error(f"device is {device!r}; expected 'cpu' or None: this loss has no GPU kernel")
     if given.stream is not None:
         raise TypeError(f"stream is {given.stream!r}; expected None: this loss has no GPU kernel")
-    layer = _checked_layer(*given.layer)
+    layer = checked_layer(*given.layer)
     samples, classes = layer.hidden.shape[:-1], len(layer.weight)
-    is_double = any(result_dtype(array).itemsize == 8 for array in layer if array is not None)
-    working = np.dtype(np.float64 if is_double else np.float32)
+    working = working_dtype(layer)
 
     per_sample = {"labels": _per_sample("labels", given.labels, layer.hidden)}
     if given.sample_weight is not None:
         per_sample["sample_weight"] = _per_sample(
-            "sample_weight", given.sample_weight, layer.hidden
+            "sample_weight", given.sample_weight, layer.hidden, may_repeat=True
         )
     if options["class_weight"] is not None:
         options["class_weight"] = _host_array("class_weight", options["class_weight"])
@@ -134,17 +139,19 @@ def _checked_divisor(
         **{name: options[name] for name in ("ignore_index", "class_weight", "normalizer")},
     )
     try:
+        if plan.weight_sum:
+            return _cpu._mean_divisor(plan)
         _cpu._execute(plan, True)
     except ValueError as error:  # its hint about soft targets does not hold here
         raise ValueError(str(error).partition(". Soft targets")[0]) from None
-    return plan.mean_divisor() if plan.weight_sum else options["normalizer"]
+    return options["normalizer"]
 
 
 def _host_array(name: str, source: object) -> np.ndarray:
     return host_array(name, source, ", or compute the logits there and use softmax_cross_entropy")
 
 
-def _checked_layer(hidden: object, weight: object, bias: object) -> Layer:
+def checked_layer(hidden: object, weight: object, bias: object) -> Layer:
     layer = Layer(
         _host_array("hidden", hidden),
         _host_array("weight", weight),
@@ -172,11 +179,17 @@ def _checked_layer(hidden: object, weight: object, bias: object) -> Layer:
     return layer
 
 
-def _per_sample(name: str, source: object, hidden: np.ndarray) -> np.ndarray:
+def _per_sample(
+    name: str, source: object, hidden: np.ndarray, may_repeat: bool = False
+) -> np.ndarray:
     array, samples = _host_array(name, source), hidden.shape[:-1]
-    if array.shape not in (samples, (*samples, 1)):
+    shape = samples if array.ndim == len(samples) else (*samples, 1)
+    if array.shape == shape:
+        return array
+    fits = (own in (1, full) for own, full in zip(array.shape, shape))
+    if not (may_repeat and array.ndim == len(shape) and all(fits)):
         raise ValueError(
             f"{name} has shape {array.shape}, but hidden has shape {hidden.shape}; "
             f"expected one for each row: shape {samples}"
         )
-    return array
+    return np.broadcast_to(array, shape)

@@ -20,7 +20,7 @@ class Gradients:
 
     def __init__(self, call: LinearCall, wrt: Any, out: Any) -> None:
         self._call, self._given = call, (None, None, None) if out is None else out
-        wanted = _checked_names(wrt)
+        wanted = checked_names(wrt)
         self._outs = _checked_outs(self._given, call.layer, wanted)
         _, weight, bias = call.layer
         self.hidden = self._room_for_d_hidden(self._outs[0]) if "hidden" in wanted else None
@@ -75,7 +75,7 @@ def _add_product(total: np.ndarray, left: np.ndarray, right: np.ndarray) -> None
             total[rows, columns] += left[rows] @ right[:, columns]
 
 
-def _checked_names(wrt: Any) -> Collection[str]:
+def checked_names(wrt: Any) -> Collection[str]:
     expected = "expected a tuple of some of 'hidden', 'weight' and 'bias'"
     names = [wrt] if isinstance(wrt, str) else wrt
     if not isinstance(names, (tuple, list, set, frozenset)):

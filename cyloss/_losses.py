@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from cyloss._types import Array, Reduction
 
 
+def _has_axes(value: Any) -> bool:
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return isinstance(value, (list, tuple)) or hasattr(value, "__cuda_array_interface__")
+
+
 @loss
 def binary_cross_entropy(
     probabilities: Array,
@@ -20,6 +26,8 @@ def binary_cross_entropy(
     *,
     weight: Array | None = None,
     log_floor: float | None = -100.0,
+    label_smoothing: float = 0.0,
+    ignore_index: float | None = None,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
     normalizer: float | None = None,
@@ -33,6 +41,7 @@ def binary_cross_entropy(
     `probabilities` and `targets` have the same shape, and lie in [0, 1]. Each log is at least
     `log_floor`, and the gradient is `(p - t) / max(p (1 - p), 1e-12)`. `weight` broadcasts to the
     probabilities and multiplies; `sample_weight` also enters the mean's divisor.
+    `label_smoothing` moves each target that share of the way to 1/2.
 
     >>> import cyloss
     >>> round(cyloss.binary_cross_entropy([0.9, 0.2], [1, 0]), 6)
@@ -42,8 +51,8 @@ def binary_cross_entropy(
     """
     return elementwise_loss(
         "binary_cross_entropy", probabilities, targets, weight,
-        reduction, sample_weight, normalizer, grad_output, out, device, stream,
-        (log_floor,),
+        reduction, sample_weight, normalizer, grad_output, out, device, stream, ignore_index,
+        (log_floor, label_smoothing),
     )  # fmt: skip
 
 
@@ -55,6 +64,8 @@ def binary_cross_entropy_with_logits(
     *,
     weight: Array | None = None,
     pos_weight: Array | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: float | None = None,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
     normalizer: float | None = None,
@@ -67,6 +78,7 @@ def binary_cross_entropy_with_logits(
 
     `s` is the sigmoid. `targets` has the shape of `logits`, and lies in [0, 1]. `weight` and
     `pos_weight` broadcast to the logits; `sample_weight` also enters the mean's divisor.
+    `label_smoothing` moves each target that share of the way to 1/2.
 
     >>> import cyloss
     >>> loss, grad = cyloss.binary_cross_entropy_with_logits.value_and_grad([0.0, -800.0], [0, 1])
@@ -75,8 +87,8 @@ def binary_cross_entropy_with_logits(
     """
     return elementwise_loss(
         "binary_cross_entropy_with_logits", logits, targets, weight,
-        reduction, sample_weight, normalizer, grad_output, out, device, stream,
-        (), pos_weight=pos_weight,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream, ignore_index,
+        (label_smoothing,), pos_weight=pos_weight,
     )  # fmt: skip
 
 
@@ -86,12 +98,13 @@ def sigmoid_focal_loss(
     targets: Array,
     /,
     *,
-    alpha: float | None = 0.25,
+    alpha: Array | None = 0.25,
     gamma: float = 2.0,
     weight: Array | None = None,
     background: int | None = None,
     fg_num: Array | None = None,
     log_floor: float | None = None,
+    ignore_index: float | None = None,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
     normalizer: float | None = None,
@@ -103,10 +116,11 @@ def sigmoid_focal_loss(
     """Focal loss of logits: their binary cross entropy, times `a (1 - pt)^gamma`.
 
     `pt = t p + (1 - t)(1 - p)` with `p` the sigmoid, and `a = alpha t + (1 - alpha)(1 - t)`, or 1
-    for `alpha=None`. `targets` has the shape of `logits`, unless `background` is given: it then
-    holds a label for each row of C classes. `background=0` numbers the classes 1..C,
-    `background=C` numbers them 0..C-1, and label -1 ignores its row. `fg_num=n` is
-    `normalizer=max(n, 1)`. `log_floor` bounds `log(p)` in the value.
+    for `alpha=None`; there may be an `alpha` for each class of the last axis. `targets` has the
+    shape of `logits`, unless `background` is given: it then holds a label for each row of C
+    classes. `background=0` numbers the classes 1..C, `background=C` numbers them 0..C-1, and by
+    default label -1 ignores its row. `fg_num=n` is `normalizer=max(n, 1)`. `log_floor` bounds
+    `log(p)` in the value.
 
     >>> import cyloss
     >>> losses = cyloss.sigmoid_focal_loss([[1.0, -1.0]], [2], background=0, reduction="none")
@@ -114,10 +128,12 @@ def sigmoid_focal_loss(
     [[0.526401, 0.175467]]
     """
     count = None if fg_num is None else number_on_host("fg_num", fg_num, stream)
+    is_per_class = not isinstance(alpha, float) and _has_axes(alpha)
     return elementwise_loss(
         "sigmoid_focal_loss", logits, targets, weight,
-        reduction, sample_weight, normalizer, grad_output, out, device, stream,
-        (log_floor, alpha, gamma), background=background, fg_num=count,
+        reduction, sample_weight, normalizer, grad_output, out, device, stream, ignore_index,
+        (log_floor, None if is_per_class else alpha, gamma),
+        alphas=alpha if is_per_class else None, background=background, fg_num=count,
     )  # fmt: skip
 
 

@@ -6,8 +6,8 @@ from libc.stdint cimport int64_t
 
 from cyloss._operations cimport (
     CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER, OPTION_COUNT,
-    PROBABILITIES, RANKS, REVERSED, TEMPERED, Description, Numbers, Operation, Option, Rule,
-    Variant, bounds_of, description_of, rule_of,
+    PROBABILITIES, RANKS, REVERSED, TEMPERED, WEIGHTED, Description, Numbers, Operation, Option,
+    Rule, Variant, bounds_of, description_of, rule_of,
 )
 from cyloss._problem cimport FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss
 
@@ -32,6 +32,7 @@ ctypedef struct Constants:
     constant class_unit  # multiplies every class weight
     constant floor
     constant positive_alpha, negative_alpha
+    constant per_class_alpha  # 1 if the alphas are in `w`, and the two above are then 1; or 0
     constant gamma, gamma_high, gamma_low
     constant target_share, uniform_share  # label smoothing: 1 - eps, and eps / classes
     constant label_share  # target_share for labels, and 0 for dense targets
@@ -42,6 +43,7 @@ ctypedef struct Constants:
     constant softcap, cap_rate  # the second is 2 / (temperature softcap)
     constant z_loss
     constant teacher_share, student_share  # of their mixture: beta, and 1 - beta
+    constant lowest_sign  # of a sum whose logarithm is not NaN: -1 if the sign is returned, or 0
     double temperature, wide_inverse_temperature, inverse_softcap
 
 
@@ -55,7 +57,10 @@ cdef inline void set_defaults(Settings* settings, Operation operation) noexcept 
     settings.reduction, settings.grad_output = NONE, 1
     settings.normalizer_exponent, settings.rescaling = 0, Rescaling(False, False, 0, 0)
     settings.weight_counts = settings.has_labels = settings.has_ignore_index = False
+    settings.has_ignored_target = settings.has_class_alphas = settings.only_divisor = False
+    settings.has_term_weights = settings.returns_sign = False
     settings.ignore_index = settings.first_label = 0
+    settings.ignored_target = 0
     for i in range(OPTION_COUNT):
         rule = rule_of(<Option>(1 << i), operation, &settings.numbers)
         rule.field[0] = rule.neutral
@@ -107,7 +112,13 @@ cdef inline bint labels_decide_validity(const Settings* settings) noexcept nogil
     )
 
 
+cdef inline bint has_checked_targets(const Settings* settings) noexcept nogil:
+    return is_loss(settings) and settings.features & DENSE_TARGETS != 0
+
+
 cdef inline Variant variant_of(const Settings* settings) noexcept nogil:
+    if settings.has_term_weights:
+        return WEIGHTED
     if settings.variants & CAPPED and settings.numbers.softcap != 0:
         return CAPPED
     if settings.variants & TEMPERED and settings.numbers.temperature != 1:
@@ -139,11 +150,14 @@ cdef inline Constants constants_of(
     k.class_unit, k.floor, k.z_loss = 1, given.floor, given.z_loss
     k.positive_alpha = 1 if given.alpha < 0 else given.alpha
     k.negative_alpha = 1 if given.alpha < 0 else 1 - given.alpha
+    k.per_class_alpha, k.lowest_sign = settings.has_class_alphas, -settings.returns_sign
     k.gamma, k.gamma_high = gamma, split - (split - gamma)  # its leading 12 bits
     k.gamma_low = gamma - k.gamma_high
     k.target_share, k.uniform_share = 1 - given.label_smoothing, 0
     if given.label_smoothing != 0:
-        k.uniform_share = given.label_smoothing / max(classes, 1)
+        k.uniform_share = given.label_smoothing / (
+            2 if is_elementwise(settings) else max(classes, 1)
+        )
     k.label_share = k.target_share if settings.has_labels else 0
     k.teacher_share = max(given.beta, DBL_MIN if in_double else FLT_MIN)  # its log is taken
     k.student_share = 1 - given.beta

@@ -76,12 +76,12 @@ class MarginLoss:
     def _trial_row(self) -> tuple[np.ndarray, np.ndarray]:
         """Margins and labels with as many classes as the options imply."""
         background = self._options.get("background")
-        name = "class_weight" if self._is_softmax else "pos_weight"
-        per_class = self._options.get(name)
+        names = {"class_weight", "pos_weight", "alpha"} & self._options.keys()
+        arrays = [name for name in names if np.ndim(self._options[name])]
         if isinstance(background, numbers.Integral) and int(background) > 0:
             classes = int(background)
         else:
-            shape = () if per_class is None else host_array(name, per_class).shape
+            shape = host_array(arrays[0], self._options[arrays[0]]).shape if arrays else ()
             classes = max(shape[-1:] + (2,))
         margins = np.zeros((1, classes))
         return margins, np.zeros(1) if self._takes_class_labels else margins

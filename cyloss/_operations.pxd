@@ -20,6 +20,8 @@ cdef enum Operation:
     SOFTMAX
     SOFTMAX_GRAD
     LOGSUMEXP
+    SIGMOID
+    LOG_SIGMOID
     OPERATION_COUNT
 
 cdef enum Kind:
@@ -27,6 +29,7 @@ cdef enum Kind:
     CLASS_AXIS_LOSS  # a value for each sample
     CLASS_AXIS_MAP  # a plain function whose result has its input's shape
     CLASS_AXIS_SUMMARY  # one with a result for each sample
+    ELEMENTWISE_MAP  # one of each element by itself
 
 cdef enum Feature:
     DENSE_TARGETS = 1 << 0  # for a plain function, its grad_output
@@ -37,6 +40,7 @@ cdef enum Feature:
     PROBABILITIES = 1 << 5  # its kernels refuse a prediction that is not one
     TEACHER_LOGITS = 1 << 6  # in place of targets
     RANKS = 1 << 7  # gives each sample's entropy and its label's rank, beside its value
+    TERM_WEIGHTS = 1 << 8  # in place of targets, if at all; it can also give each sum's sign
 
 # The keywords that are numbers.
 cdef enum Option:
@@ -63,6 +67,7 @@ cdef enum Variant:
     MIXED = 1 << 12  # a beta between 0 and 1
     LOPSIDED = 1 << 13  # the same, but near one of them
     REVERSED = 1 << 14  # a beta of 1
+    WEIGHTED = 1 << 15  # with TERM_WEIGHTS given
 
 ctypedef struct Description:
     const char* name
@@ -75,12 +80,14 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
     if operation == BINARY_CROSS_ENTROPY:
         return Description(
             "binary_cross_entropy", "probabilities", ELEMENTWISE_LOSS,
-            features=DENSE_TARGETS | PROBABILITIES, options=LOG_FLOOR, variants=GENERAL,
+            features=DENSE_TARGETS | PROBABILITIES, options=LOG_FLOOR | LABEL_SMOOTHING,
+            variants=GENERAL,
         )
     if operation == BINARY_CROSS_ENTROPY_WITH_LOGITS:
         return Description(
             "binary_cross_entropy_with_logits", "logits", ELEMENTWISE_LOSS,
-            features=DENSE_TARGETS | POS_WEIGHTS | HESSIAN, options=0, variants=GENERAL,
+            features=DENSE_TARGETS | POS_WEIGHTS | HESSIAN, options=LABEL_SMOOTHING,
+            variants=GENERAL,
         )
     if operation == SIGMOID_FOCAL_LOSS:
         return Description(
@@ -154,7 +161,14 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
         )
     if operation == LOGSUMEXP:
         return Description(
-            "logsumexp", "x", CLASS_AXIS_SUMMARY, features=0, options=0, variants=GENERAL
+            "logsumexp", "x", CLASS_AXIS_SUMMARY,
+            features=TERM_WEIGHTS, options=0, variants=GENERAL | WEIGHTED,
+        )
+    if operation == SIGMOID:
+        return Description("sigmoid", "x", ELEMENTWISE_MAP, features=0, options=0, variants=GENERAL)
+    if operation == LOG_SIGMOID:
+        return Description(
+            "log_sigmoid", "x", ELEMENTWISE_MAP, features=0, options=0, variants=GENERAL
         )
     return Description("", "", CLASS_AXIS_MAP, features=0, options=0, variants=0)
 

@@ -5,6 +5,8 @@ from cyloss._view import View
 class _Row(TypedDict):
     is_loss: bool
     is_elementwise: bool
+    is_summary: bool
+    has_checked_targets: bool
     takes_dense_targets: bool
     takes_labels: bool
     has_hessian: bool
@@ -13,16 +15,22 @@ class _Row(TypedDict):
 
 OPERATIONS: dict[str, _Row]
 
+class WideNormalizer:
+    fraction: float
+    exponent: int
+    def __init__(self, fraction: float, exponent: int) -> None: ...
+
 class Plan:
     name: str
     row: _Row
     settings: dict[str, Any]
     axis: int
+    class_axes: tuple[int, ...] | None
     on_gpu: bool
     device_index: int | None
     stream: Any
     stream_handle: int
-    ignore_index: int | None
+    ignore_index: float | None
     prediction: View
     target: View | None
     weight: View | None
@@ -32,8 +40,9 @@ class Plan:
     values: View | None
     result: View | None
     hessian: View | None
-    entropy: View | None
+    second: View | None
     rank: View | None
+    values_shape: tuple[int, ...]
     other_inputs: list[View] | None
     axis_order: list[int]
     checked_inputs: tuple[View | None, ...]
@@ -54,7 +63,7 @@ class Plan:
     fingerprint: tuple[object, ...]
     def missing_kernel_error(self, device: str) -> NotImplementedError: ...
     def bad_input_error(self, inputs: tuple[View | None, ...]) -> ValueError: ...
-    def mean_divisor(self) -> Any: ...
+    def extreme_divisor(self) -> Any: ...
     def rescale_weights(self, inputs: tuple[View | None, ...]) -> None: ...
 
 def elementwise_loss(name: str, /, *arguments: object, **keywords: object) -> Plan: ...
@@ -62,3 +71,4 @@ def class_axis_loss(name: str, /, *arguments: object, **keywords: object) -> Pla
 def unlabelled_loss(name: str, /, *arguments: object) -> Plan: ...
 def label_summary(name: str, /, *arguments: object) -> Plan: ...
 def plain_function(name: str, /, *arguments: object, **keywords: object) -> Plan: ...
+def elementwise_function(name: str, /, *arguments: object) -> Plan: ...

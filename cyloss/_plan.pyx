@@ -3,31 +3,33 @@ cimport cython
 
 from cyloss._host.from_plan cimport Sizes, sizes_of
 from cyloss._lowering cimport (
-    allows_hessian, allows_ignore_index, constants_of, labels_decide_validity, only_label_counts,
-    set_defaults, unweighted_cost, variant_of,
+    allows_hessian, allows_ignore_index, constants_of, has_checked_targets, labels_decide_validity,
+    only_label_counts, set_defaults, unweighted_cost, variant_of,
 )
 from cyloss._operations cimport (
     CAPPED, CLASS_AXIS_SUMMARY, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LABELS, LOPSIDED, MIXED,
-    NORMALIZER, OPERATION_COUNT, OPTION_COUNT, RANKS, REVERSED, TEACHER_LOGITS, TEMPERED,
+    NORMALIZER, OPERATION_COUNT, OPTION_COUNT, RANKS, REVERSED, TEACHER_LOGITS, TEMPERED, WEIGHTED,
     Description, Operation, Option, Rule, description_of, rule_of,
 )
+from cyloss._planning.class_axes cimport evenly_stepped, set_class_axes, summary_shape
 from cyloss._planning.cold_paths cimport divisor_as_normalizer, located_fault, rescale_plan
 from cyloss._planning.outputs cimport new_output, new_ranks, require_apart, returned, sort_axes
 from cyloss._planning.scalars cimport (
     axis_of, flag, integer, no_hessian_error, normalizer_from_fg_num, set_device, set_ignore_index,
-    set_number, set_reduction,
+    set_ignored_element, set_number, set_reduction,
 )
 from cyloss._planning.shapes cimport (
-    broadcast_argument, class_axis_of, class_weight_of, element_sample_weight, line_up_class_target,
+    broadcast_argument, class_axis_of, element_sample_weight, line_up_class_target,
     line_up_dense_elements, line_up_focal_labels, mismatch, require_class_axis,
     require_target_form, same_shape, set_class_sample_weight, set_grad_output, teacher_of,
-    without_axis,
+    weights_of_classes, without_axis,
 )
 from cyloss._problem cimport (
     FLOAT32, LONGDOUBLE, NONE, Settings, highest_label, is_elementwise, is_loss,
 )
 from cyloss._scales cimport (
-    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, NO_SUM, SAMPLE_WEIGHTS, scales_for, weight_sum_of,
+    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, NO_SUM, SAMPLE_WEIGHTS, scales_for,
+    weight_sum_of,
 )
 from cyloss._view cimport view_of_input, view_of_output
 
@@ -37,11 +39,11 @@ from cyloss._errors import bad_value
 
 cdef dict VARIANT_NAMES = {
     GENERAL: "general", LABELLED: "labelled", TEMPERED: "tempered", CAPPED: "capped",
-    MIXED: "mixed", LOPSIDED: "lopsided", REVERSED: "reversed",
+    MIXED: "mixed", LOPSIDED: "lopsided", REVERSED: "reversed", WEIGHTED: "weighted",
 }
 cdef dict SUM_NAMES = {
     NO_SUM: None, SAMPLE_WEIGHTS: "sample_weights", ELEMENT_WEIGHTS: "element_weights",
-    ELEMENTS_OF_ROWS: "elements_of_rows",
+    ELEMENTS_OF_ROWS: "elements_of_rows", KEPT_ELEMENTS: "kept_elements",
 }
 cdef dict OPERATION_CODES = {}  # by name
 cdef Settings[OPERATION_COUNT] default_settings
@@ -65,6 +67,8 @@ cdef read_table():
         OPERATION_CODES[name] = operation, row.prediction.decode("ascii")
         OPERATIONS[name] = {
             "is_loss": is_loss(settings), "is_elementwise": is_elementwise(settings),
+            "is_summary": row.kind == CLASS_AXIS_SUMMARY,
+            "has_checked_targets": has_checked_targets(settings),
             "takes_dense_targets": row.features & DENSE_TARGETS != 0,
             "takes_labels": row.features & LABELS != 0, "has_hessian": row.features & HESSIAN != 0,
             "defaults": defaults,
@@ -81,6 +85,9 @@ cdef class WideNormalizer:
 
     def __init__(self, double fraction, int exponent):
         self.fraction, self.exponent = fraction, exponent
+
+    def __reduce__(self):
+        return WideNormalizer, (self.fraction, self.exponent)
 
 
 @cython.final
@@ -141,8 +148,10 @@ cdef class Plan:
                 self, empty, not is_elementwise(&self.settings),
                 None if self.wants_result else self.out,
             )
+        if self.settings.features & RANKS or self.settings.returns_sign:
+            self.second = new_output(self, empty, True, None)
         if self.settings.features & RANKS:
-            self.entropy, self.rank = new_output(self, empty, True, None), new_ranks(self, empty)
+            self.rank = new_ranks(self, empty)
         if self.wants_result:
             self.result = new_output(self, empty, False, self.out)
         if self.wants_hessian:
@@ -153,7 +162,9 @@ cdef class Plan:
         if self.wants_hessian:
             return returned(self.result), returned(self.hessian)
         if self.rank is not None:
-            return returned(self.values), returned(self.entropy), returned(self.rank)
+            return returned(self.values), returned(self.second), returned(self.rank)
+        if self.second is not None:
+            return returned(self.values), returned(self.second)
         if not self.wants_value:
             return returned(self.result)
         value = loss if self.values is None else returned(self.values)
@@ -205,7 +216,7 @@ cdef class Plan:
         """Equal for calls that differ only in their arrays' addresses, dtypes and strides."""
         cdef Py_ssize_t ndim = self.prediction.ndim
         return (
-            (<char*>&self.settings)[:sizeof(Settings)], self.axis,
+            (<char*>&self.settings)[:sizeof(Settings)], self.axis, self.class_axes,
             (<char*>self.order)[:ndim * sizeof(int)],
             (<char*>self.prediction.lengths)[:ndim * sizeof(Py_ssize_t)],
         )
@@ -218,8 +229,8 @@ cdef class Plan:
     def bad_input_error(self, tuple inputs):
         return bad_value(self, *located_fault(self, inputs))
 
-    def mean_divisor(self):
-        """Of a valid call on the host, as a `normalizer` for its parts."""
+    def extreme_divisor(self):
+        """The mean's, of a valid call on the host."""
         return divisor_as_normalizer(self)
 
     def rescale_weights(self, tuple inputs):
@@ -252,7 +263,8 @@ cdef Plan new_plan(str name, prediction, out, tuple options):
 
 def elementwise_loss(
     str name, prediction, targets, weight, reduction, sample_weight, normalizer, grad_output, out,
-    device, stream, tuple options, /, *, pos_weight=None, background=None, fg_num=None,
+    device, stream, ignore_index, tuple options, /, *,
+    pos_weight=None, alphas=None, background=None, fg_num=None,
 ):
     cdef Plan plan = new_plan(name, prediction, out, options)
     plan.target = view_of_input("targets", targets)
@@ -260,6 +272,8 @@ def elementwise_loss(
         line_up_dense_elements(plan)
     else:
         line_up_focal_labels(plan, background)
+    if ignore_index is not None:
+        set_ignored_element(plan, ignore_index)
     if fg_num is not None:
         if normalizer is not None:
             raise ValueError(
@@ -279,6 +293,12 @@ def elementwise_loss(
             "or as weight with a normalizer"
         )
     plan.pos_weight = broadcast_argument("pos_weight", pos_weight, plan.prediction)
+    if alphas is not None:
+        require_class_axis(plan.prediction)
+        plan.settings.has_class_alphas = True
+        plan.pos_weight = weights_of_classes(
+            "alpha", alphas, plan.prediction, plan.prediction.ndim - 1
+        )
     set_grad_output(plan, grad_output)
     set_device(plan, device, stream)
     return plan
@@ -307,7 +327,9 @@ def class_axis_loss(
     set_reduction(&plan.settings, reduction, normalizer)
     set_class_sample_weight(plan, sample_weight)
     if class_weight is not None:
-        plan.class_weight = class_weight_of(class_weight, plan.prediction, plan.axis)
+        plan.class_weight = weights_of_classes(
+            "class_weight", class_weight, plan.prediction, plan.axis
+        )
     set_grad_output(plan, grad_output)
     set_device(plan, device, stream)
     return plan
@@ -342,23 +364,34 @@ def label_summary(str name, logits, labels, axis, ignore_index, device, stream, 
 
 def plain_function(
     str name, x, axis, out, device, stream, tuple options, /, *,
-    grad_output=None, keepdims=False,
+    grad_output=None, keepdims=False, weights=None, return_sign=False,
 ):
     cdef Plan plan = new_plan(name, x, out, options)
-    cdef tuple shape = plan.prediction.own_shape
-    if axis is None:
-        raise TypeError("axis is None; expected an integer. For the whole array, ravel it first")
-    require_class_axis(plan.prediction)
-    plan.axis = axis_of(axis, plan.prediction)
+    if axis is None or isinstance(axis, tuple):
+        set_class_axes(plan, None if axis is None else tuple(axis))
+    else:
+        require_class_axis(plan.prediction)
+        plan.axis = axis_of(axis, plan.prediction)
     if plan.settings.features & DENSE_TARGETS:
         plan.target = view_of_input("grad_output", grad_output)
         if not same_shape(plan.target, plan.prediction):
             raise ValueError(f"{mismatch(plan.target, plan.prediction)}; expected the same shape")
     if plan.settings.kind == CLASS_AXIS_SUMMARY:
-        plan.wants_value = True
-        kept = (1,) if flag("keepdims", keepdims) else ()
-        plan.values_shape = shape[:plan.axis] + kept + shape[plan.axis + 1:]
+        plan.target = broadcast_argument("weights", weights, plan.prediction)
+        plan.settings.has_term_weights = plan.target is not None
+        plan.settings.returns_sign = flag("return_sign", return_sign)
+        plan.wants_value, plan.values_shape = True, summary_shape(plan, flag("keepdims", keepdims))
     else:
         plan.wants_result = True
+    set_device(plan, device, stream)
+    if plan.class_axes:
+        plan.prediction = evenly_stepped(plan, plan.prediction, np.empty)
+        plan.target = evenly_stepped(plan, plan.target, np.empty)
+    return plan
+
+
+def elementwise_function(str name, x, out, device, stream, /):
+    cdef Plan plan = new_plan(name, x, out, ())
+    plan.wants_result = True
     set_device(plan, device, stream)
     return plan

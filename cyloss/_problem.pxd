@@ -4,7 +4,9 @@ from libc.math cimport INFINITY, NAN, ldexp
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from cyloss._operations cimport CLASS_AXIS_LOSS, ELEMENTWISE_LOSS, Kind, Numbers, Operation
+from cyloss._operations cimport (
+    CLASS_AXIS_LOSS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP, Kind, Numbers, Operation,
+)
 
 
 cdef enum Dtype:
@@ -79,6 +81,11 @@ ctypedef struct Settings:
     bint has_ignore_index
     int64_t ignore_index  # for uint64 labels, its bits
     int64_t first_label  # the label of class 0; 1 if a background label comes before it
+    bint has_ignored_target  # an elementwise loss's `ignore_index`, if its targets are dense
+    double ignored_target
+    bint has_class_alphas  # in `pos_weight`
+    bint has_term_weights, returns_sign
+    bint only_divisor  # the call gives its mean's divisor for its loss, and writes nothing
 
 ctypedef struct Problem:
     Settings settings
@@ -86,7 +93,7 @@ ctypedef struct Problem:
     Py_ssize_t classes
     Py_ssize_t inner  # elements from one class to the next, in the order of the walk
     Operand prediction
-    Operand target  # dense, labels, a teacher's logits, or a plain gradient function's grad_output
+    Operand target  # dense, labels, a teacher's logits, or a plain function's second array
     Operand weight
     Operand class_weight
     Operand pos_weight
@@ -94,7 +101,8 @@ ctypedef struct Problem:
     Operand values  # output: one for each position
     Operand result  # output of the prediction's shape
     Operand hessian  # another; only beside `result`
-    Operand entropy, rank  # outputs beside `values`, for an operation with RANKS
+    Operand second  # output beside `values`: the entropy, or a sum's sign
+    Operand rank  # another, for an operation with RANKS
 
 ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil
 
@@ -111,7 +119,7 @@ ctypedef Status (*Kernels)(
 
 
 cdef inline bint is_elementwise(const Settings* settings) noexcept nogil:
-    return settings.kind == ELEMENTWISE_LOSS
+    return settings.kind == ELEMENTWISE_LOSS or settings.kind == ELEMENTWISE_MAP
 
 
 cdef inline bint is_loss(const Settings* settings) noexcept nogil:

@@ -18,7 +18,8 @@ ctypedef struct Scales:
 cdef enum WeightSum:
     NO_SUM  # it follows from the options and the shape
     SAMPLE_WEIGHTS  # each times its label's class weight, if there are labels
-    ELEMENT_WEIGHTS  # outside the ignored rows, if there are labels
+    ELEMENT_WEIGHTS  # of the elements that are not ignored
+    KEPT_ELEMENTS  # the count of dense targets that are not
     ELEMENTS_OF_ROWS  # that are not ignored. The loss's own kernel knows which labels matter
 
 # Of the class weights above 0. The smallest need be right only if it is below `tiny_weight`.
@@ -61,7 +62,7 @@ cdef inline WeightSum weight_sum_of(const Settings* settings) noexcept nogil:
     if settings.reduction != MEAN or settings.numbers.normalizer >= 0:
         return NO_SUM
     if not (settings.weight_counts or settings.has_labels):
-        return NO_SUM
+        return KEPT_ELEMENTS if settings.has_ignored_target else NO_SUM
     if not is_elementwise(settings):
         return SAMPLE_WEIGHTS
     return ELEMENT_WEIGHTS if settings.weight_counts else ELEMENTS_OF_ROWS

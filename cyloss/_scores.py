@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cyloss._backends import BACKENDS
+from cyloss._backends import BACKENDS, on_either_device
 from cyloss._plan import label_summary
 
 if TYPE_CHECKING:
-    from cyloss._types import Array
+    from cyloss._types import Array, Floats, Ranks
 
 
 class LabelScores(NamedTuple):
-    log_prob: Any
-    entropy: Any
-    rank: Any
+    log_prob: Floats
+    entropy: Floats
+    rank: Ranks
 
 
+@on_either_device
 def label_scores(
     logits: Array,
     labels: Array,

@@ -1,26 +1,30 @@
-"""The softmax functions: their signatures and documentation."""
+"""The softmax functions: their signatures and documentation.
+
+`axis` is one axis, a tuple of them, or None for the whole array.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable, cast
 
-from cyloss._backends import BACKENDS
+from cyloss._backends import BACKENDS, on_either_device
 from cyloss._plan import plain_function
 
 if TYPE_CHECKING:
-    from cyloss._types import Array
+    from cyloss._types import Array, Axes, Floats, LogSumExp, P
 
 
+@on_either_device
 def log_softmax(
     x: Array,
-    axis: int = -1,
+    axis: Axes = -1,
     *,
     temperature: float = 1.0,
     shift_floor: float | None = None,
     out: Any = None,
     device: str | None = None,
     stream: Any = None,
-) -> Any:
+) -> Floats:
     """`z - log(sum(exp(z)))` along `axis`, where `z = max(x - max(x), shift_floor)`.
 
     `x` is first divided by `temperature`.
@@ -33,16 +37,17 @@ def log_softmax(
     return BACKENDS[plan.on_gpu](plan)
 
 
+@on_either_device
 def log_softmax_grad(
     y: Array,
     grad_output: Array,
-    axis: int = -1,
+    axis: Axes = -1,
     *,
     temperature: float = 1.0,
     out: Any = None,
     device: str | None = None,
     stream: Any = None,
-) -> Any:
+) -> Floats:
     """The gradient through `y = log_softmax(x)`: `grad_output - exp(y) * sum(grad_output)`.
 
     Give it the same `temperature`, which divides the result.
@@ -57,15 +62,16 @@ def log_softmax_grad(
     return BACKENDS[plan.on_gpu](plan)
 
 
+@on_either_device
 def softmax(
     x: Array,
-    axis: int = -1,
+    axis: Axes = -1,
     *,
     temperature: float = 1.0,
     out: Any = None,
     device: str | None = None,
     stream: Any = None,
-) -> Any:
+) -> Floats:
     """`exp(x) / sum(exp(x))` along `axis`, where `x` is first divided by `temperature`.
 
     >>> import cyloss
@@ -76,16 +82,17 @@ def softmax(
     return BACKENDS[plan.on_gpu](plan)
 
 
+@on_either_device
 def softmax_grad(
     y: Array,
     grad_output: Array,
-    axis: int = -1,
+    axis: Axes = -1,
     *,
     temperature: float = 1.0,
     out: Any = None,
     device: str | None = None,
     stream: Any = None,
-) -> Any:
+) -> Floats:
     """The gradient through `y = softmax(x)`: `y * (grad_output - sum(grad_output * y))`.
 
     Give it the same `temperature`, which divides the result.
@@ -100,20 +107,36 @@ def softmax_grad(
     return BACKENDS[plan.on_gpu](plan)
 
 
+def _with_optional_sign(function: Callable[P, Any]) -> LogSumExp[P]:
+    """For type checkers."""
+    return cast("LogSumExp[P]", function)
+
+
+@_with_optional_sign
 def logsumexp(
     x: Array,
-    axis: int = -1,
+    axis: Axes = -1,
     *,
+    weights: Array | None = None,
     keepdims: bool = False,
+    return_sign: bool = False,
     out: Any = None,
     device: str | None = None,
     stream: Any = None,
 ) -> Any:
-    """`log(sum(exp(x)))` along `axis`, which `keepdims` keeps with length 1.
+    """`log(sum(weights * exp(x)))` along `axis`, which `keepdims` keeps with length 1.
+
+    `weights` broadcasts to `x`, and a weight of 0 drops its term. A negative sum gives NaN, unless
+    `return_sign` asks for a pair: the logarithm of the sum's size, and its sign.
 
     >>> import cyloss
     >>> cyloss.logsumexp([[1000.0, 1000.0]]).round(6).tolist()
     [1000.693147]
+    >>> [float(each) for each in cyloss.logsumexp([0.0, 0.0], weights=[1, -2], return_sign=True)]
+    [0.0, -1.0]
     """
-    plan = plain_function("logsumexp", x, axis, out, device, stream, (), keepdims=keepdims)
+    plan = plain_function(
+        "logsumexp", x, axis, out, device, stream, (),
+        weights=weights, keepdims=keepdims, return_sign=return_sign,
+    )  # fmt: skip
     return BACKENDS[plan.on_gpu](plan)

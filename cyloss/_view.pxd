@@ -25,6 +25,7 @@ cdef class View:
     cdef Py_ssize_t[MAX_DIMS] lengths, steps
 
     cdef void insert_axis(self, int axis) noexcept
+    cdef void drop_axis(self, int axis) noexcept
     cdef bint broadcast_to(self, View other) noexcept
     cdef bint is_aligned(self) noexcept
     cpdef bint overlaps(self, View other) except -1
@@ -33,6 +34,7 @@ cdef class View:
 
 
 cdef bint is_real_scalar(value) except -1
+cdef require_known_dtype(View view, str remedy)
 cdef object result_dtype(View prediction, Dtype code)
 cdef View host_view(str name, array, dtype, Dtype code)
 cpdef View view_of_input(str name, source)

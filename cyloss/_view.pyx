@@ -14,10 +14,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from cyloss import _dlpack
+
 cdef enum:
     OVERLAP_WORK = 10000  # NumPy's candidate solutions: under a millisecond
 
 cdef object ndarray = np.ndarray
+cdef object raw_bfloat16 = _dlpack.RAW_BFLOAT16
 cdef tuple WORKING_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 cdef dict CODES = {
     np.dtype(name): code
@@ -25,6 +28,7 @@ cdef dict CODES = {
         ("longdouble", LONGDOUBLE), ("f2", FLOAT16), ("f4", FLOAT32), ("f8", FLOAT64), ("?", BOOL),
         ("i1", INT8), ("i2", INT16), ("i4", INT32), ("i8", INT64),
         ("u1", UINT8), ("u2", UINT16), ("u4", UINT32), ("u8", UINT64),
+        (_dlpack.RAW_BFLOAT16, BFLOAT16),
     ]
 }
 
@@ -64,6 +68,12 @@ cdef class View:
             self.lengths[later], self.steps[later] = self.lengths[later - 1], self.steps[later - 1]
         self.lengths[axis], self.steps[axis] = 1, 0
         self.ndim += 1
+
+    cdef void drop_axis(self, int axis) noexcept:
+        cdef int later
+        self.ndim -= 1
+        for later in range(axis, self.ndim):
+            self.lengths[later], self.steps[later] = self.lengths[later + 1], self.steps[later + 1]
 
     cdef bint broadcast_to(self, View other) noexcept:
         """Adds leading axes up to `other`'s rank, and tells whether the shapes then broadcast."""
@@ -184,6 +194,13 @@ cdef bint is_real_scalar(value) except -1:
     )
 
 
+cdef require_known_dtype(View view, str remedy):
+    if view.dtype is raw_bfloat16:
+        raise TypeError(
+            f"{view.name} is bfloat16, for which NumPy has no dtype; install ml_dtypes, or {remedy}"
+        )
+
+
 cdef object result_dtype(View prediction, Dtype code):
     return prediction.dtype if code == prediction.code else WORKING_DTYPES[code == FLOAT64]
 
@@ -265,7 +282,7 @@ cdef object as_array(str name, source):
     if hasattr(type(source), "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray(), or class labels")
     try:
-        return np.asarray(source)
+        return _dlpack.readable(source) if hasattr(source, "__dlpack__") else np.asarray(source)
     except Exception as error:
         raise unreadable(name, error)
 
@@ -328,14 +345,23 @@ cdef View view_of_output(str name, source):
     """Never a copy, so it may be unaligned or byte-swapped."""
     if isinstance(source, ndarray):
         array = source if type(source) is ndarray else as_array(name, source)
-        code = code_of(in_native_order(array.dtype))
-        if code is None:
-            raise TypeError(f"{name} has dtype {array.dtype}; expected a floating-point array")
-        return host_view(name, array, array.dtype, code)
-    interface = cuda_interface(name, source)
-    if interface is None:
-        raise TypeError(f"{name} is a {type(source).__name__}; expected a NumPy or GPU array")
-    return device_view(name, source, interface)
+    else:
+        interface = cuda_interface(name, source)
+        if interface is not None:
+            return device_view(name, source, interface)
+        if not hasattr(source, "__dlpack__"):
+            raise TypeError(
+                f"{name} is a {type(source).__name__}; expected a NumPy or GPU array, "
+                "or one that exports DLPack"
+            )
+        try:
+            array = _dlpack.writeable(source)
+        except Exception as error:
+            raise unreadable(name, error)
+    code = code_of(in_native_order(array.dtype))
+    if code is None:
+        raise TypeError(f"{name} has dtype {array.dtype}; expected a floating-point array")
+    return host_view(name, array, array.dtype, code)
 
 
 def host_array(str name, source, str remedy=""):
@@ -345,6 +371,7 @@ def host_array(str name, source, str remedy=""):
         raise TypeError(
             f"{name} is on a GPU, but this runs on the CPU only; copy it to the host{remedy}"
         )
+    require_known_dtype(view, "convert it to float32")
     return view.array
 
 

@@ -239,7 +239,12 @@ def test_other_losses_are_refused(make, loss):
     ("loss", "options", "error", "message"),
     [
         (FOCAL, {"gama": 2}, TypeError, "gama is not an option of sigmoid_focal_loss; .*gamma"),
-        (BINARY, {"gamma": 2}, TypeError, "gamma is not an option .*expected pos_weight$"),
+        (
+            BINARY,
+            {"gamma": 2},
+            TypeError,
+            "gamma is not an option .*expected pos_weight, label_smoothing, ignore_index$",
+        ),
         (FOCAL, {"reduction": "mean"}, TypeError, "reduction cannot be set"),
         (FOCAL, {"normalizer": 5}, TypeError, "normalizer cannot be set"),
         (FOCAL, {"fg_num": 5}, TypeError, "fg_num cannot be set"),

@@ -236,7 +236,7 @@ def zeros_call(name, prediction, target, **options):
 
 
 @each_variant(DENSE_ELEMENTWISE)
-@pytest.mark.parametrize("shape", [(), (3,), (1, 3), (3, 4), (12,), (4, 3, 1, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (3,), (1, 3), (3, 4), (12,), (4, 3, 1, 1)], ids=str)
 def test_elementwise_targets_do_not_broadcast(device, variant, shape):
     refuses(device, zeros_call(variant.name, (4, 3), shape), ValueError, str(shape), "(4, 3)")
 
@@ -321,11 +321,11 @@ def test_bad_grad_output(device, variant):
         device.call(getattr(cyloss, good.name), *good.arrays, **good.options, grad_output=1.0)
 
 
-@each_variant(PLAIN)
+@each_variant([variant for variant in PLAIN if variant.takes("axis")])
 def test_plain_function_axes(device, variant):
     good = variant.make((4, 3))
-    refuses(device, good.but(axis=None), TypeError, "axis", "None")
-    refuses(device, good.but(axis=(0, 1)), TypeError, "axis")
+    refuses(device, good.but(axis=1.0), TypeError, "axis", "1.0")
+    refuses(device, good.but(axis=[0, 1]), TypeError, "axis")
     refuses(device, good.but(axis=2), ValueError, "axis", "2")
     refuses(device, good.but(axis=-3), ValueError, "axis", "-3")
 

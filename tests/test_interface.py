@@ -32,11 +32,12 @@ EVERY_LOSS = {
     **dict.fromkeys(["sample_weight", "normalizer", "out", "device", "stream"]),
 }
 CLASS_AXIS = {"axis": None, "ignore_index": -100, "class_weight": None}
-FOCAL_KEYWORDS = dict.fromkeys(["weight", "background", "fg_num", "log_floor"])
+FOCAL_KEYWORDS = dict.fromkeys(["weight", "background", "fg_num", "log_floor", "ignore_index"])
+BINARY = {"weight": None, "ignore_index": None, "label_smoothing": 0.0}
 SCE_KEYWORDS = {"label_smoothing": 0.0, "temperature": 1.0, "softcap": None, "z_loss": 0.0}
 LOSS_SIGNATURES = {
-    BCE: (["probabilities", "targets"], {"weight": None, "log_floor": -100.0}),
-    BCEL: (["logits", "targets"], {"weight": None, "pos_weight": None}),
+    BCE: (["probabilities", "targets"], {**BINARY, "log_floor": -100.0}),
+    BCEL: (["logits", "targets"], {**BINARY, "pos_weight": None}),
     FOCAL: (["logits", "targets"], {"alpha": 0.25, "gamma": 2.0, **FOCAL_KEYWORDS}),
     CE: (["probabilities", "targets"], {**CLASS_AXIS, "log_floor": -1e20}),
     NLL: (["log_probabilities", "targets"], CLASS_AXIS),
@@ -49,7 +50,9 @@ LOSS_SIGNATURES = {
 PLAIN_SIGNATURES = {
     "log_softmax": (["x", "axis"], {"shift_floor": None, "temperature": 1.0}),
     "softmax": (["x", "axis"], {"temperature": 1.0}),
-    "logsumexp": (["x", "axis"], {"keepdims": False}),
+    "logsumexp": (["x", "axis"], {"keepdims": False, "weights": None, "return_sign": False}),
+    "sigmoid": (["x"], {}),
+    "log_sigmoid": (["x"], {}),
     "log_softmax_grad": (["y", "grad_output", "axis"], {"temperature": 1.0}),
     "softmax_grad": (["y", "grad_output", "axis"], {"temperature": 1.0}),
 }
@@ -124,7 +127,8 @@ def test_plain_signature(name):
     names, own = PLAIN_SIGNATURES[name]
     positional, keywords = split_signature(public(name))
     assert [each.name for each in positional] == names
-    assert (positional[-1].default, positional[-1].kind.name) == (-1, "POSITIONAL_OR_KEYWORD")
+    assert {each.kind.name for each in positional} == {"POSITIONAL_OR_KEYWORD"}
+    assert [each.default for each in positional if each.name == "axis"] in ([], [-1])
     assert keywords == {**own, "out": None, "device": None, "stream": None}
 
 

@@ -70,7 +70,7 @@ def test_in_place(device, variant, dtype, layout):
             check_out(device, call.but(prediction=x), method, x, ranges)
 
 
-@each_variant([variant for variant in WITH_OUT if variant.id != "logsumexp"])
+@each_variant([variant for variant in WITH_OUT if variant.name != "logsumexp"])
 def test_in_place_on_chunked_and_threaded_rows(device, variant):
     call = variant.make((2, 35000))
     check_out(device, call, call.methods[-1], call.prediction, expected(call))
@@ -127,7 +127,7 @@ def identical(array):
     return array, array
 
 
-@each_variant([variant for variant in WITH_OUT if variant.id != "logsumexp"])
+@each_variant([variant for variant in WITH_OUT if variant.name != "logsumexp"])
 @pytest.mark.parametrize("overlap", [shifted, flipped, transposed, identical])
 def test_any_other_overlap_is_right_or_refused(device, variant, overlap):
     clean = unreduced(variant, (70, 70), np.float32, -1)
@@ -171,7 +171,7 @@ def alternate_items(array):
     return both[..., ::2], both[..., 1::2]
 
 
-@each_variant([variant for variant in WITH_OUT if variant.id != "logsumexp"])
+@each_variant([variant for variant in WITH_OUT if variant.name != "logsumexp"])
 @pytest.mark.parametrize("interleave", [halves, alternate_rows, alternate_items])
 def test_an_out_between_the_predictions_elements(device, variant, interleave):
     for (shape, axis), dtype in zip(GEOMETRIES, [np.float16, np.float32, np.float64]):

@@ -1,6 +1,6 @@
 # Finds the value that made a kernel refuse its input. Kernels on either device only raise a flag.
 # The problem's positions must be in C order, so that the first one found is the first there is.
-from libc.math cimport isfinite
+from libc.math cimport isfinite, isnan
 from libc.stdint cimport int64_t
 
 from cyloss._operations cimport DENSE_TARGETS, PROBABILITIES
@@ -54,6 +54,17 @@ cdef inline int64_t label_at(const Problem* problem, Py_ssize_t sample) noexcept
     )
 
 
+cdef inline bint is_ignored_target(const Problem* problem, Py_ssize_t element) noexcept nogil:
+    """They are compared in the working precision, into whose range nothing is rounded."""
+    if not problem.settings.has_ignored_target:
+        return False
+    cdef long double target = exact_value(&problem.target, element, 0)
+    cdef double ignored = rounded(problem, problem.settings.ignored_target)
+    if isnan(ignored):
+        return target != target
+    return rounded(problem, target) == ignored and (0 <= target <= 1) == (0 <= ignored <= 1)
+
+
 cdef inline bint has_weight(const Problem* problem, Py_ssize_t position) noexcept nogil:
     return stored_weight(&problem.weight, position, 0) != 0
 
@@ -66,7 +77,7 @@ cdef inline bint is_bad_element(
     const Problem* problem, Culprit culprit, Py_ssize_t element
 ) noexcept nogil:
     cdef long double value
-    if not has_weight(problem, element):
+    if not has_weight(problem, element) or is_ignored_target(problem, element):
         return False
     if culprit == PREDICTION:
         value = exact_value(&problem.prediction, element, 0)
@@ -102,13 +113,15 @@ cdef inline Fault find_fault(const Problem* problem) noexcept nogil:
     cdef bint elementwise = is_elementwise(&problem.settings)
     cdef bint labelled = problem.settings.has_labels
     cdef Py_ssize_t i, elements = problem.count * (1 if elementwise else problem.classes)
+    cdef long double value
     if problem.class_weight.data != NULL:
         for i in range(problem.classes):
             if not is_weight(problem, exact_value(&problem.class_weight, 0, i)):
                 return Fault(CLASS_WEIGHT, i)
     if problem.pos_weight.data != NULL:
         for i in range(problem.count):
-            if not is_weight(problem, exact_value(&problem.pos_weight, i, 0)):
+            value = exact_value(&problem.pos_weight, i, 0)
+            if not is_weight(problem, value) or problem.settings.has_class_alphas and value > 1:
                 return Fault(POS_WEIGHT, i)
     if problem.weight.data != NULL:
         for i in range(problem.count):

@@ -4,8 +4,9 @@ from libc.stdint cimport int64_t
 from cyloss._host.from_pointers cimport Arguments, Scores
 from cyloss._operations cimport (
     BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, CROSS_ENTROPY, DISTILLATION_LOSS,
-    LABEL_SCORES, LOGSUMEXP, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, NLL_LOSS, SIGMOID_FOCAL_LOSS, SOFTMAX,
-    SOFTMAX_CROSS_ENTROPY, SOFTMAX_ENTROPY, SOFTMAX_FOCAL_LOSS, SOFTMAX_GRAD, SOFTMAX_KL_DIVERGENCE,
+    LABEL_SCORES, LOGSUMEXP, LOG_SIGMOID, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, NLL_LOSS, SIGMOID,
+    SIGMOID_FOCAL_LOSS, SOFTMAX, SOFTMAX_CROSS_ENTROPY, SOFTMAX_ENTROPY, SOFTMAX_FOCAL_LOSS,
+    SOFTMAX_GRAD, SOFTMAX_KL_DIVERGENCE,
 )
 from cyloss._problem cimport FLOAT32, FLOAT64
 
@@ -417,3 +418,53 @@ cdef int label_scores_f64(
     return call_with_scores(LABEL_SCORES, FLOAT64, options, Arguments(
         logits, NULL, labels, outer, classes, inner, NULL, log_prob, NULL, NULL, bad_index,
     ), Scores(entropy, rank))
+
+
+cdef int weighted_logsumexp_f32(
+    const float* x, const float* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, float* out, float* sign,
+) noexcept nogil:
+    return call_with_scores(LOGSUMEXP, FLOAT32, options, Arguments(
+        x, weights, NULL, outer, classes, inner, NULL, out, NULL, NULL, NULL,
+    ), Scores(sign, NULL))
+
+
+cdef int weighted_logsumexp_f64(
+    const double* x, const double* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
+    const Options* options, double* out, double* sign,
+) noexcept nogil:
+    return call_with_scores(LOGSUMEXP, FLOAT64, options, Arguments(
+        x, weights, NULL, outer, classes, inner, NULL, out, NULL, NULL, NULL,
+    ), Scores(sign, NULL))
+
+
+cdef int sigmoid_f32(
+    const float* x, Py_ssize_t size, const Options* options, float* out
+) noexcept nogil:
+    return call(SIGMOID, FLOAT32, options, Arguments(
+        x, NULL, NULL, size, 1, 1, NULL, NULL, out, NULL, NULL,
+    ))
+
+
+cdef int sigmoid_f64(
+    const double* x, Py_ssize_t size, const Options* options, double* out
+) noexcept nogil:
+    return call(SIGMOID, FLOAT64, options, Arguments(
+        x, NULL, NULL, size, 1, 1, NULL, NULL, out, NULL, NULL,
+    ))
+
+
+cdef int log_sigmoid_f32(
+    const float* x, Py_ssize_t size, const Options* options, float* out
+) noexcept nogil:
+    return call(LOG_SIGMOID, FLOAT32, options, Arguments(
+        x, NULL, NULL, size, 1, 1, NULL, NULL, out, NULL, NULL,
+    ))
+
+
+cdef int log_sigmoid_f64(
+    const double* x, Py_ssize_t size, const Options* options, double* out
+) noexcept nogil:
+    return call(LOG_SIGMOID, FLOAT64, options, Arguments(
+        x, NULL, NULL, size, 1, 1, NULL, NULL, out, NULL, NULL,
+    ))

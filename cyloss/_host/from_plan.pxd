@@ -13,28 +13,34 @@ ctypedef struct Sizes:
     Py_ssize_t count, classes, inner  # as in Problem
 
 
+cdef inline bint holds_classes(Plan plan, int axis) noexcept:
+    return axis == plan.axis or (plan.class_axes is not None and axis in plan.class_axes)
+
+
 cdef inline Sizes sizes_of(Plan plan, const int* order) noexcept:
     cdef Sizes sizes = Sizes(1, 1, 1)
     cdef int i
     for i in reversed(range(plan.prediction.ndim)):
-        if order[i] == plan.axis:
-            sizes.classes, sizes.inner = plan.prediction.lengths[plan.axis], sizes.count
-        if order[i] != plan.axis or is_elementwise(&plan.settings):
+        if holds_classes(plan, order[i]):
+            sizes.classes *= plan.prediction.lengths[order[i]]
+            sizes.inner = sizes.count
+        if not holds_classes(plan, order[i]) or is_elementwise(&plan.settings):
             sizes.count *= plan.prediction.lengths[order[i]]
     return sizes
 
 
 cdef inline Axis* set_operand(
-    Operand* operand, View view, View prediction, const int* order, int class_axis, Axis* axes
+    Operand* operand, View view, Plan plan, const int* order, bint by_sample, Axis* axes
 ) noexcept:
     """Merges the axes that the view steps through evenly. Returns the next free `Axis`."""
-    cdef int i, axis, count = 0
+    cdef View prediction = plan.prediction
+    cdef int i, axis, count = 0, class_axis = plan.axis if by_sample else -1
     if view is None:
         operand.data = NULL
         return axes
     for i in reversed(range(prediction.ndim)):
         axis = order[i]
-        if axis == class_axis or prediction.lengths[axis] <= 1:
+        if prediction.lengths[axis] <= 1 or by_sample and holds_classes(plan, axis):
             continue
         if count and view.steps[axis] == axes[count - 1].length * axes[count - 1].stride:
             axes[count - 1].length *= prediction.lengths[axis]
@@ -59,11 +65,11 @@ cdef inline Axis* set_problem(
     cdef Axis* memory = <Axis*>PyMem_Malloc(OPERANDS * (prediction.ndim + 1) * sizeof(Axis))
     cdef Axis* axes = memory
     cdef Sizes sizes = sizes_of(plan, order)
-    cdef int i, class_axis = -1 if is_elementwise(&plan.settings) else plan.axis
+    cdef int i
     cdef Operand** operands = [
         &problem.prediction, &problem.target, &problem.weight, &problem.class_weight,
         &problem.pos_weight, &problem.grad_output, &problem.values, &problem.result,
-        &problem.hessian, &problem.entropy, &problem.rank,
+        &problem.hessian, &problem.second, &problem.rank,
     ]
     if memory == NULL:
         raise MemoryError
@@ -71,8 +77,8 @@ cdef inline Axis* set_problem(
     problem.count, problem.classes, problem.inner = sizes.count, sizes.classes, sizes.inner
     for i in range(OPERANDS):
         axes = set_operand(
-            operands[i], <View>views[i] if i < len(views) else None, prediction, order,
-            plan.axis if i == 1 else class_axis, axes,  # focal labels are walked by sample
+            operands[i], <View>views[i] if i < len(views) else None, plan, order,
+            i == 1 or not is_elementwise(&plan.settings), axes,  # focal labels are walked by sample
         )
     return memory
 

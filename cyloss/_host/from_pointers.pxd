@@ -16,7 +16,7 @@ from cyloss._lowering cimport (
 from cyloss._operations cimport (
     ALPHA, BETA, CLASS_AXIS_MAP, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING,
     LOG_FLOOR, NORMALIZER, POS_WEIGHTS, RANKS, SHIFT_FLOOR, SOFTCAP, TEACHER_LOGITS, TEMPERATURE,
-    Z_LOSS, Operation, Option, Rule, rule_of,
+    TERM_WEIGHTS, Z_LOSS, Operation, Option, Rule, rule_of,
 )
 from cyloss._problem cimport (
     FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
@@ -38,9 +38,9 @@ ctypedef struct Arguments:
     void* hess
     Py_ssize_t* bad_index
 
-# The further outputs of an operation with RANKS.
+# The outputs beside the values, as in Problem.
 ctypedef struct Scores:
-    void* entropy
+    void* second
     int64_t* rank
 
 # How contiguous operands are walked, by element, by sample, or not at all.
@@ -203,12 +203,13 @@ cdef inline bint scores_overlap(
 ) noexcept nogil:
     """Whether one meets any other array. The sizes are the prediction's and the values'."""
     cdef char** starts = [
-        problem.prediction.data, problem.target.data, problem.values.data, problem.entropy.data,
+        problem.prediction.data, problem.target.data, problem.values.data, problem.second.data,
         problem.rank.data,
     ]
-    cdef Py_ssize_t[5] sizes = [whole, 8 * problem.count, each, each, 8 * problem.count]
+    cdef Py_ssize_t target = 8 * problem.count if problem.settings.has_labels else whole
+    cdef Py_ssize_t[5] sizes = [whole, target, each, each, 8 * problem.count]
     cdef int output, other
-    for output in range(2, 5):
+    for output in range(2 if problem.settings.features & RANKS else 3, 5):
         for other in range(output):
             if meet(starts[output], sizes[output], starts[other], sizes[other]):
                 return True
@@ -239,6 +240,9 @@ cdef inline int read_call(
     cdef bint takes_target
     set_defaults(&problem.settings, operation)
     takes_target = problem.settings.features & (DENSE_TARGETS | LABELS | TEACHER_LOGITS)
+    if problem.settings.features & TERM_WEIGHTS:
+        problem.settings.has_term_weights = arguments.targets != NULL
+        problem.settings.returns_sign = scores.second != NULL
     if arguments.bad_index != NULL:
         arguments.bad_index[0] = -1
     if given != NULL:
@@ -271,10 +275,11 @@ cdef inline int read_call(
         options.class_weight = options.pos_weight = NULL
     set_operands(problem, dtype, &options, arguments, &call.walks)
     whole, each = elements * call.walks.each.stride, problem.count * call.walks.each.stride
-    problem.entropy = contiguous(scores.entropy, dtype, &call.walks.each)
+    problem.second = contiguous(scores.second, dtype, &call.walks.each)
     problem.rank = contiguous(scores.rank, INT64, &call.walks.label)
     if (
-        (problem.settings.features & RANKS and scores_overlap(problem, whole, each))
+        (problem.settings.features & (RANKS | TERM_WEIGHTS)
+         and scores_overlap(problem, whole, each))
         or clobbers_input(problem, problem.result.data, whole, whole, &call.walks)
         or clobbers_input(problem, problem.values.data, each, whole, &call.walks)
         or meet(problem.result.data, whole, problem.values.data, each)

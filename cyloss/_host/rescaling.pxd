@@ -5,7 +5,7 @@
 from libc.math cimport NAN, frexp, ldexp
 from libc.stdint cimport int64_t
 
-from cyloss._host.bad_input cimport exact_value, is_weight, label_at, sample_of
+from cyloss._host.bad_input cimport exact_value, is_ignored_target, is_weight, label_at, sample_of
 from cyloss._lowering cimport only_label_counts, set_class_exponent
 from cyloss._problem cimport (
     BOOL, FLOAT32, IGNORED, Problem, Rescaling, Settings, is_elementwise, stored_weight,
@@ -41,7 +41,7 @@ cdef inline void add_product(WideSum* total, double a, double b) noexcept nogil:
 
 cdef inline int64_t label_of_position(const Problem* problem, Py_ssize_t position) noexcept nogil:
     if not problem.settings.has_labels:
-        return 0
+        return IGNORED if is_ignored_target(problem, position) else 0
     return label_at(
         problem, sample_of(problem, position) if is_elementwise(&problem.settings) else position
     )

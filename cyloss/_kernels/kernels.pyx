@@ -6,6 +6,7 @@ from cyloss._kernels.formulas.binary cimport find_binary_kernel
 from cyloss._kernels.formulas.distillation cimport find_distillation_kernel
 from cyloss._kernels.formulas.entropy cimport find_entropy_kernel
 from cyloss._kernels.formulas.focal cimport find_focal_kernel
+from cyloss._kernels.formulas.logsumexp cimport find_logsumexp_kernel
 from cyloss._kernels.formulas.probability_losses cimport find_probability_kernel
 from cyloss._kernels.formulas.softmax cimport find_softmax_kernel
 from cyloss._kernels.formulas.softmax_losses cimport find_softmax_loss_kernel
@@ -14,7 +15,7 @@ from cyloss._kernels.job cimport Job, Kernel, overwrites_unchecked_input
 from cyloss._kernels.loops.class_formulas cimport MAX_SUMS
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE
 from cyloss._kernels.tiling.divisor cimport set_scales, sum_of_weights
-from cyloss._kernels.tiling.element_tiles cimport ElementBuffers, element_loop
+from cyloss._kernels.tiling.element_tiles cimport ElementBuffers, element_loop, map_loop
 from cyloss._kernels.tiling.lone_row cimport run_as_lone_row
 from cyloss._kernels.tiling.sample_tiles cimport sample_loop
 from cyloss._kernels.tiling.tasks cimport MAX_TASKS, Outcome, run_ranges, task_size_for, threads_for
@@ -23,7 +24,7 @@ from cyloss._kernels.vector cimport CACHE_LINE, real, round_up
 from cyloss._lowering cimport constants_of, labels_decide_validity, variant_of
 from cyloss._problem cimport (
     BAD_INPUT, DONE, FLOAT32, FLOAT64, FLOAT64_AS_FLOAT32, NO_KERNEL, NO_MEMORY, Operand, Problem,
-    Resources, Status, is_elementwise,
+    Resources, Status, is_elementwise, is_loss,
 )
 from cyloss._scales cimport SAMPLE_WEIGHTS
 
@@ -42,6 +43,7 @@ cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept no
     find_distillation_kernel(code, kernel)
     find_entropy_kernel(code, kernel)
     find_focal_kernel(code, kernel)
+    find_logsumexp_kernel(code, kernel)
     find_probability_kernel(code, kernel)
     find_softmax_kernel(code, kernel)
     find_softmax_loss_kernel(code, kernel)
@@ -55,7 +57,10 @@ cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept no
 
 cdef inline double run_loop(const Job* job, bint* bad) noexcept nogil:
     if is_elementwise(&job.problem.settings):
-        return run_ranges(job, element_loop, job.problem.count, job.task_size, job.threads, bad)
+        return run_ranges(
+            job, element_loop if is_loss(&job.problem.settings) else map_loop, job.problem.count,
+            job.task_size, job.threads, bad,
+        )
     return run_ranges(
         job, sample_loop, job.problem.count, job.task_size,
         1 if (<const Tiling*>job.tiling).splits_classes else job.threads, bad,
@@ -80,6 +85,9 @@ cdef inline Status run_job(Job* job, double* loss) noexcept nogil:
     cdef Status status = set_scales(job, &divisor)
     if status != DONE:
         return status
+    if problem.settings.only_divisor:
+        loss[0] = divisor
+        return DONE
     if overwrites_unchecked_input(problem):
         check_without_writing(job, &bad)
     if bad:

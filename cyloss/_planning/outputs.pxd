@@ -2,10 +2,11 @@
 from libc.stdlib cimport labs
 
 from cyloss._plan cimport Plan
-from cyloss._planning.shapes cimport line_up_samples
+from cyloss._planning.class_axes cimport empty_in_order, line_up_values, steps_evenly
 from cyloss._problem cimport FLOAT32, FLOAT64, Dtype
 from cyloss._view cimport (
-    MAX_DIMS, View, checked_out, host_view, result_dtype, share_memory, view_of_output,
+    MAX_DIMS, View, checked_out, host_view, require_known_dtype, result_dtype, share_memory,
+    view_of_output,
 )
 
 
@@ -38,9 +39,7 @@ cdef inline object empty_like_prediction(Plan plan, empty, dtype):
     cdef int axis
     for axis in range(prediction.ndim):
         if plan.order[axis] != axis:
-            order = [plan.order[axis] for axis in range(prediction.ndim)]
-            packed = empty(tuple([prediction.own_shape[i] for i in order]), dtype)
-            return packed.transpose([order.index(axis) for axis in range(prediction.ndim)])
+            return empty_in_order(empty, prediction.own_shape, dtype, plan.axis_order)
     return empty(prediction.own_shape, dtype)
 
 
@@ -51,12 +50,16 @@ cdef inline View new_output(Plan plan, empty, bint per_sample, out):
     if per_sample and code < FLOAT32:
         code = FLOAT32
     dtype = result_dtype(prediction, code)
+    if out is None and not per_sample:
+        require_known_dtype(prediction, "pass out")
+        if plan.result_order is not None:
+            out = empty_in_order(empty, prediction.own_shape, dtype, plan.result_order)
     if out is not None:
         given = checked_out(
             "out", out, prediction, plan.values_shape if per_sample else prediction.own_shape, dtype
         )
         if per_sample:
-            line_up_samples(given, prediction, plan.axis)
+            line_up_values(plan, given)
         if can_write_directly(plan, given):
             given.out = out
             return given
@@ -70,13 +73,13 @@ cdef inline View new_output(Plan plan, empty, bint per_sample, out):
         view = host_view("result", array, dtype, code)
     view.code, view.out, view.displaced = code, out, given
     if per_sample:
-        line_up_samples(view, prediction, plan.axis)
+        line_up_values(plan, view)
     return view
 
 
 cdef inline View new_ranks(Plan plan, empty):
     cdef View view = view_of_output("result", empty(plan.values_shape, "int64"))
-    line_up_samples(view, plan.prediction, plan.axis)
+    line_up_values(plan, view)
     return view
 
 
@@ -85,7 +88,7 @@ cdef inline bint can_write_directly(Plan plan, View out) except -1:
         if out.overlaps(other):
             return False
     return (
-        out.is_aligned() and out.dtype.isnative
+        out.is_aligned() and out.dtype.isnative and steps_evenly(plan, out)
         and (out.coincides_with(plan.prediction) or not out.overlaps(plan.prediction))
         and not out.overlaps(plan.target) and not out.overlaps(plan.weight)
         and not out.overlaps(plan.class_weight) and not out.overlaps(plan.pos_weight)

@@ -53,6 +53,18 @@ cdef inline bint flag(str name, value) except -1:
         raise TypeError(f"{name} is {value!r}; expected True or False") from None
 
 
+cdef inline set_ignored_element(Plan plan, ignore_index):
+    """For an elementwise loss."""
+    if plan.settings.has_labels:
+        set_ignore_index(plan, integer("ignore_index", ignore_index, "an integer or None"))
+        return
+    cdef double value = converted("ignore_index", ignore_index, "a number or None")
+    if value != value and ignore_index == ignore_index:
+        raise ValueError(f"ignore_index is {ignore_index}; expected a number that fits a float")
+    plan.settings.has_ignored_target, plan.settings.ignored_target = True, value
+    plan.ignore_index = ignore_index
+
+
 cdef inline int axis_of(axis, View prediction) except -1:
     index = integer("axis", axis, "an integer")
     if not -prediction.ndim <= index < prediction.ndim:

@@ -11,16 +11,23 @@ cdef inline tuple without_axis(tuple shape, int axis):
     return shape[:axis] + shape[axis + 1:]
 
 
-cdef inline bint fits_samples(View view, View prediction, int axis) noexcept:
+cdef inline bint spans_samples(View view, View prediction, int axis, bint may_repeat) noexcept:
     """Whether it has the prediction's shape, with `axis` removed or of length 1."""
     cdef bint kept = view.ndim == prediction.ndim
+    cdef Py_ssize_t length
     cdef int i
     if not (view.lengths[axis] == 1 if kept else view.ndim == prediction.ndim - 1):
         return False
     for i in range(prediction.ndim):
-        if i != axis and view.lengths[i - (i > axis and not kept)] != prediction.lengths[i]:
-            return False
+        if i != axis:
+            length = view.lengths[i - (i > axis and not kept)]
+            if length != prediction.lengths[i] and not (may_repeat and length == 1):
+                return False
     return True
+
+
+cdef inline bint fits_samples(View view, View prediction, int axis) noexcept:
+    return spans_samples(view, prediction, axis, False)
 
 
 cdef inline void line_up_samples(View view, View prediction, int axis) noexcept:
@@ -42,13 +49,19 @@ cdef inline bint same_shape(View view, View other) noexcept:
 
 
 cdef inline bint pair_with(View view, View prediction) noexcept:
-    """Lines up equal shapes, and those that differ by one trailing axis of length 1."""
+    """Lines up equal shapes, and those that differ by a last or second axis of length 1."""
     if view.ndim == prediction.ndim + 1 and view.lengths[prediction.ndim] == 1:
         if leads(prediction, view):
             view.ndim -= 1
     elif view.ndim + 1 == prediction.ndim and prediction.lengths[view.ndim] == 1:
         if leads(view, prediction):
             view.insert_axis(view.ndim)
+    if view.ndim == prediction.ndim + 1 > 2 and fits_samples(prediction, view, 1):
+        if view.lengths[1] == 1:
+            view.drop_axis(1)
+    elif prediction.ndim == view.ndim + 1 > 2 and fits_samples(view, prediction, 1):
+        if prediction.lengths[1] == 1:
+            view.insert_axis(1)
     return same_shape(view, prediction)
 
 
@@ -87,7 +100,7 @@ cdef inline View element_sample_weight(source, View prediction):
 
 cdef inline line_up_dense_elements(Plan plan):
     cdef View target = plan.target, prediction = plan.prediction
-    if pair_with(target, prediction):
+    if pair_with(target, prediction) or target.ndim == 0 and target.broadcast_to(prediction):
         return
     if (
         plan.settings.features & LABELS and prediction.ndim
@@ -223,20 +236,20 @@ cdef inline set_class_sample_weight(Plan plan, source):
     if source is None:
         return
     cdef View view = view_of_input("sample_weight", source), prediction = plan.prediction
-    if not fits_samples(view, prediction, plan.axis):
+    if not spans_samples(view, prediction, plan.axis, True):
         raise ValueError(
             f"{mismatch(view, prediction)}; expected one weight for each sample: "
-            f"shape {without_axis(prediction.own_shape, plan.axis)}"
+            f"shape {without_axis(prediction.own_shape, plan.axis)}, or 1 for any of those lengths"
         )
     line_up_samples(view, prediction, plan.axis)
     plan.weight, plan.settings.weight_counts = view, True
 
 
-cdef inline View class_weight_of(source, View prediction, int axis):
-    cdef View view = view_of_input("class_weight", source)
+cdef inline View weights_of_classes(str name, source, View prediction, int axis):
+    cdef View view = view_of_input(name, source)
     if view.ndim != 1 or view.lengths[0] != prediction.lengths[axis]:
         raise ValueError(
-            f"class_weight has shape {view.own_shape}; expected one weight for each class: "
+            f"{name} has shape {view.own_shape}; expected one weight for each class: "
             f"shape ({prediction.lengths[axis]},)"
         )
     while view.ndim < prediction.ndim:

@@ -15,7 +15,7 @@ from cyloss.cuda._context import pycuda
 from cyloss.cuda._device import Device, device_for
 from cyloss.cuda._launches import OUTPUTS, Arrays, program_for
 from cyloss.cuda._results import maker_of_results, note_stream
-from cyloss.cuda._streams import Stream, stream_of
+from cyloss.cuda._streams import LendingStream, Stream, stream_of
 from cyloss.cuda._tiling import PACK_BYTES
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bo
     with device.context:
         stream = None if plan.stream is None else stream_of(plan.stream_handle, plan.stream)
         empty = maker_of_results(device.pool, stream) if plan.prediction.on_device else np.empty
+        if isinstance(plan.stream, LendingStream):
+            empty = plan.stream.empty
         plan.bind_outputs(empty)
         if stream is None:
             # PyTorch and PyCUDA do not say which stream made an array, so this waits for them all.
@@ -58,7 +60,7 @@ def _arrays_of(plan: Plan, loss: View | None) -> Arrays:
 
 
 def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -> list[Any]:
-    """Returns the blocks of scratch memory, of which the first holds the outcome."""
+    """Returns the pool's blocks of scratch memory, of which the first holds the outcome."""
     addresses = [view.address if view else 0 for view in arrays]
     key = (
         plan.fingerprint,
@@ -72,6 +74,10 @@ def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -
         if len(device.programs) >= KEPT_PROGRAMS:
             device.programs.clear()
         program = device.programs[key] = program_for(plan, arrays, device)
+    if stream and isinstance(stream.owner, LendingStream):
+        lent = [stream.owner.empty((size,), np.uint8) for size in program.scratch_sizes]
+        program.run(addresses + [view_of_input("scratch", x).address for x in lent], stream.handle)
+        return []
     scratch = device.pool.take_scratch(program.scratch_sizes, stream)
     try:
         program.run(addresses + [block.address for block in scratch], stream and stream.handle)
@@ -96,8 +102,8 @@ def _run_and_wait(plan: Plan, device: Device) -> float:
     if status == Status.BAD_INPUT:
         raise plan.bad_input_error(_on_host(*plan.checked_inputs))
     if status == Status.EXTREME_WEIGHTS:
-        labels = plan.target if plan.settings["has_labels"] else None
-        inputs = _on_host(labels, plan.weight, plan.class_weight)
+        may_ignore = plan.settings["has_labels"] or plan.settings["has_ignored_target"]
+        inputs = _on_host(plan.target if may_ignore else None, plan.weight, plan.class_weight)
         plan.rescale_weights((plan.prediction, *inputs))  # of which only the dtype is read
         return _run_and_wait(plan, device)
     if not plan.prediction.on_device:

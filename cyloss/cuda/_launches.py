@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from cyloss._plan import Plan
 
 WEIGHTS_PER_THREAD = 16
+_SETTINGS = (
+    "has_labels", "first_label", "has_ignore_index", "ignore_index",
+    "has_ignored_target", "ignored_target",
+)  # fmt: skip
 
 
 class Arrays(NamedTuple):
@@ -32,7 +36,7 @@ class Arrays(NamedTuple):
     values: Any
     result: Any
     hessian: Any
-    entropy: Any
+    second: Any
     rank: Any
     # The first three outputs' `out`, if the kernels could not write there.
     displaced_values: Any
@@ -41,7 +45,7 @@ class Arrays(NamedTuple):
     loss: Any
 
 
-OUTPUTS = "values", "result", "hessian", "entropy", "rank"
+OUTPUTS = "values", "result", "hessian", "second", "rank"
 
 
 def program_for(plan: Plan, views: Arrays, device: Device) -> Program:
@@ -63,7 +67,8 @@ class _Call:
         )
         self.is_aligned = not any(view.address % PACK_BYTES for view in views if view)
         self.elements = [plan.prediction.shape[axis] for axis in plan.axis_order]
-        self.samples = [1 if i == plan.axis else plan.prediction.shape[i] for i in plan.axis_order]
+        class_axes = plan.class_axes or (plan.axis,)
+        self.samples = [1 if i in class_axes else plan.prediction.shape[i] for i in plan.axis_order]
         self.positions = self.elements if plan.row["is_elementwise"] else self.samples
         self.may_rescale = (
             (plan.weight_sum or self.settings["numbers"]["normalizer"] > 0)
@@ -107,7 +112,7 @@ class _Call:
     def _set_options(self) -> None:
         plan, p = self.plan, self.p
         p.count, p.classes, p.inner, p.highest_label = plan.sizes
-        for name in ("has_labels", "has_ignore_index", "ignore_index", "first_label"):
+        for name in _SETTINGS:
             setattr(p, name, self.settings[name])
         p.stops = plan.stream is None
         fill(p.k, plan.constants)
@@ -125,7 +130,10 @@ class _Call:
 
     def _rows(self, array: Strided) -> Any:
         """None unless the kernels for rows can use the array where it lies."""
+        has_one_class_axis = self.plan.class_axes in (None, (self.plan.axis,))
         if self.plan.row["is_elementwise"] or array.code != self.draft.code:
+            return None
+        if not has_one_class_axis:
             return None
         rows = rows_of(array, self.elements, self.plan.axis_order.index(self.plan.axis))
         return rows and self.structs.Rows(*rows)
@@ -148,11 +156,12 @@ class _Call:
         elif row["is_elementwise"]:
             p.target = packer.operand(arrays.target, self.elements, Conversion.TO_UNIT_INTERVAL)
         else:
-            has_targets = row["is_loss"] and row["takes_dense_targets"]
-            valid = Conversion.TO_NONNEGATIVE if has_targets else Conversion.TO_ANY_NUMBER
+            is_checked = row["has_checked_targets"]
+            valid = Conversion.TO_NONNEGATIVE if is_checked else Conversion.TO_ANY_NUMBER
             p.target = packer.operand(arrays.target, self.elements, valid, whole=True)
         p.weight = packer.operand(arrays.weight, self.positions, self._weight_conversion())
-        p.pos_weight = packer.operand(arrays.pos_weight, self.positions, Conversion.TO_NONNEGATIVE)
+        valid = Conversion.TO_UNIT_INTERVAL if p.k.per_class_alpha else Conversion.TO_NONNEGATIVE
+        p.pos_weight = packer.operand(arrays.pos_weight, self.positions, valid)
         p.grad_output = packer.operand(arrays.grad_output, self.positions, Conversion.TO_ANY_NUMBER)
 
     def _shape_of(self, output: str) -> list[int]:
@@ -178,12 +187,14 @@ class _Call:
     def _sum_weights(self) -> int:
         """Also checks them, and class labels. Returns the number of partial sums."""
         p, kernel = self.structs.Problem.from_buffer_copy(self.p), "sum_sample_weights"
-        if not p.has_labels:
+        if not (p.has_labels or p.has_ignored_target):
             # Each distinct weight once.
             p.count = p.weight.period or p.count // p.weight.repeat
             p.weight.repeat = 1
         elif self.plan.weight_sum == "element_weights":
             kernel = "sum_element_weights"
+        elif self.plan.weight_sum == "kept_elements":
+            kernel, p.weight.data = "sum_element_weights", 0
         elif self.plan.weight_sum == "elements_of_rows":
             kernel, p.weight.data = "sum_element_weights", 0
             p.count, p.classes = p.count // p.classes, 1
@@ -250,12 +261,16 @@ class _Call:
 
     def _run_elementwise(self) -> int:
         p = self.p
-        others = p.weight.data or p.pos_weight.data or p.grad_output.data or p.has_labels
+        blocks = self._new_partials(p, divide_up(p.count * self.itemsize, THREADS * PACK_BYTES))
+        others = p.weight.data or p.pos_weight.data or p.grad_output.data
+        masks = p.has_labels or p.has_ignored_target
         broadcast = p.target.repeat != 1 or p.target.period
         oddly_scaled = p.scales.unit != 1 or p.scales.gradient_scale == 0
-        is_plain = self.is_aligned and not (others or broadcast or oddly_scaled or p.hessian)
-        blocks = self._new_partials(p, divide_up(p.count * self.itemsize, THREADS * PACK_BYTES))
-        self._launch("plain" if is_plain else "weighted", p, blocks)
+        is_plain = not (others or masks or broadcast or oddly_scaled or p.hessian)
+        if not self.plan.row["is_loss"]:
+            self._launch("map", p, blocks)
+            return 0
+        self._launch("plain" if is_plain and self.is_aligned else "weighted", p, blocks)
         return blocks
 
     def _reads_operands(self) -> bool:

@@ -2,31 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from types import SimpleNamespace
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from cyloss._dlpack import BFLOAT, CUDA_DEVICE, Tensor, capsule_pointer
 from cyloss.cuda._memory import Buffer, Pool
 from cyloss.cuda._streams import LEGACY_STREAM, Stream, make_wait
 
-_CUDA_DEVICE, _BFLOAT = 2, 4  # as dlpack.h numbers them
 _NO_WAIT = -1
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _TensorHead(ctypes.Structure):
-    _fields_ = [
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("dtype_code", ctypes.c_uint8),
-    ]
 
 
 class _Allocator(NamedTuple):
@@ -47,7 +33,7 @@ class _Exports:
         return {**interface, "stream": self._written_on and self._written_on.handle}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CUDA_DEVICE, self.allocator.pool.context.index
+        return CUDA_DEVICE, self.allocator.pool.context.index
 
     def __dlpack__(
         self,
@@ -72,11 +58,11 @@ class _Exports:
         address, _ = interface["data"]
         described["data"] = address or id(self), False  # NumPy wants one even for no elements
         capsule = np.asarray(SimpleNamespace(__array_interface__=described, of=self)).__dlpack__()
-        tensor = _TensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
+        tensor = Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
         tensor.data = address
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         if is_bfloat16:
-            tensor.dtype_code = _BFLOAT
+            tensor.dtype_code = BFLOAT
         return capsule
 
     def transpose(self, axes: Any = None) -> Any:

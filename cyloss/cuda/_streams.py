@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from cyloss.cuda._driver import call
 
@@ -18,6 +18,13 @@ class Stream(NamedTuple):
     handle: int
     is_capturing: bool  # a graph, which may run its work again at any time
     owner: object  # whose end would destroy the stream
+
+
+class LendingStream(NamedTuple):
+    """A `stream` argument whose owner also makes the call's results and its scratch memory."""
+
+    cuda_stream: int
+    empty: Callable[[tuple[int, ...], Any], Any]
 
 
 def stream_of(handle: int, owner: object) -> Stream:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cyloss._dlpack import widened
 from cyloss._view import View, view_of_input
 from cyloss.cuda._arguments import Dtype
 from cyloss.cuda._context import pycuda
@@ -93,6 +94,4 @@ def downloaded(view: View) -> Any:
         memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
         pycuda.memcpy_dtoh(memory, view.address - before)
         array = np.ndarray(view.shape, dtype, memory, before, view.strides)
-    if is_bfloat16:
-        array = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
-    return array.reshape(view.shape)
+    return (widened(array) if is_bfloat16 else array).reshape(view.shape)

@@ -53,9 +53,9 @@ struct Outcome {
 
 // Each member is filled from the one of its name in _lowering.pxd.
 struct Constants {
-    real floor, positive_alpha, negative_alpha, gamma;
+    real floor, positive_alpha, negative_alpha, per_class_alpha, gamma;
     real target_share, uniform_share, label_share, z_loss, inverse_temperature;
-    real teacher_share, student_share;
+    real teacher_share, student_share, lowest_sign;
     double temperature, wide_inverse_temperature, softcap, inverse_softcap;
 };
 
@@ -68,7 +68,7 @@ struct Problem {
     const Stored *x;
     Stored *result, *hessian;  // outputs are null if unwanted
     void *values;              // `Stored` for an elementwise loss, otherwise `real`
-    real *entropy;             // this and the next only for an operation that ranks
+    real *second;              // the entropy, or a sum's sign
     index_t *rank;
     Partial *partials;
     const Outcome *so_far;  // if null, `scales` holds
@@ -76,7 +76,8 @@ struct Problem {
     Rows x_rows, result_rows;
     index_t count, classes, inner;  // count: elements, or else samples
     index_t ignore_index, first_label, highest_label;
-    int has_labels, has_ignore_index;
+    real ignored_target;
+    int has_labels, has_ignore_index, has_ignored_target;
     int stops;  // after bad input. Otherwise that gives NaN, and the rest is computed
     Scales scales;
     Constants k;
@@ -151,9 +152,9 @@ struct ClassProblem {
 
 constexpr int MAX_AXES = 64;
 
-// What a copy does to each item. Rounding could carry an invalid number into range, so a
-// conversion that knows the valid range turns the others into NaN. TO_POSITIVE_OR_ZERO never
-// rounds to 0 either, so that a weight which needs rescaling still shows.
+// What a copy does to each item. A conversion that knows the valid range never rounds an invalid
+// number into it. TO_POSITIVE_OR_ZERO never rounds to 0 either, so that a weight which needs
+// rescaling still shows.
 enum Conversion {
     AS_IT_IS,
     TO_LABEL,

@@ -57,6 +57,10 @@ INLINE index_t label_of(const Problem &p, index_t sample) {
     return is_ignored(p, label) ? IGNORED : is_in_range(p, label) ? label : BAD_LABEL;
 }
 
+INLINE bool is_ignored_target(const Problem &p, real t) {
+    return p.has_ignored_target && (t == p.ignored_target || (isnan(t) && isnan(p.ignored_target)));
+}
+
 // NaN is outside too.
 INLINE bool outside(real v, real lowest, real highest) { return !(lowest <= v && v <= highest); }
 

@@ -1,4 +1,4 @@
-// The loop over the elements of an elementwise loss. A thread takes 16 bytes of them at a time.
+// The loops over the elements of an elementwise operation. A thread takes 16 bytes of them at a time.
 #pragma once
 #include "elementary.cuh"
 #include "packs.cuh"
@@ -87,7 +87,8 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
             load_operand(p.grad_output, first, count, upstream);
 #pragma unroll
             for (int i = 0; i < PACK; i++) {
-                if (outside(weights[i], 0, REAL_MAX) || outside(pos_weights[i], 0, REAL_MAX))
+                if (outside(weights[i], 0, REAL_MAX) ||
+                    outside(pos_weights[i], 0, k.per_class_alpha != 0 ? 1 : REAL_MAX))
                     witness = weights[i] = NAN;
                 weights[i] = i < count ? weights[i] * scales.unit : 0;
             }
@@ -95,6 +96,9 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
                 expand_labels(p, first, count, t, weights);
             else
                 load_operand(p.target, first, count, t);
+#pragma unroll
+            for (int i = 0; i < PACK; i++)
+                if (is_ignored_target(p, t[i]) && !isnan(weights[i])) weights[i] = 0;
         }
         real values[PACK], gradients[PACK], hessians[PACK];
 #pragma unroll
@@ -146,4 +150,22 @@ template <class Loss, bool weighted> INLINE void run_elements(const Problem &p) 
     }                                                                                           \
     extern "C" __global__ void __launch_bounds__(THREADS, 2) name##_weighted(const Problem p) { \
         run_elements<Loss, true>(p);                                                            \
+    }
+
+template <real (*formula)(real)> INLINE void map_loop(const Problem &p) {
+    const Operand x{reinterpret_cast<const unsigned char *>(p.x), 1, 0, CYLOSS_DTYPE};
+    for (index_t first = first_position() * PACK; first < p.count;
+         first += position_step() * PACK) {
+        const int count = smaller<index_t>(p.count - first, PACK);
+        real v[PACK];
+        load_operand(x, first, count, v);
+#pragma unroll
+        for (int i = 0; i < PACK; i++) v[i] = formula(v[i]);
+        store_items(p.result + first, count, false, v);
+    }
+}
+
+#define MAP_KERNELS(name, formula)                                                      \
+    extern "C" __global__ void __launch_bounds__(THREADS) name##_map(const Problem p) { \
+        map_loop<formula>(p);                                                           \
     }

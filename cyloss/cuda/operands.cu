@@ -44,10 +44,11 @@ INLINE void copy_item(const Copy &c, const unsigned char *source, unsigned char 
         put(target, -0x1p63 <= v && v < 0x1p63 && v == floor(v) ? index_t(v) : c.not_a_label);
     } else {
         const double v = number_value(source, c.dtype);
-        const bool invalid =
-            (c.conversion != TO_ANY_NUMBER && v < 0) || (c.conversion == TO_UNIT_INTERVAL && v > 1);
-        const bool is_lifted = c.conversion == TO_POSITIVE_OR_ZERO && v > 0 && real(v) == 0;
-        put(target, invalid ? real(NAN) : is_lifted ? real(REAL_TRUE_MIN) : real(v));
+        real rounded = real(v);
+        if (c.conversion != TO_ANY_NUMBER && v < 0 && rounded == 0) rounded = -REAL_MIN;
+        if (c.conversion == TO_POSITIVE_OR_ZERO && v > 0 && rounded == 0) rounded = REAL_TRUE_MIN;
+        if (c.conversion == TO_UNIT_INTERVAL && v > 1 && rounded == 1) rounded = 1 + 0x1p-23f;
+        put(target, rounded);
     }
 }
 

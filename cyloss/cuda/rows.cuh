@@ -84,6 +84,22 @@ template <class Op, bool dense> struct Run {
         return reduce(Team{team, 1}, top, Larger());
     }
 
+    INLINE real top_in(int chunk, bool is_last, real top) const {
+        each_pack(chunk, [&](int i, int c) {
+            if constexpr (Op::shifts) {
+                Entry e[PACK];
+                entries(i, c, e);
+#pragma unroll
+                for (int j = 0; j < PACK; j++) top = fmax(top, Op::height(e[j]));
+            } else {
+                top = fmax(top, largest_in(held[i]));
+            }
+        });
+        if (!is_last) return top;
+        each_loose([&](int c) { top = fmax(top, Op::shifts ? Op::height(entry(c)) : real(x[c])); });
+        return reduce(Team{team, 1}, top, Larger());
+    }
+
     INLINE real target_top_in(int chunk, bool is_last, real top) const {
         each_pack(chunk, [&](int i, int) {
 #pragma unroll
@@ -102,12 +118,7 @@ template <class Op, bool dense> struct Run {
             const bool is_last = chunk == chunks - 1;
             if (Round::is_prelude || !has_prelude<Op> || chunks > 1 || knows_top) load(chunk);
             if (Round::needs_top && !knows_top) {
-                real top = sums.top;
-                each_pack(chunk, [&](int i, int) { top = fmax(top, largest_in(held[i])); });
-                if (is_last) {
-                    each_loose([&](int c) { top = fmax(top, real(x[c])); });
-                    top = reduce(Team{team, 1}, top, Larger());
-                }
+                const real top = top_in(chunk, is_last, sums.top);
                 real target_top = sums.levels.target_top;
                 if constexpr (Round::is_prelude)
                     target_top = target_top_in(chunk, is_last, target_top);

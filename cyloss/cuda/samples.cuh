@@ -28,7 +28,7 @@ struct Sample {
     real picked, label_weight;  // x and w at the label
     real class_unit;            // multiplies a cost that no class weight does
     bool wants_hessian;
-    real value, entropy;
+    real value, second;
     index_t last_sum;  // unrounded, which is the rank for an operation that ranks
     Factors factors;
     bool bad;
@@ -38,7 +38,9 @@ struct Operation {
     using Prelude = void;
     // A prelude needs the top of t too, to which the second half of its sums belongs.
     static constexpr bool is_prelude = false;
-    static constexpr bool ranks = false;  // it sets `entropy` too
+    static constexpr bool ranks = false;
+    static constexpr bool has_second = false;  // result for each sample
+    static constexpr bool shifts = false;      // its top is the largest `height`, which is not x
     static constexpr bool needs_top = false;
     static constexpr int sums = 0;        // if 0, only the labelled entries are read
     static constexpr bool keeps = false;  // `terms` returns something other than x
@@ -47,6 +49,7 @@ struct Operation {
     static constexpr bool holds_targets = false;  // in registers, as x is. It never has labels
     static constexpr bool has_hessian = false;
     static constexpr bool is_heavy = sizeof(real) == 8;  // its formulas need many registers
+    static INLINE real height(Entry e) { return e.x; }
     static INLINE real terms(const Constants &, Entry e, Sums &, bool &) { return e.x; }
     static INLINE real emit(const Constants &, Entry, const Factors &) { return 0; }
     static INLINE real hessian(const Constants &, real, const Factors &) { return 0; }
@@ -144,9 +147,8 @@ INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &ta
     tally.total += value, tally.bad |= bad;
     if (p.values)
         static_cast<real *>(p.values)[task.sample] = bad ? NAN : term(scales.value_scale, value);
-    if (!Op::ranks) return;
-    p.entropy[task.sample] = bad ? NAN : term(w.weight, s.entropy);
-    p.rank[task.sample] = bad || w.weight == 0 || isnan(value) ? -1 : s.last_sum;
+    if (Op::has_second && p.second) p.second[task.sample] = bad ? NAN : term(w.weight, s.second);
+    if (Op::ranks) p.rank[task.sample] = bad || w.weight == 0 || isnan(value) ? -1 : s.last_sum;
 }
 
 // Joins the members' sums. Then it finishes a whole sample, or leaves a segment's for the merge.

@@ -103,7 +103,7 @@ template <class Op> struct Column {
     template <class Round> INLINE void find_tops(Team all, Sums &sums) const {
         real tops[2] = {-INFINITE, -INFINITE};
         each_class([&](int c, Stored &x) {
-            tops[0] = fmax(tops[0], real(x));
+            tops[0] = fmax(tops[0], Op::shifts ? Op::height(entry(c, x)) : real(x));
             if (Round::is_prelude) tops[1] = fmax(tops[1], entry(c, x).t);
         });
         reduce_each<1 + Round::is_prelude>(all, tops, Larger());

@@ -31,7 +31,7 @@ KERNEL sum_sample_weights(const Problem p) {
     leave_partial(p.partials, total, bad);
 }
 
-// For focal labels. The loss's own kernel checks them.
+// For focal labels, or dense targets that may be ignored. The loss's own kernel checks them.
 KERNEL sum_element_weights(const Problem p) {
     double total = 0;
     bool bad = false;
@@ -39,7 +39,8 @@ KERNEL sum_element_weights(const Problem p) {
         const real weight = number_or_one(p.weight, element);
         if (outside(weight, 0, REAL_MAX))
             bad = true;
-        else if (label_of(p, sample_of(p, element)) != IGNORED)
+        else if (p.has_labels ? label_of(p, sample_of(p, element)) != IGNORED
+                              : !is_ignored_target(p, number_or_one(p.target, element)))
             total += weight;
     }
     leave_partial(p.partials, total, bad);

@@ -155,7 +155,13 @@ static inline cyloss_options cyloss_default_options(void) {
     X(label_scores##suffix, \
       (const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
        Py_ssize_t inner, const cyloss_options *options, real *log_prob, real *entropy, \
-       int64_t *rank, Py_ssize_t *bad_index))
+       int64_t *rank, Py_ssize_t *bad_index)) \
+    X(weighted_logsumexp##suffix, \
+      (const real *x, const real *weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
+       const cyloss_options *options, real *out, real *sign)) \
+    X(sigmoid##suffix, (const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
+    X(log_sigmoid##suffix, \
+      (const real *x, Py_ssize_t size, const cyloss_options *options, real *out))
 
 #define CYLOSS_DECLARE(name, parameters) static int(*cyloss_##name) parameters;
 CYLOSS_FUNCTIONS(CYLOSS_DECLARE, float, _f32)

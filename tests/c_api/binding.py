@@ -24,6 +24,7 @@ STATUS_NAMES = {
 }
 # What these tests call a parameter, whichever function has it. The first is "prediction".
 ROLES = {"grad_output": "targets", "teacher_logits": "targets", "size": "outer", "rows": "outer"}
+ROLES["weights"] = "targets"
 UNWRITTEN = 12345
 
 _api = ctypes.pythonapi
@@ -89,11 +90,13 @@ class CCall:
     """A call of the catalog as C arguments, on copies of its arrays. Both may be edited."""
 
     def __init__(self, call, method="", **fields):
-        x = np.array(call.prediction, order="C")
+        x, options = np.array(call.prediction, order="C"), dict(call.options)
+        prefix = "weighted_" * ("weights" in options)
+        call = call._replace(target=options.pop("weights", call.target), options=options)
         axis = call.options.get("axis", -1) % x.ndim
         before, classes, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         loss_shape = x.shape if call.name in reference.ELEMENTWISE else before + after
-        self.name = f"{call.name}{method}_f{8 * x.itemsize}"
+        self.name = f"{prefix}{call.name}{method}_f{8 * x.itemsize}"
         names = [name for _, name in parameters_of(self.name)]
         self.roles = ["prediction", *(ROLES.get(name, name) for name in names[1:])]
         self.fields = {**fields_for(call, loss_shape), **fields}
@@ -115,6 +118,7 @@ class CCall:
             "grad": blank(x.shape),
             "hess": blank(x.shape),
             "out": blank(loss_shape if call.name == "logsumexp" else x.shape),
+            "sign": None,
             "log_prob": blank(loss_shape),
             "entropy": blank(loss_shape),
             "rank": blank(loss_shape, np.int64),
@@ -142,7 +146,7 @@ class CCall:
     @property
     def outputs(self):
         """Those that are not NULL: the value, and then any gradient and Hessian."""
-        roles = "loss", "losses", "out", "grad", "hess", "log_prob", "entropy", "rank"
+        roles = "loss", "losses", "out", "grad", "hess", "log_prob", "entropy", "rank", "sign"
         arrays = {role: self.arguments.get(role) for role in roles}
         return {role: array for role, array in arrays.items() if array is not None}
 

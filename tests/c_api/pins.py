@@ -76,6 +76,9 @@ OPERATIONS = {
     "distillation_loss": f"const real* logits, const real* teacher_logits, {ALONG_AXIS}, {LOSS}",
     "softmax_entropy": f"const real* logits, {ALONG_AXIS}, {LOSS}",
     "label_scores": f"const real* logits, {LABELS}, {ALONG_AXIS}, {SCORES}",
+    "weighted_logsumexp": f"const real* x, const real* weights, {ALONG_AXIS}, {PLAIN}, real* sign",
+    "sigmoid": f"const real* x, {FLAT}, {PLAIN}",
+    "log_sigmoid": f"const real* x, {FLAT}, {PLAIN}",
 }
 for name in [
     "binary_cross_entropy_with_logits",

@@ -96,7 +96,7 @@ BAD_OPTIONS = [
     *[("focal", {"alpha": alpha}) for alpha in (-1, 1.5)],
     *[("focal", {"gamma": gamma}) for gamma in (-1, INF, NAN)],
     *[("focal_labels", {"background": background}) for background in (-1, 1, SHAPE[1] + 1)],
-    *[("sce", {"label_smoothing": smoothing}) for smoothing in (-0.1, 1.1, NAN)],
+    *[(id, {"label_smoothing": bad}) for id in ("sce", "bce") for bad in (-0.1, 1.1, NAN)],
     *[("sce", {key: value}) for key in ("temperature", "softcap") for value in (-1, INF, NAN)],
     *[("sce", {"z_loss": z_loss}) for z_loss in (-1, INF, NAN)],
     ("softmax_focal", {"gamma": -1}),
@@ -105,7 +105,7 @@ BAD_OPTIONS = [
     ("scores", {"softcap": -1}),
     ("sce_dense", {"ignore_index": 0}),
     # Options that the loss does not have.
-    *[(id, {"label_smoothing": 0.1}) for id in ("bce", "ce", "nll")],
+    *[(id, {"label_smoothing": 0.1}) for id in ("focal", "ce", "nll")],
     *[(id, {key: 2}) for id in ("bce", "nll") for key in ("temperature", "softcap", "z_loss")],
     *[("kl", fields) for fields in ({"softcap": 2}, {"class_weight": ONES})],
     *[(id, {"pos_weight": ONES}) for id in ("bce", "focal", "sce")],

@@ -64,7 +64,8 @@ def calls_of(variant, dtype, geometries=GEOMETRIES):
 
 def test_the_battery_reaches_every_exported_operation():
     hessians = {f"{name}_grad_and_hess" for name in HESSIAN_NAMES}
-    assert {variant.name for variant in VARIANTS} | hessians == set(pins.OPERATIONS)
+    names = {"weighted_" * ("weights" in each.options) + each.name for each in VARIANTS}
+    assert names | hessians == set(pins.OPERATIONS)
 
 
 @each_variant(VARIANTS)
@@ -149,6 +150,23 @@ def test_the_softmax_family_passes_over_the_temperature_of_losses(cpu, id):
     c_call = CCall(call, temperature=2)
     assert c_call.run() == "OK"
     assert_as_in_python(cpu, call, c_call)
+
+
+@each_dtype(PRECISIONS)
+def test_the_sign_of_a_weighted_sum(cpu, dtype):
+    x, factors = np.zeros((3, 2), dtype), np.array([[1, 1], [1, -3], [2, -2]], dtype)
+    c_call = CCall(VARIANT["logsumexp"].make((3, 2)).but(prediction=x, weights=factors))
+    assert c_call.run(sign=np.empty(3, dtype)) == "OK"
+    np.testing.assert_allclose(c_call.outputs["out"], [np.log(2), np.log(2), -np.inf], rtol=1e-6)
+    assert c_call.outputs["sign"].tolist() == [1, -1, 0]
+    assert c_call.run(targets=None) == "OK"
+    assert c_call.outputs["sign"].tolist() == [1, 1, 1]
+    assert c_call.run(sign=c_call.outputs["out"]) == "OVERLAP"
+
+
+@each_variant([VARIANT["bce"], VARIANT["bcel"]])
+def test_binary_smoothing(cpu, variant):
+    check(cpu, variant.make((9, 5), label_smoothing=0.1))
 
 
 @each_variant(VARIANTS)

@@ -22,6 +22,7 @@ from support.checks import assert_between, assert_same_bits, expected
 
 import cyloss
 from cyloss.cuda import _driver, _memory
+from cyloss.cuda._streams import LendingStream
 
 CALL = VARIANT["sce"].make((9, 131))
 # Narrow rows, held ones, split ones and columns.
@@ -304,3 +305,24 @@ def test_a_graph_that_shares_its_memory_would_show(new_stream, monkeypatch):
     monkeypatch.setattr(_memory.Block, "_replace", lambda block, kind: block)
     with pytest.raises(driver.Error, match="race with another stream"):
         test_graphs_own_their_memory(new_stream, True)
+
+
+def test_a_lending_stream_provides_all_the_memory(stream, monkeypatch):
+    """As PyTorch's does, for cyloss.torch."""
+    lent = []
+
+    def empty(shape, dtype):
+        lent.append(gpu.upload(np.zeros(shape, dtype)))
+        return lent[-1]
+
+    monkeypatch.delattr(_memory.Pool, "_take")
+    call = CALL.but(prediction=CALL.prediction[:, ::-1], sample_weight=weights(9))
+    lender = LendingStream(stream.handle, empty)
+    moved = on_device(call)
+    results = cyloss.softmax_cross_entropy.value_and_grad(
+        *moved.arrays, **moved.options, stream=lender
+    )
+    wait_for(stream)
+    for result, ends in zip(results, expected(call)):
+        assert result in lent
+        assert_between(gpu.download(result), ends, "result")

@@ -43,7 +43,7 @@ def sink(shape, dtype):
 class Fenced:
     """Memory between two pages that end the process if they are touched."""
 
-    def __init__(self, size=1 << 18):
+    def __init__(self, size=1 << 19):
         whole = untouched([size + 2 * mmap.PAGESIZE], np.uint8, huge_pages=False)
         self.memory = whole[mmap.PAGESIZE : -mmap.PAGESIZE]
         for fence in (whole, whole[-mmap.PAGESIZE :]):

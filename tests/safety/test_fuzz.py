@@ -95,12 +95,12 @@ def special_values(rng, array):
 
 
 def keywords_of(function):
-    """But for `out`, which changes what it is given, and `wrt`, which changes what comes back."""
+    """But for `out`, which changes what it is given, and those that change what comes back."""
     parameters = inspect.signature(getattr(function, "grad", function)).parameters.values()
     return [
         each.name
         for each in parameters
-        if each.default is not each.empty and each.name not in ("out", "wrt")
+        if each.default is not each.empty and each.name not in ("out", "wrt", "return_sign")
     ]
 
 
@@ -151,8 +151,13 @@ def check_without_classes(device, call):
 def check_answer(device, call):
     options = {key: item for key, item in call.options.items() if key not in ("device", "stream")}
     call, upstream = call._replace(options=options), options.get("grad_output")
-    axis = -1 if options.get("axis") is None else int(options["axis"])
-    if call.name not in reference.ELEMENTWISE and call.prediction.shape[axis] == 0:
+    axis, shape = options.get("axis", -1), np.array(call.prediction.shape)
+    if axis is None:
+        axis = -1 if call.name in ("label_scores", *reference.CLASS_AXIS) else slice(None)
+    elif not isinstance(axis, tuple):
+        axis = int(axis)
+    has_classes = call.name not in (*reference.ELEMENTWISE, *reference.MAPS)
+    if has_classes and not shape[list(axis) if isinstance(axis, tuple) else axis].all():
         check_without_classes(device, call)
         return
     if upstream is None or np.isfinite(upstream := reference.widen(upstream)).all():

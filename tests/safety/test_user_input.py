@@ -135,7 +135,6 @@ def test_tensors_that_numpy_cannot_read(torch):
     logits = torch.from_numpy(LOGITS)
     for tensor, remedy in [
         (logits.clone().requires_grad_(), "detach"),
-        (logits.bfloat16(), "BFloat16"),
         (logits.to_sparse(), "to_dense"),
     ]:
         assert_says(call(SCE, tensor, LABELS), TypeError, "^logits", remedy)
@@ -195,8 +194,7 @@ def test_no_other_librarys_exception_escapes(kind):
 
 def test_a_tensor_as_out(torch):
     tensor = torch.zeros(LOGITS.shape, dtype=torch.float64)
-    assert_says(call("softmax", LOGITS, out=tensor), TypeError, "^out", "NumPy")
-    cyloss.softmax(LOGITS, out=tensor.numpy())
+    assert cyloss.softmax(LOGITS, out=tensor) is tensor
     assert_between(tensor.numpy(), expected(call("softmax", LOGITS))[0], "the tensor")
 
 
@@ -306,9 +304,9 @@ def test_missing_binary_labels(variant, missing):
     with pytest.raises(ValueError, match="missing label") as caught:
         bad.run(BEST)
     assert "targets > 0" not in str(caught.value)
-    mask = eval(re.search(r"sample_weight=(\S+ != -\d+|\S+\))", str(caught.value))[1])
-    assert mask.tolist() == [True, False, True, True]
-    check(BEST, bad.but(sample_weight=mask))
+    ignored = eval(re.search(r"ignore_index=(-\d+|np.nan)", str(caught.value))[1])
+    np.testing.assert_equal(ignored, missing)
+    check(BEST, bad.but(ignore_index=ignored))
 
 
 @pytest.mark.parametrize("class_weight", ["balanced", {0: 1, 1: 5, 2: 1}], ids=type)

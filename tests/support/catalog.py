@@ -165,6 +165,10 @@ def column_weights(rng, shape, axis):
     return weights(shape[-1:])
 
 
+def term_weights(rng, shape, axis):
+    return weights(shape)
+
+
 def class_count(rng, shape, axis):
     return shape[axis]
 
@@ -178,7 +182,7 @@ class Variant(NamedTuple):
 
     @property
     def is_elementwise(self):
-        return self.name in reference.ELEMENTWISE
+        return self.name in reference.ELEMENTWISE or self.name in reference.MAPS
 
     @property
     def is_loss(self):
@@ -245,6 +249,9 @@ VARIANTS = [
     row("log_softmax_tempered", "log_softmax", logits, temperature=0.6, shift_floor=-20.0),
     row("softmax_tempered", "softmax", logits, temperature=1.7),
     row("logsumexp", "logsumexp", logits),
+    row("logsumexp_weighted", "logsumexp", logits, weights=term_weights),
+    row("sigmoid", "sigmoid", logits),
+    row("log_sigmoid", "log_sigmoid", logits),
     row("log_softmax_grad", "log_softmax_grad", log_distributions, logits),
     row("softmax_grad", "softmax_grad", distributions, logits),
 ]

@@ -4,6 +4,7 @@ Written from the documented formulas and sharing no code with the library. It ta
 only. A new loss is one formula here, in `ELEMENTWISE` or `CLASS_AXIS`, and one row in catalog.py.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -93,18 +94,26 @@ def capped(x, temperature, softcap):
 # and its second derivative if the loss offers one.
 
 
-def binary_cross_entropy(p, t, log_floor=-100.0):
-    value = -times(t, floored(np.log(p), log_floor)) - times(
-        1 - t, floored(np.log1p(-p), log_floor)
+def smoothed(t, smoothing):
+    """The targets of the two outcomes."""
+    return [each * (1 - WIDE(smoothing)) + WIDE(smoothing) / 2 for each in (t, 1 - t)]
+
+
+def binary_cross_entropy(p, t, log_floor=-100.0, label_smoothing=0.0):
+    positive, negative = smoothed(t, label_smoothing)
+    value = -times(positive, floored(np.log(p), log_floor)) - times(
+        negative, floored(np.log1p(-p), log_floor)
     )
     variance = np.maximum(p * (1 - p), 1e-12)
-    gradient = (p - t) / variance
-    return Exact(value, value), Exact(gradient, abs(gradient), 1 / variance)
+    pull = label_smoothing * (t - 0.5)
+    gradient, magnitude = (p - t + pull) / variance, (abs(p - t) + abs(pull)) / variance
+    return Exact(value, value), Exact(gradient, magnitude, 1 / variance)
 
 
-def binary_cross_entropy_with_logits(x, t, pos_weight=1):
+def binary_cross_entropy_with_logits(x, t, pos_weight=1, label_smoothing=0.0):
     p, q, positive_cost, negative_cost = sigmoids(x)
-    positive, negative = pos_weight * t, 1 - t
+    positive, negative = smoothed(t, label_smoothing)
+    positive = pos_weight * positive
     value = times(positive, positive_cost) + times(negative, negative_cost)
     up, down = times(negative, p), times(positive, q)
     coefficients = positive + negative
@@ -123,7 +132,7 @@ def focal_coefficients(gamma, cost):
 
 def sigmoid_focal_loss(x, t, alpha=0.25, gamma=2.0, log_floor=None):
     p, q, positive_cost, negative_cost = sigmoids(x)
-    balance = 1 if alpha is None else alpha * t + (1 - WIDE(alpha)) * (1 - t)
+    balance = 1 if alpha is None else alpha * t + (1 - widen(alpha)) * (1 - t)
     up, down = (1 - t) * p, t * q
     miss = up + down  # 1 - pt
     focus = balance * miss ** WIDE(gamma)
@@ -298,6 +307,38 @@ def logsumexp(x):
     return Exact(peak + excess, abs(peak) + excess, x.shape[-1])
 
 
+def signed_logsumexp(x, weights):
+    """The logarithm of the sum's size, and its sign. Cancelling terms magnify the error."""
+    heights = np.where(weights == 0, -np.inf, x + np.log(abs(weights)))
+    top = heights.argmax(axis=-1)[..., None]
+    peak, size = (np.take_along_axis(each, top, -1) for each in (x, abs(weights)))
+    is_top = np.arange(x.shape[-1]) == top
+    terms = times(weights, np.where(x == peak, 1, np.exp(x - peak))) / np.where(size, size, 1)
+    lead, rest = total(terms * is_top), total(np.where(is_top, 0, terms))
+    spread = total(np.where(is_top, 0, abs(terms))) / abs(lead + rest)
+    excess = np.where(abs(rest) < 0.5, np.log1p(rest * lead), np.log(abs(lead + rest)))
+    value = np.where(size == 0, -np.inf, peak + np.log(size) + excess)
+    value = np.where(peak == np.inf, np.log(abs(total(times(weights, np.exp(x))))), value)
+    value = np.where(np.isfinite(weights).all(axis=-1, keepdims=True), value, np.nan)
+    sign = np.where(value == -np.inf, 0, np.where(np.isnan(value), value, np.sign(lead + rest)))
+    magnitude = (abs(peak) + abs(np.log(size))) * np.maximum(spread, 1) + abs(excess) + spread
+    return Exact(value, magnitude, x.shape[-1]), sign
+
+
+def weighted_logsumexp(x, weights):
+    size, sign = signed_logsumexp(x, weights)
+    return size._replace(value=np.where(sign < 0, np.nan, size.value))
+
+
+def sigmoid(x):
+    return Exact(*[sigmoids(x)[0]] * 2)
+
+
+def log_sigmoid(x):
+    cost = sigmoids(x)[2]
+    return Exact(-cost, cost)
+
+
 def cooled(exact, temperature):
     return exact if temperature == 1 else exact.scaled(1 / WIDE(temperature))
 
@@ -350,7 +391,9 @@ CLASS_AXIS = by_name(
     distillation_loss,
     softmax_entropy,
 )
+MAPS = by_name(sigmoid, log_sigmoid)
 PLAIN = by_name(log_softmax, softmax, logsumexp, log_softmax_grad, softmax_grad, label_scores)
+PLAIN.update(MAPS)
 
 
 # Targets, weights and reductions, which all the losses of a family share.
@@ -373,8 +416,9 @@ def widened_options(options):
 
 
 def paired(array, shape):
-    """Let (N, 1) stand for (N,) and the reverse; broadcast anything else."""
-    if (*array.shape, 1) == shape or array.shape == (*shape, 1):
+    """Let (N, 1) stand for (N,), (N, 1, L) for (N, L), and the reverse; broadcast the rest."""
+    shorter, longer = sorted([array.shape, shape], key=len)
+    if longer in ((*shorter, 1), (*shorter[:1], 1, *shorter[1:])):
         return array.reshape(shape)
     return np.broadcast_to(array, shape)
 
@@ -399,18 +443,26 @@ def elementwise_loss(
     grad_output=None,
     background=None,
     fg_num=None,
+    ignore_index=None,
     **own,
 ):
     x = widen(prediction)
     counted = np.ones(x.shape, WIDE)
     if background is None:
-        t = rounded(target, prediction).reshape(x.shape)
+        t = paired(rounded(target, prediction), x.shape)
+        if ignore_index is not None:
+            ignored = rounded(ignore_index, prediction)
+            counted = counted * ~(np.isnan(t) if np.isnan(ignored) else t == ignored)
     else:
         labels = widen(target).reshape(*x.shape[:-1], 1)
         t = widen(labels == np.arange(x.shape[-1]) + (background == 0))
-        counted = counted * (labels != -1)
+        counted = counted * (labels != (-1 if ignore_index is None else ignore_index))
+    if np.ndim(own.get("alpha")):
+        own["alpha"] = rounded(own["alpha"], prediction)
     if sample_weight is not None:
         leading = rounded_weight(sample_weight, prediction)
+        if x.shape[1:2] == (1,) and leading.shape == x.shape[:1] + x.shape[2:]:
+            leading = leading.reshape(x.shape)
         padding = (1,) * (x.ndim - leading.ndim)
         counted = counted * paired(leading.reshape(leading.shape + padding), x.shape)
     if pos_weight is not None:
@@ -457,7 +509,8 @@ def class_axis_loss(
         return array.reshape(*samples, 1)
 
     w = rounded_weight(np.ones(classes) if class_weight is None else class_weight, prediction)
-    kept = per_sample(rounded_weight(1 if sample_weight is None else sample_weight, prediction))
+    kept = rounded_weight(1 if sample_weight is None else sample_weight, prediction)
+    kept = per_sample(np.broadcast_to(kept, with_unit_axis if kept.ndim == x.ndim else samples))
     if is_dense:
         t = np.moveaxis(rounded(target, prediction), axis, -1)
         mean_divisor = kept.sum()
@@ -483,13 +536,24 @@ def class_axis_loss(
     return value, *(each.map(lambda part: np.moveaxis(part, -1, axis)) for each in derivatives)
 
 
-def plain_function(formula, x, grad_output=None, *, axis=-1, keepdims=False, **own):
+def plain_function(formula, x, grad_output=None, *, axis=-1, keepdims=False, weights=None, **own):
+    if formula in MAPS.values():
+        return formula(widen(x))
+    shape, is_summary = np.shape(x), formula is logsumexp
+    if weights is not None:
+        formula, grad_output = weighted_logsumexp, paired(np.asarray(weights), shape)
     operands = [widen(x)] if grad_output is None else [widen(x), rounded(grad_output, x)]
-    own = widened_options(own)
-    result = formula(*(np.moveaxis(operand, axis, -1) for operand in operands), **own)
-    if formula is logsumexp and not keepdims:
+    axes = range(len(shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    last = range(-len(axes), 0)
+    operands = [np.moveaxis(operand, axes, last) for operand in operands]
+    moved = operands[0].shape
+    samples, classes = moved[: len(shape) - len(axes)], moved[len(shape) - len(axes) :]
+    rows = (operand.reshape(*samples, math.prod(classes)) for operand in operands)
+    result = formula(*rows, **widened_options(own))
+    if is_summary and not keepdims:
         return result.map(lambda part: part[..., 0])
-    return result.map(lambda part: np.moveaxis(part, -1, axis))
+    moved = samples + (1,) * len(axes) if is_summary else moved
+    return result.map(lambda part: np.moveaxis(part.reshape(moved), last, axes))
 
 
 def evaluate(name, *arrays, **options):

@@ -1,9 +1,9 @@
-# Binary cross entropy, of probabilities and of logits.
+# Binary cross entropy, of probabilities and of logits, and the sigmoid.
 #
 # A `hard` form is for targets that are all 0 or 1, and takes about two thirds of the operations.
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.elementwise cimport (
-    Element, ElementTile, Operands, run_formula, run_stage,
+    Element, ElementTile, Operands, run_formula, run_map, run_stage,
 )
 from cyloss._kernels.vector cimport (
     assume, choose_by_sign, exp_nonpositive, less, log1p_unit, log_likelihood, log_one_plus,
@@ -11,13 +11,20 @@ from cyloss._kernels.vector cimport (
     term, times_sign_of, vec,
 )
 from cyloss._lowering cimport Constants
-from cyloss._operations cimport BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, GENERAL
+from cyloss._operations cimport (
+    BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, GENERAL, LOG_SIGMOID, SIGMOID,
+)
 
 
 cdef enum:  # the stages for probabilities
     LOG_OF_ONE
     LOG_OF_ZERO
     LOG_OF_TARGET = 0  # the hard form's only one
+
+
+cdef inline vec smoothed(const Constants* k, vec target) noexcept nogil:
+    """Each outcome's own, since 1 minus the other's would lose a slight smoothing."""
+    return mul_add(target, splat(k.target_share), splat(k.uniform_share))
 
 
 cdef inline vec log_of_one(const Constants* k, Operands v) noexcept nogil:
@@ -32,31 +39,35 @@ cdef inline vec log_of_target(const Constants* k, Operands v) noexcept nogil:
     return log_likelihood(v.x, v.t)
 
 
-cdef inline Element probability_element(Operands v, vec value) noexcept nogil:
+cdef inline Element probability_element(Operands v, vec value, vec residual) noexcept nogil:
     cdef vec one = splat(1), p = v.x
     cdef Element element
     element.value = value
-    element.gradient = (p - v.t) / maximum(splat(1e-12), p * (one - p))
+    element.gradient = residual / maximum(splat(1e-12), p * (one - p))
     element.hessian = splat(0)  # not offered
     element.bad = less(p, splat(0)) | less(one, p)
     return element
 
 
 cdef inline Element binary_cross_entropy(const Constants* k, Operands v) noexcept nogil:
-    cdef vec of_one = term(v.t, maximum(splat(k.floor), v.staged[LOG_OF_ONE]))
-    cdef vec of_zero = term(splat(1) - v.t, maximum(splat(k.floor), v.staged[LOG_OF_ZERO]))
-    return probability_element(v, splat(0) - of_one - of_zero)
+    cdef vec of_one = term(smoothed(k, v.t), maximum(splat(k.floor), v.staged[LOG_OF_ONE]))
+    cdef vec of_zero = term(
+        smoothed(k, splat(1) - v.t), maximum(splat(k.floor), v.staged[LOG_OF_ZERO])
+    )
+    cdef vec residual = mul_add(v.t - splat(0.5), splat(2 * k.uniform_share), v.x - v.t)
+    return probability_element(v, splat(0) - of_one - of_zero, residual)
 
 
 cdef inline Element hard_binary_cross_entropy(const Constants* k, Operands v) noexcept nogil:
-    return probability_element(v, splat(0) - maximum(splat(k.floor), v.staged[LOG_OF_TARGET]))
+    cdef vec floored = maximum(splat(k.floor), v.staged[LOG_OF_TARGET])
+    return probability_element(v, splat(0) - floored, v.x - v.t)
 
 
 cdef inline bint probabilities_kernel(
     const Constants* k, const ElementTile* tile, bint hard
 ) noexcept nogil:
     assume(tile.hessian == NULL)
-    if hard:
+    if hard and k.uniform_share == 0:
         run_stage(k, tile, LOG_OF_TARGET, log_of_target)
         return run_formula(k, tile, hard_binary_cross_entropy, True)
     run_stage(k, tile, LOG_OF_ONE, log_of_one)
@@ -85,7 +96,8 @@ cdef inline vec logistic_curvature(vec mass, vec e) noexcept nogil:
 
 
 cdef inline Element binary_cross_entropy_with_logits(const Constants* k, Operands v) noexcept nogil:
-    cdef vec e = v.staged[ODDS], positive = v.w * v.t, negative = splat(1) - v.t
+    cdef vec e = v.staged[ODDS]
+    cdef vec positive = v.w * smoothed(k, v.t), negative = smoothed(k, splat(1) - v.t)
     cdef vec likely_target = choose_by_sign(v.x, negative, positive)
     cdef vec unlikely_target = choose_by_sign(v.x, positive, negative)
     cdef vec residual = mul_add(-likely_target, e, unlikely_target)
@@ -129,9 +141,31 @@ cdef inline bint logits_kernel(
     run_stage(k, tile, ODDS, unlikely_odds)
     if tile.hessian == NULL:  # only the value needs it
         run_stage(k, tile, LOG1P_ODDS, log1p_of_odds)
-    if hard and tile.weight_mask == 0:
+    if hard and tile.weight_mask == 0 and k.uniform_share == 0:
         return run_formula(k, tile, hard_binary_cross_entropy_with_logits, True)
     return run_formula(k, tile, binary_cross_entropy_with_logits, False)
+
+
+cdef inline vec sigmoid(const Constants* k, Operands v) noexcept nogil:
+    return choose_by_sign(v.x, v.staged[ODDS], splat(1)) / (splat(1) + v.staged[ODDS])
+
+
+cdef inline vec log_sigmoid(const Constants* k, Operands v) noexcept nogil:
+    return -(log1p_of_odds(k, v) + maximum(splat(0), -v.x))
+
+
+cdef inline bint sigmoid_kernel(
+    const Constants* k, const ElementTile* tile, bint hard
+) noexcept nogil:
+    run_stage(k, tile, ODDS, unlikely_odds)
+    return run_map(k, tile, sigmoid)
+
+
+cdef inline bint log_sigmoid_kernel(
+    const Constants* k, const ElementTile* tile, bint hard
+) noexcept nogil:
+    run_stage(k, tile, ODDS, unlikely_odds)
+    return run_map(k, tile, log_sigmoid)
 
 
 cdef inline void find_binary_kernel(int code, Kernel* kernel) noexcept nogil:
@@ -139,3 +173,7 @@ cdef inline void find_binary_kernel(int code, Kernel* kernel) noexcept nogil:
         kernel.evaluate_tile = probabilities_kernel
     elif code == BINARY_CROSS_ENTROPY_WITH_LOGITS | GENERAL:
         kernel.evaluate_tile = logits_kernel
+    elif code == SIGMOID | GENERAL:
+        kernel.evaluate_tile = sigmoid_kernel
+    elif code == LOG_SIGMOID | GENERAL:
+        kernel.evaluate_tile = log_sigmoid_kernel

@@ -6,7 +6,7 @@ from cyloss._kernels.formulas.logits cimport (
 )
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport (
-    ENTROPY, LABEL_LOGIT, RANK, SHIFT, Entry, Sample, Traits, zero_emit,
+    LABEL_LOGIT, RANK, SECOND, SHIFT, Entry, Sample, Traits, zero_emit,
 )
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
@@ -67,7 +67,7 @@ cdef inline vec count_if_ahead(Entry entry) noexcept nogil:
 cdef inline void rank_label(const Constants* k, Sample* s, HalfDistance distance) noexcept nogil:
     cdef mask counts = nonzero(s.scale)
     s.value = z_of(distance(k, s.picked, s.top)) - log_one_plus(rest_of(s))
-    s.factors[ENTROPY] = only(counts, entropy_of(s))
+    s.factors[SECOND] = only(counts, entropy_of(s))
     s.factors[RANK] = choose(counts & equal(s.value, s.value), s.sums[AHEAD], splat(-1))
 
 

@@ -56,7 +56,8 @@ cdef inline Element focal_element(const Constants* k, Operands v, bint squared) 
     cdef vec likely_target = choose_by_sign(x, negative, t)
     cdef vec unlikely_target = choose_by_sign(x, t, negative)
     cdef vec entropy = log_term + term(unlikely_target, magnitude(x))
-    cdef vec alpha = mul_add(splat(k.positive_alpha), t, splat(k.negative_alpha) * negative)
+    cdef vec negative_alpha = mul_add(v.w, splat(-k.per_class_alpha), splat(k.negative_alpha))
+    cdef vec alpha = mul_add(splat(k.positive_alpha) * v.w, t, negative_alpha * negative)
     cdef vec residual = mul_add(unlikely_target, likely, -likely_target * unlikely)
     # The derivative of log(miss). It is at most 1, so no negative power of `miss` arises.
     cdef vec slope = (unlikely_target - likely_target) * likely * (
@@ -125,7 +126,7 @@ cdef inline bint sigmoid_focal_kernel(
 ) noexcept nogil:
     run_stage(k, tile, ODDS, unlikely_odds)
     run_stage(k, tile, LOG1P_ODDS, log1p_of_odds)
-    hard = hard and k.positive_alpha != 0 and k.negative_alpha != 0
+    hard = hard and k.positive_alpha != 0 and k.negative_alpha != 0 and k.per_class_alpha == 0
     if k.gamma != 2 or k.floor > -INFINITY:
         run_stage(k, tile, POWER, focus_of)
     if k.floor > -INFINITY or (k.gamma != 2 and not hard):

@@ -1,19 +1,18 @@
-# The plain functions.
+# The softmax, its logarithm, and their gradients.
 from cyloss._kernels.formulas.exponentials cimport (
-    PER_EXPONENTIAL, add_exponential, add_odds, denominator_terms, exponential_emit,
-    exponential_terms, rest_of,
+    PER_EXPONENTIAL, add_odds, denominator_terms, exponential_emit, exponential_terms, rest_of,
 )
 from cyloss._kernels.formulas.logits cimport plain_distance, tempered_distance, z_of
 from cyloss._kernels.job cimport Kernel
-from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits, zero_emit
+from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    REAL_MAX, exp_any, exp_floored, log_one_plus, maximum, minimum, mul_add, splat, vec,
+    exp_any, exp_floored, log_one_plus, maximum, mul_add, splat, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport (
-    GENERAL, LOGSUMEXP, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, SOFTMAX, SOFTMAX_GRAD, TEMPERED,
+    GENERAL, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, SOFTMAX, SOFTMAX_GRAD, TEMPERED,
 )
 
 
@@ -59,18 +58,6 @@ cdef inline vec tempered_log_softmax_emit(
 ) noexcept nogil:
     cdef vec z = z_of(tempered_distance(k, entry.x, factors[SHIFT]))
     return maximum(splat(k.floor), z) - factors[LOG_TOTAL]
-
-
-cdef inline vec logsumexp_terms(
-    const Constants* k, Entry entry, vec top, vec* terms
-) noexcept nogil:
-    # A finite shift spares an infinite row the NaN of inf - inf.
-    top = minimum(splat(REAL_MAX), maximum(splat(-REAL_MAX), top))
-    return add_exponential(minimum(splat(0), entry.x - top), terms)
-
-
-cdef inline void logsumexp_finish(const Constants* k, Sample* s) noexcept nogil:
-    s.value = s.top + log_one_plus(rest_of(s))
 
 
 # In the gradients, `x` is the forward output and `t` the upstream gradient.
@@ -137,13 +124,6 @@ cdef inline bint tempered_log_softmax_kernel(const Sweep* sweep, Phase phase) no
     )
 
 
-cdef inline bint logsumexp_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
-    return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False, features=0),
-        logsumexp_terms, logsumexp_finish, zero_emit,
-    )
-
-
 cdef inline bint softmax_grad_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
         sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True, features=0),
@@ -167,8 +147,6 @@ cdef inline void find_softmax_kernel(int code, Kernel* kernel) noexcept nogil:
         kernel.run_phase = tempered_softmax_kernel
     elif code == LOG_SOFTMAX | TEMPERED:
         kernel.run_phase = tempered_log_softmax_kernel
-    elif code == LOGSUMEXP | GENERAL:
-        kernel.run_phase = logsumexp_kernel
     elif code == SOFTMAX_GRAD | GENERAL:
         kernel.run_phase = softmax_grad_kernel
     elif code == LOG_SOFTMAX_GRAD | GENERAL:

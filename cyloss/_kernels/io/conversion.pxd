@@ -1,12 +1,12 @@
 # Moves operands of any dtype and strides to and from contiguous `real`s.
 # Every buffer holds whole batches and a spare vector, which reads may overwrite.
-from libc.math cimport NAN
+from libc.float cimport DBL_EPSILON, FLT_EPSILON
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from cyloss._kernels.vector cimport (
-    BATCH, IN_FLIGHT, LANES, load, load_bfloat16, load_float16, real, splat, store, store_bfloat16,
-    store_float16, vec,
+    BATCH, IN_FLIGHT, LANES, REAL_MIN, load, load_bfloat16, load_float16, real, splat, store,
+    store_bfloat16, store_float16, vec,
 )
 from cyloss._problem cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOAT64_AS_FLOAT32, INT8, INT16, INT32, INT64,
@@ -36,7 +36,7 @@ ctypedef struct Block:
     Py_ssize_t rows, row_stride
     Py_ssize_t length, stride
 
-# Which values are valid. Rounding could carry an invalid one into range, so it becomes NaN.
+# Which values are valid. An invalid one is never rounded into that range.
 cdef enum Domain:
     ANY_NUMBER
     NONNEGATIVE
@@ -81,14 +81,14 @@ cdef inline Block block_at(
 
 
 cdef inline real to_real(Stored value, Domain domain, bint is_bool) noexcept nogil:
+    cdef real above_one = 1 + (FLT_EPSILON if sizeof(real) == 4 else DBL_EPSILON)
     if Stored is uint8_t:
         if is_bool:
             return value != 0
     elif Stored is double or Stored is longdouble:
-        if sizeof(Stored) > sizeof(real) and (
-            (domain != ANY_NUMBER) & (value < 0) | (domain == UNIT_INTERVAL) & (value > 1)
-        ):
-            return NAN
+        if sizeof(Stored) > sizeof(real):
+            value = min(value, -REAL_MIN) if (domain != ANY_NUMBER) & (value < 0) else value
+            value = max(value, above_one) if (domain == UNIT_INTERVAL) & (value > 1) else value
     return <real>value
 
 

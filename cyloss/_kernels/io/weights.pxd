@@ -2,22 +2,25 @@
 from libc.stdint cimport int64_t
 
 from cyloss._kernels.io.conversion cimport (
-    ANY_NUMBER, NONNEGATIVE, fill, in_place, pad_batch, view_positions, write_positions,
+    ANY_NUMBER, NONNEGATIVE, UNIT_INTERVAL, Domain, fill, in_place, pad_batch, view_positions,
+    write_positions,
 )
 from cyloss._kernels.io.labels cimport LABEL_TILE, gather_labelled
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.vector cimport (
-    LANES, REAL_MAX, any_lane, divide_up, less, load, mask, max_of_lanes, maximum, no_lanes,
-    nonzero, only, outside, real, splat, store, term, vec,
+    BATCH, LANES, REAL_MAX, any_lane, divide_up, equal, less, load, mask, max_of_lanes, maximum,
+    no_lanes, nonzero, only, outside, real, round_up, splat, store, term, unless, vec,
 )
 from cyloss._problem cimport BAD_LABEL, FLOAT32, IGNORED, Axis, Operand, Problem, stored_weight
 from cyloss._scales cimport WeightRange, rescaled_class_weight, rescaled_weight, tiny_weight
 
 
-cdef inline bint read_weights(
-    const Operand* operand, Py_ssize_t first, Py_ssize_t count, real unit, real* weights
+cdef inline bint read_factors(
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, Domain domain, real unit,
+    real* weights,
 ) noexcept nogil:
     """The weights (1 if absent) times `unit`, then 0 to a whole batch. True if one is bad."""
+    cdef real highest = 1 if domain == UNIT_INTERVAL else REAL_MAX
     cdef const real* source
     cdef mask bad = no_lanes()
     cdef Py_ssize_t i
@@ -25,11 +28,32 @@ cdef inline bint read_weights(
         fill(weights, count, unit)
         pad_batch(weights, count)
         return False
-    source = view_positions(operand, first, count, NONNEGATIVE, weights)
+    source = view_positions(operand, first, count, domain, weights)
     for i in range(divide_up(count, LANES)):
-        bad |= outside(load(source + i * LANES), 0, REAL_MAX)
+        bad |= outside(load(source + i * LANES), 0, highest)
         store(weights + i * LANES, load(source + i * LANES) * splat(unit))
     return any_lane(bad)
+
+
+cdef inline bint read_weights(
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, real unit, real* weights
+) noexcept nogil:
+    return read_factors(operand, first, count, NONNEGATIVE, unit, weights)
+
+
+cdef inline void leave_out_ignored(
+    const Problem* problem, Py_ssize_t first, Py_ssize_t count, real* targets, real* weights
+) noexcept nogil:
+    """Reads dense targets, and zeroes each ignored one with its weight."""
+    cdef const real* source = view_positions(&problem.target, first, count, UNIT_INTERVAL, targets)
+    cdef vec t, ignored = splat(<real>problem.settings.ignored_target)
+    cdef mask is_ignored
+    cdef Py_ssize_t i
+    for i in range(round_up(count, BATCH) // LANES):
+        t = load(source + i * LANES)
+        is_ignored = equal(t, ignored) | ~(equal(t, t) | equal(ignored, ignored))
+        store(targets + i * LANES, unless(is_ignored, t))
+        store(weights + i * LANES, unless(is_ignored, load(weights + i * LANES)))
 
 
 cdef inline bint scan_class_weights(const Problem* problem, WeightRange* found) noexcept nogil:

@@ -65,6 +65,21 @@ cdef inline void find_tops_across(const Sweep* sweep, bint picks) noexcept nogil
         scan_across(sweep[0], False)
 
 
+cdef inline void find_weighted_tops_across(const Sweep* sweep, Terms formula) noexcept nogil:
+    cdef Py_ssize_t vector, column, at
+    cdef vec[MAX_SUMS] unused
+    cdef Entry entry
+    cdef vec top
+    for vector in range(divide_up(sweep.samples, BATCH) * IN_FLIGHT):
+        at, top = vector * LANES, splat(-INFINITY)
+        for column in range(sweep.classes):
+            entry = entry_of(
+                load(line_of(sweep.x, column) + at), load(line_of(sweep.t, column) + at), splat(1)
+            )
+            top = maximum(formula(sweep.constants, entry, top, unused), top)
+        store(sweep.partial + at, top)
+
+
 cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noexcept nogil:
     cdef Constants k = sweep.constants[0]
     cdef vec[SIDE_BY_SIDE] tops, kept

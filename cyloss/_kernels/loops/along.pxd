@@ -90,6 +90,22 @@ cdef inline void find_tops_along(const Sweep* sweep) noexcept nogil:
         sweep.partial[sample] = max_of_lanes(top_of(line_of(sweep.x, sample), sweep.classes))
 
 
+cdef inline void find_weighted_tops_along(const Sweep* sweep, Terms formula) noexcept nogil:
+    cdef Py_ssize_t sample, vector, at
+    cdef vec[MAX_SUMS] unused
+    cdef Entry entry
+    cdef vec top
+    for sample in range(sweep.samples):
+        top = splat(-INFINITY)
+        for vector in range(divide_up(sweep.classes, LANES)):
+            at = min(vector * LANES, sweep.classes - LANES)
+            entry = entry_of(
+                load(line_of(sweep.x, sample) + at), load(line_of(sweep.t, sample) + at), splat(1)
+            )
+            top = maximum(formula(sweep.constants, entry, top, unused), top)
+        sweep.partial[sample] = max_of_lanes(top)
+
+
 cdef inline void add_vectors(
     const Constants* k, const Row* row, Py_ssize_t at, int vectors, vec top,
     Traits traits, Terms formula, const char** ahead, vec* sums,

@@ -9,7 +9,8 @@
 # formulas names its own sums, factors and curvatures.
 #
 # An operation that compares `x` with other logits in `t` has a prelude: a `terms` and a `finish`
-# that come first, and leave levels for all its own formulas.
+# that come first, and leave levels for all its own formulas. With TERM_WEIGHTS, the top is the
+# largest of what `terms` returns, which must not depend on it.
 from cyloss._kernels.vector cimport mask, no_lanes, splat, vec
 from cyloss._lowering cimport Constants
 
@@ -23,8 +24,8 @@ cdef enum:
     TARGET_TOP = 0  # the level that the loops give a prelude: the largest t
     LABEL_LOGIT = 0  # and the one that they give an operation that ranks
 
-cdef enum:  # the factors that such an operation sets, which are its further results
-    ENTROPY
+cdef enum:  # the factors that are a summary's further results
+    SECOND
     RANK
 
 ctypedef struct Traits:
@@ -32,7 +33,7 @@ ctypedef struct Traits:
     int sums  # if 0, only the labelled entries are read
     bint keeps  # `emit` gets what `terms` returned as its `x`
     bint dense  # reads `t` and `w`
-    int features  # TEACHER_LOGITS if it has or is a prelude, RANKS, or 0
+    int features  # TEACHER_LOGITS if it has or is a prelude, RANKS, TERM_WEIGHTS, or 0
 
 ctypedef struct Entry:
     vec x

@@ -16,7 +16,7 @@ cdef enum:
 # What a stage or a formula gets, one element in each lane.
 ctypedef struct Operands:
     vec x, t
-    vec w  # pos_weight, or 1
+    vec w  # pos_weight, its class's alpha, or 1
     vec[STAGES] staged  # what the stages before it gave
 
 ctypedef struct Element:
@@ -35,7 +35,7 @@ ctypedef struct ElementTile:
     Py_ssize_t weight_mask  # 0 if `pos_weights` is just one vector of ones
     const real* weights  # or NULL, and then `scales` is unused too
     const real* scales
-    real* gradient  # or NULL
+    real* gradient  # or a plain function's result, or NULL
     real* hessian  # or NULL
     real gradient_scale
     const char* upcoming[4]  # the next tile of x, t, the gradient and the Hessian
@@ -65,23 +65,34 @@ cdef inline void fetch_upcoming(
             prefetch(tile.upcoming[operand] + offset + line * CACHE_LINE)
 
 
-cdef inline void run_stage(
-    const Constants* constants, const ElementTile* given, int index, Stage stage
+cdef inline void fill_with(
+    const Constants* constants, const ElementTile* given, real* target, Stage stage, int half
 ) noexcept nogil:
-    """Fills `staged[index]`."""
+    """It fetches that half of the next tile, or neither if it is negative."""
     cdef Constants k = constants[0]  # copies stay in registers
     cdef ElementTile tile = given[0]
     cdef vec[IN_FLIGHT] results
     cdef Py_ssize_t at = 0
     cdef int i
     while at < tile.length:
-        if index == 0:
-            fetch_upcoming(&tile, 3, 0, at)
+        if half >= 0:
+            fetch_upcoming(&tile, 3, half, at)
         for i in range(IN_FLIGHT):
             results[i] = stage(&k, operands_at(&tile, at + i * LANES))
         for i in range(IN_FLIGHT):
-            store(tile.staged[index] + at + i * LANES, results[i])
+            store(target + at + i * LANES, results[i])
         at += BATCH
+
+
+cdef inline void run_stage(
+    const Constants* k, const ElementTile* tile, int index, Stage stage
+) noexcept nogil:
+    fill_with(k, tile, tile.staged[index], stage, 0 if index == 0 else -1)
+
+
+cdef inline bint run_map(const Constants* k, const ElementTile* tile, Stage result) noexcept nogil:
+    fill_with(k, tile, tile.gradient, result, 1)
+    return False
 
 
 cdef inline mask evaluate_batch(

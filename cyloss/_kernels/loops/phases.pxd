@@ -1,12 +1,15 @@
 # Compiles a class-axis operation's formulas into the loops, wherever it is called with constants.
-from cyloss._kernels.loops.across cimport add_terms_across, emit_across, emit_hessians_across
+from cyloss._kernels.loops.across cimport (
+    add_terms_across, emit_across, emit_hessians_across, find_weighted_tops_across,
+)
 from cyloss._kernels.loops.along cimport (
-    add_terms_along, emit_along, emit_hessians_along, run_lone_row,
+    add_terms_along, emit_along, emit_hessians_along, find_weighted_tops_along, run_lone_row,
 )
 from cyloss._kernels.loops.class_formulas cimport Emit, Finish, Hessian, Terms, Traits
 from cyloss._kernels.loops.sample_state cimport (
-    EMIT, FINISH, LONE_ROW, TELL_TRAITS, Phase, RunPhase, Sweep, finish_samples,
+    EMIT, FIND_TOP, FINISH, LONE_ROW, TELL_TRAITS, Phase, RunPhase, Sweep, finish_samples,
 )
+from cyloss._operations cimport TERM_WEIGHTS
 
 
 cdef inline bint run_phase(
@@ -16,6 +19,10 @@ cdef inline bint run_phase(
         sweep.traits[0] = traits
     elif phase == LONE_ROW and not traits.features:
         return run_lone_row(sweep.constants, sweep.lone_row, traits, terms, finish, emit)
+    elif phase == FIND_TOP and traits.features & TERM_WEIGHTS and sweep.across:
+        find_weighted_tops_across(sweep, terms)
+    elif phase == FIND_TOP and traits.features & TERM_WEIGHTS:
+        find_weighted_tops_along(sweep, terms)
     elif phase == FINISH:
         return finish_samples(sweep[0], traits, finish)
     elif phase == EMIT and sweep.across:

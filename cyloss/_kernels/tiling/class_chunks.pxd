@@ -15,6 +15,7 @@ from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
     LANES, REAL_MAX, at_most, divide_up, load, magnitude, maximum, only, real, splat, store, vec,
 )
+from cyloss._operations cimport TERM_WEIGHTS
 
 
 # Chunks of one tile that threads share.
@@ -34,7 +35,9 @@ cdef inline void find_tops(const Tile* tile, const Sweep* sweep) noexcept nogil:
     if tile.seeks_target_top:
         of_target = sweep[0]
         of_target.x, sweep = sweep.t, &of_target
-    if sweep.across:
+    if tile.tiling.traits.features & TERM_WEIGHTS:
+        tile.run_phase(sweep, FIND_TOP)
+    elif sweep.across:
         find_tops_across(sweep, tile.tiling.resident and sweep.labels != NULL)
     else:
         find_tops_along(sweep)
@@ -55,6 +58,7 @@ cdef inline void sweep_chunk(
     cdef const Tiling* tiling = tile.tiling
     cdef Window window = tile.window
     cdef Sweep sweep = tile.sweep
+    cdef bint top_needs_target = tile.seeks_target_top or tiling.traits.features & TERM_WEIGHTS
     cdef int i
     window.first_class = chunk * tiling.chunk
     window.classes -= window.first_class
@@ -72,7 +76,7 @@ cdef inline void sweep_chunk(
             sweep.ahead[i].data += window.first_class * sweep.ahead[i].class_stride
         run_sweep(tile, &sweep, phase)
         return
-    open_panels(tile, window, phase == FIND_TOP and not tile.seeks_target_top, workspace, &sweep)
+    open_panels(tile, window, phase == FIND_TOP and not top_needs_target, workspace, &sweep)
     if phase == EMIT and tiling.traits.keeps and (
         sweep.across or sweep.out.data == workspace + tiling.x
     ):

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from cyloss._kernels.io.labels cimport LABEL_TILE, copy_plain_labels, expand_labels, read_labels
 from cyloss._kernels.io.weights cimport (
-    is_unweighted, read_weights, scan_class_weights, weigh_samples,
+    is_unweighted, leave_out_ignored, read_weights, scan_class_weights, weigh_samples,
 )
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE
@@ -17,8 +17,8 @@ from cyloss._problem cimport (
     BAD_INPUT, DONE, EXTREME_WEIGHTS, FLOAT32, THREAD_ELEMENTS, Problem, Settings, Status,
 )
 from cyloss._scales cimport (
-    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, Scales, WeightRange, WeightSum, class_unit_for,
-    divides_by_weights, needs_rescaling, scales_for, weight_sum_of,
+    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, Scales, WeightRange, WeightSum,
+    class_unit_for, divides_by_weights, needs_rescaling, scales_for, weight_sum_of,
 )
 
 
@@ -60,6 +60,8 @@ cdef inline void sum_element_weights(
         outcome.bad |= read_weights(&job.problem.weight, first, count, job.unit, buffers.weights)
         if job.problem.settings.has_labels:
             expand_labels(job.problem, first, count, buffers.t, buffers.weights)
+        elif job.problem.settings.has_ignored_target:
+            leave_out_ignored(job.problem, first, count, buffers.t, buffers.weights)
         accumulate(outcome, sum_of_batches(buffers.weights, round_up(count, BATCH)))
         first += count
 
@@ -71,12 +73,13 @@ cdef inline double sum_of_weights(const Job* job, WeightSum which, bint* bad) no
     cdef Problem unweighted
     cdef Job rows
     cdef bint checked_later = False
-    if which == ELEMENT_WEIGHTS:
+    if which == ELEMENT_WEIGHTS or which == KEPT_ELEMENTS:
         loop = sum_element_weights
-    elif which == ELEMENTS_OF_ROWS and count:
+    if which == KEPT_ELEMENTS or which == ELEMENTS_OF_ROWS:
         unweighted, rows = job.problem[0], job[0]
         unweighted.weight.data = NULL
         rows.problem, job, bad = &unweighted, &rows, &checked_later
+    if which == ELEMENTS_OF_ROWS and count:
         per_sample, count = unweighted.classes, count // unweighted.classes
     # All the threads or one: GNU OpenMP ends those that a smaller team leaves over.
     return per_sample * run_ranges(
@@ -103,6 +106,9 @@ cdef inline Status set_scales(Job* job, double* divisor) noexcept nogil:
         return BAD_INPUT
     if needs_rescaling(settings, weight_sum, classes, problem.prediction.dtype > FLOAT32):
         return EXTREME_WEIGHTS
+    if settings.only_divisor:
+        divisor[0] = weight_sum / (job.constants.class_unit if settings.has_labels else 1)
+        return DONE if weight_sum == 0 or 1e-250 < divisor[0] < 1e250 else EXTREME_WEIGHTS
     scales = scales_for(
         settings, problem.count, not is_unweighted(problem) or problem.pos_weight.data != NULL,
         sizeof(real) == 8, weight_sum, job.constants.class_unit,

@@ -2,10 +2,12 @@
 from libc.math cimport isinf
 
 from cyloss._kernels.io.conversion cimport (
-    ANY_NUMBER, UNIT_INTERVAL, fill, in_place, view_positions, write_positions,
+    ANY_NUMBER, NONNEGATIVE, UNIT_INTERVAL, fill, in_place, view_positions, write_positions,
 )
 from cyloss._kernels.io.labels cimport expand_labels
-from cyloss._kernels.io.weights cimport gradient_scales, read_weights, rescale_weights, write_values
+from cyloss._kernels.io.weights cimport (
+    gradient_scales, leave_out_ignored, read_factors, read_weights, rescale_weights, write_values,
+)
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE, STAGES, ElementTile, has_hard_targets
 from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
@@ -54,7 +56,7 @@ cdef inline void element_loop(
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
     cdef bint weighted = (
         problem.weight.data != NULL or problem.grad_output.data != NULL
-        or job.unit != 1 or job.gradient_scale == 0
+        or job.unit != 1 or job.gradient_scale == 0 or problem.settings.has_ignored_target
     )
     cdef ElementTile tile
     cdef bint hard
@@ -83,10 +85,18 @@ cdef inline void element_loop(
             if hard and not (weighted or count % BATCH):
                 tile.weights = NULL
         else:
-            tile.t = view_positions(&problem.target, first, count, UNIT_INTERVAL, buffers.t)
+            if problem.settings.has_ignored_target:
+                leave_out_ignored(problem, first, count, buffers.t, buffers.weights)
+                tile.t = buffers.t
+            else:
+                tile.t = view_positions(&problem.target, first, count, UNIT_INTERVAL, buffers.t)
             tile.upcoming[1], hard = next_tile(&problem.target, first), False
         if problem.pos_weight.data != NULL:
-            outcome.bad |= read_weights(&problem.pos_weight, first, count, 1, buffers.pos_weights)
+            outcome.bad |= read_factors(
+                &problem.pos_weight, first, count,
+                UNIT_INTERVAL if problem.settings.has_class_alphas else NONNEGATIVE, 1,
+                buffers.pos_weights,
+            )
         if problem.values.data != NULL:
             tile.upcoming[2] = next_tile(&problem.values, first)
         # An output that needs a buffer takes that of an input, which the loop has read by then.
@@ -108,4 +118,28 @@ cdef inline void element_loop(
             write_values(job, first, count, tile.staged[0])
         elif tile.hessian == NULL:
             accumulate(outcome, sum_of_batches(tile.staged[0], tile.length))
+        first += count
+
+
+cdef inline void map_loop(
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+) noexcept nogil:
+    cdef const Problem* problem = job.problem
+    cdef ElementBuffers* buffers = <ElementBuffers*>workspace
+    cdef ElementTile tile
+    cdef Py_ssize_t i, count
+    tile.weight_mask = 0
+    for i in range(STAGES):
+        tile.staged[i] = buffers.staged[i]
+    while first < last and problem.result.data != NULL:
+        count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
+        tile.length = round_up(count, BATCH)
+        tile.upcoming[0] = tile.upcoming[1] = next_tile(&problem.prediction, first)
+        tile.upcoming[2] = next_tile(&problem.result, first)
+        tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
+        tile.t = tile.pos_weights = tile.x  # never used
+        tile.gradient = in_place(&problem.result, first, count, buffers.x)
+        job.kernel.evaluate_tile(&job.constants, &tile, False)
+        if tile.gradient == buffers.x:
+            write_positions(&problem.result, first, count, tile.gradient)
         first += count

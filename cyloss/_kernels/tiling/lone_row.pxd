@@ -23,6 +23,7 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
         problem.count == 1 and LANES <= classes <= 2 * PAGE_REALS
         and not is_elementwise(&problem.settings) and settings.numbers.normalizer < 0
         and not settings.features & (TEACHER_LOGITS | RANKS)
+        and not (settings.has_term_weights or settings.returns_sign or settings.only_divisor)
         and problem.weight.data == NULL and problem.class_weight.data == NULL
         and problem.grad_output.data == NULL and has_plain_rows(&problem.prediction)
         and not needs_row_buffer(&problem.result) and problem.hessian.data == NULL

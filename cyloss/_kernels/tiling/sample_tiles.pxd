@@ -8,7 +8,7 @@ from cyloss._kernels.io.panels cimport Lookahead, Window, lookahead_for
 from cyloss._kernels.io.weights cimport gradient_scales, is_unweighted, weigh_samples, write_values
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.along cimport BLOCK_VECTORS
-from cyloss._kernels.loops.class_formulas cimport ENTROPY, RANK, TARGET_TOP
+from cyloss._kernels.loops.class_formulas cimport RANK, SECOND, TARGET_TOP
 from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport (
     ADD_TERMS, EMIT, FIND_TOP, FINISH, FIRST_FACTOR, FIRST_LEVEL, LABEL, LABEL_WEIGHT, PICKED,
@@ -23,7 +23,6 @@ from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
     LANES, divide_up, end_streaming, load, real, wide_add, wide_clear, wide_sum, wide_total,
 )
-from cyloss._operations cimport RANKS
 from cyloss._problem cimport Problem, address_of
 
 
@@ -103,9 +102,9 @@ cdef inline void write_scores(const Tile* tile) noexcept nogil:
     cdef const Problem* problem = tile.job.problem
     cdef const real* ranks = state_row(&tile.sweep, FIRST_FACTOR + RANK)
     cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
-    if problem.entropy.data != NULL:
+    if problem.second.data != NULL:
         write_positions(
-            &problem.entropy, first, count, state_row(&tile.sweep, FIRST_FACTOR + ENTROPY)
+            &problem.second, first, count, state_row(&tile.sweep, FIRST_FACTOR + SECOND)
         )
     for i in range(count if problem.rank.data != NULL else 0):
         (<int64_t*>address_of(&problem.rank, first + i))[0] = <int64_t>ranks[i]
@@ -156,8 +155,7 @@ cdef inline void sample_loop(
             write_values(job, first, count, state_row(sweep, VALUE))
         else:
             add_values(state_row(sweep, VALUE), count, &tally, outcome)
-        if tiling.traits.features & RANKS:
-            write_scores(&tile)
+        write_scores(&tile)
         if problem.result.data != NULL:
             sweep_tile(&tile, EMIT)
             if tiling.resident:

@@ -12,8 +12,8 @@ from cyloss._kernels.tiling.tile_sizes cimport (
     LONG_ROW_BYTES, STREAMED_BYTES, Tiling, rescales_classes,
 )
 from cyloss._kernels.vector cimport real
-from cyloss._operations cimport DENSE_TARGETS
-from cyloss._problem cimport Operand, Problem, is_loss
+from cyloss._lowering cimport has_checked_targets
+from cyloss._problem cimport Operand, Problem
 from cyloss._scales cimport rescaled_class_weight
 
 
@@ -93,7 +93,7 @@ cdef inline void open_panels(
     cdef const Problem* problem = tile.job.problem
     cdef const Tiling* tiling = tile.tiling
     cdef bint early, across = tiling.across
-    cdef bint has_targets = is_loss(&problem.settings) and problem.settings.features & DENSE_TARGETS
+    cdef bint has_targets = has_checked_targets(&problem.settings)
     cdef Py_ssize_t samples = window.samples, classes = 0  # how far ahead the next sweep is
     if not tiling.resident or (not across and window.classes * sizeof(real) > LONG_ROW_BYTES):
         samples, classes = 0, tiling.chunk

@@ -39,7 +39,7 @@ struct Entropy : Spread<TemperedLogits> {
 };
 
 template <class Logits> struct LabelScores : Spread<Logits> {
-    static constexpr bool ranks = true;
+    static constexpr bool ranks = true, has_second = true;
     static constexpr int sums = 4;
     enum { AHEAD = sums - 1 };  // the classes that a stable sort puts before the label
 
@@ -52,7 +52,7 @@ template <class Logits> struct LabelScores : Spread<Logits> {
     static INLINE void finish(const Constants &k, Sample &s) {
         const real half = Logits::half_distance(k, s.picked, s.sums.top);
         s.value = -2 * half - log1p_nonnegative(rest_of(s.sums));
-        s.entropy = Spread<Logits>::entropy_of(s.sums);
+        s.second = Spread<Logits>::entropy_of(s.sums);
     }
 };
 

@@ -15,12 +15,13 @@ struct SigmoidFocalLoss : ElementLoss {
         k.gamma = 2, k.floor = -INFINITE;
         return is_usual;
     }
-    static INLINE Element evaluate(const Constants &k, real x, real t, real) {
+    static INLINE Element evaluate(const Constants &k, real x, real t, real w) {
         const real size = fabs(x), e = exponential(-size), log_term = log1p_near(e);
         const real likely = quotient(real(1), 1 + e), unlikely = e * likely, negative = 1 - t;
         const real likely_target = x < 0 ? negative : t, unlikely_target = x < 0 ? t : negative;
         const real miss = unlikely_target * likely + likely_target * unlikely;
-        const real alpha = k.positive_alpha * t + k.negative_alpha * negative;
+        const real negative_alpha = k.negative_alpha - k.per_class_alpha * w;
+        const real alpha = k.positive_alpha * w * t + negative_alpha * negative;
         const real focus = alpha * focal_power(k, miss);
         real entropy = log_term + term(unlikely_target, size);
         // The derivative of log(miss) in |x|. It is at most 1, so no negative power arises.

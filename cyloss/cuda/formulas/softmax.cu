@@ -1,4 +1,4 @@
-// The plain functions.
+// The softmax, its logarithm, and their gradients.
 #include "formulas/exponentials.cuh"
 
 template <class Base> struct Softmax : Base {
@@ -36,18 +36,6 @@ struct TemperedLogSoftmax : LogSoftmax {
     }
 };
 
-struct LogSumExp : Exponentials {
-    static constexpr bool keeps = false;
-    // A finite shift spares an infinite row the NaN of inf - inf.
-    static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
-        return add_exponential(e.x - at_most(REAL_MAX, s.top), s);
-    }
-    static INLINE void finish(const Constants &, Sample &s) {
-        s.value = s.sums.top + log1p_nonnegative(rest_of(s.sums));
-    }
-    static INLINE void all_masked(Sums &) {}
-};
-
 // In the gradients, x is the forward output and t the upstream gradient.
 struct Backward : Operation {
     static constexpr bool dense = true;
@@ -80,6 +68,5 @@ CLASS_AXIS_KERNELS(softmax, Softmax<Exponentials>)
 CLASS_AXIS_KERNELS(tempered_softmax, Softmax<ExponentialsOf<TemperedLogits>>)
 CLASS_AXIS_KERNELS(log_softmax, LogSoftmax)
 CLASS_AXIS_KERNELS(tempered_log_softmax, TemperedLogSoftmax)
-CLASS_AXIS_KERNELS(logsumexp, LogSumExp)
 CLASS_AXIS_KERNELS(softmax_grad, SoftmaxGrad)
 CLASS_AXIS_KERNELS(log_softmax_grad, LogSoftmaxGrad)
