@@ -11,9 +11,9 @@ import sys
 
 import dask.array as da
 import numpy as np
-from distributed import Client, LocalCluster
+from distributed import Client
 
-import cyloss
+import cyloss.dask
 
 PADDING = -100
 TOKENS, VOCABULARY, TOKENS_PER_CHUNK = 4000, 1000, 768
@@ -28,28 +28,15 @@ def random_predictions() -> tuple[da.Array, da.Array]:
     return logits.astype(np.float32), da.where(is_padding, PADDING, labels)
 
 
-def perplexity(client: Client, logits: da.Array, labels: da.Array) -> float:
-    losses = da.blockwise(
-        cyloss.softmax_cross_entropy, "t", logits, "tv", labels, "t",
-        ignore_index=PADDING, reduction="none", concatenate=True, meta=np.empty(0, logits.dtype),
-    )  # fmt: skip
-    # Chunks differ in their counts of real tokens, so a mean of their means would be wrong.
-    mean_loss = losses.sum(dtype=np.float64) / (labels != PADDING).sum()
-    return math.exp(client.compute(mean_loss).result())
+def perplexity(logits: da.Array, labels: da.Array) -> float:
+    return math.exp(cyloss.dask.softmax_cross_entropy(logits, labels).compute())
 
 
-def local_cluster() -> LocalCluster:
-    return LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-
-
-def main() -> None:
-    if len(sys.argv) > 1:
-        with Client(sys.argv[1]) as client:
-            print(f"perplexity {perplexity(client, *random_predictions()):.2f}")
-    else:
-        with local_cluster() as cluster, Client(cluster) as client:
-            print(f"perplexity {perplexity(client, *random_predictions()):.2f}")
+def main(address: str | None = None) -> None:
+    local = {} if address else {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
+    with Client(address, **local):
+        print(f"perplexity {perplexity(*random_predictions()):.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

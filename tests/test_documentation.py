@@ -1,14 +1,15 @@
 """Every example in the docstrings, the README and docs/ runs, and prints what it shows.
 
 The blocks of one page share a namespace. A block that holds `>>>` is a doctest. One that follows
-the line `<!-- needs: cuda -->` runs only with a GPU, and `boosters` likewise stands for LightGBM
-and XGBoost.
+the line `<!-- needs: cuda -->` runs only with a GPU. `boosters` likewise stands for LightGBM
+and XGBoost, and `dask` and `torch` for themselves.
 """
 
 import doctest
 import inspect
 import re
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from support.devices import HAS_GPU
 from support.optional import HAS_BOOSTERS_AND_DASK
 
 import cyloss
+import cyloss.special
 
 pytestmark = pytest.mark.cuda
 
@@ -27,7 +29,8 @@ BLOCK = re.compile(
     r"^(?: *<!-- needs: (?P<needs>\w+) -->\n+)? *```(?:python|pycon)\n(?P<code>.*?)^ *```",
     re.MULTILINE | re.DOTALL,
 )
-AVAILABLE = {None: True, "cuda": HAS_GPU, "boosters": HAS_BOOSTERS_AND_DASK}
+AVAILABLE = {None: True, "cuda": HAS_GPU, "torch": find_spec("torch") is not None}
+AVAILABLE.update(boosters=HAS_BOOSTERS_AND_DASK, dask=HAS_BOOSTERS_AND_DASK)
 PAGES = [
     page
     for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
@@ -42,6 +45,7 @@ def docstrings():
             yield name, inspect.getdoc(item) or ""
         for method in methods_of(name)[1:]:
             yield f"{name}.{method}", inspect.getdoc(getattr(item, method)) or ""
+    yield "special", inspect.getdoc(cyloss.special)
     yield "initial_score", inspect.getdoc(cyloss.boosting.initial_score)
 
 

@@ -84,7 +84,7 @@ def test_focal_lightgbm(capsys):
     assert f"average precision {precision:.3f}" in capsys.readouterr().out
 
 
-def test_dask_perplexity():
+def test_dask_perplexity(capsys):
     example = import_or_skip("examples.dask_perplexity")
     chunked_logits, chunked_labels = example.random_predictions()
     logits, labels = (x.compute(scheduler="synchronous") for x in (chunked_logits, chunked_labels))
@@ -92,9 +92,6 @@ def test_dask_perplexity():
     assert not is_token.all()
     expected = np.exp(mean_loss(logits[is_token], labels[is_token]))
 
-    with example.local_cluster() as cluster, example.Client(cluster) as client:
-        addresses = [cluster.scheduler_address, *client.nthreads()]
-        assert [address.rpartition(":")[0] for address in addresses] == ["tcp://127.0.0.1"] * 3
-        for chunks in (chunked_logits, chunked_logits.rechunk((500, 300))):
-            result = example.perplexity(client, chunks, chunked_labels)
-            assert result == pytest.approx(expected, rel=1e-6)
+    assert example.perplexity(chunked_logits, chunked_labels) == pytest.approx(expected, rel=1e-6)
+    example.main()
+    assert f"perplexity {expected:.2f}" in capsys.readouterr().out

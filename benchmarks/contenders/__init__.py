@@ -28,6 +28,12 @@ _PREPARERS = {
     "onnxruntime": ("with_onnxruntime", "prepare"),
     "cyloss-step": ("training_step", "prepare_with_cyloss"),
     "numpy-step": ("training_step", "prepare_with_numpy"),
+    "cyloss.special": ("special_functions", "prepare_cyloss"),
+    "scipy": ("special_functions", "prepare_scipy"),
+    "cyloss.torch": ("under_autograd", "prepare_cyloss"),
+    "torch.nn": ("under_autograd", "prepare_torch"),
+    "cyloss.torch-step": ("under_autograd", "prepare_cyloss_step"),
+    "torch.nn-step": ("under_autograd", "prepare_torch_step"),
 }
 
 

@@ -1,6 +1,6 @@
 """The suites. Each module holds its cases, its targets and how its table reads."""
 
-from benchmarks.suites import cliffs, extensions, language, losses, threads, training
+from benchmarks.suites import cliffs, extensions, language, layers, losses, threads, training
 
 SUITES = {
     "losses": losses.SUITE,
@@ -9,4 +9,7 @@ SUITES = {
     "language": language.SUITE,
     "threads": threads.SUITE,
     "training": training.SUITE,
+    "special": layers.SPECIAL,
+    "autograd": layers.AUTOGRAD,
+    "torch-step": layers.TORCH_STEP,
 }

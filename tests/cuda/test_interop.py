@@ -227,6 +227,22 @@ if find_spec("torch"):
         assert torch.equal(torch.from_dlpack(result), torch.full_like(logits, 1 / 8))
 
     @pytest.mark.real_gpu
+    @pytest.mark.parametrize("is_compiled", [False, True])
+    def test_autograd_on_pytorchs_stream_and_memory(is_compiled, monkeypatch):
+        import torch
+
+        import cyloss.torch
+
+        monkeypatch.delattr("cyloss.cuda._memory.Pool._take")
+        loss_of = cyloss.torch.softmax_cross_entropy
+        loss_of = torch.compile(loss_of, fullgraph=True) if is_compiled else loss_of
+        with torch.cuda.stream(torch.cuda.Stream()):
+            logits, labels = (torch.as_tensor(array, device="cuda") for array in CALL.arrays)
+            loss = loss_of(logits.requires_grad_(), labels)
+            loss.backward()
+            assert_right(CALL, loss.item(), logits.grad.cpu().numpy())
+
+    @pytest.mark.real_gpu
     def test_pytorch_captures_a_call_in_a_graph():
         import torch
 

@@ -1,0 +1,43 @@
+"""What the PyTorch and Dask layers take from the functions that they are derived from."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+# A layer decides where its arrays lie.
+_PLACEMENT = "out", "device", "stream"
+
+
+class Parameters:
+    """Those of a function of cyloss, less the ones for placement."""
+
+    def __init__(self, function: Any) -> None:
+        whole = inspect.signature(function).parameters
+        kept = {name: each for name, each in whole.items() if name not in _PLACEMENT}
+        self.function, self.signature = function, inspect.Signature(list(kept.values()))
+        self.annotations = {name: each.annotation for name, each in kept.items()}
+        self.arrays = {name for name, each in kept.items() if each.annotation.startswith("Array")}
+        self.required = [name for name, each in kept.items() if each.default is each.empty]
+        self.defaults = {name: kept[name].default for name in kept if name not in self.required}
+        self.positional = [name for name, each in kept.items() if each.kind < each.KEYWORD_ONLY]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """What was given, by name, with the prediction first."""
+        is_usual = len(args) == len(self.required)
+        for name in kwargs:
+            is_usual = is_usual and name in self.defaults
+        if is_usual:  # `inspect` would take longer than a small loss
+            return dict(zip(self.required, args), **kwargs)
+        return dict(self.signature.bind(*args, **kwargs).arguments)
+
+    def call(self, function: Any, given: dict[str, Any]) -> Any:
+        """It empties `given` of the arguments that go by position."""
+        return function(*[given.pop(name) for name in self.required], **given)
+
+    def present(self, derived: Any, module: str, summary: str) -> Any:
+        """Gives a layer's function its name, signature and documentation."""
+        derived.__name__, derived.__qualname__ = self.function.__name__, self.function.__qualname__
+        derived.__module__, derived.__signature__ = module, self.signature
+        derived.__doc__ = f"`cyloss.{derived.__qualname__}`, {summary}"
+        return derived

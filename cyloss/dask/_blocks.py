@@ -1,0 +1,166 @@
+"""Lines a call's arrays up with the prediction's blocks, and runs a function on each block."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
+
+import dask.array as da
+import numpy as np
+from dask.array.core import normalize_chunks
+from dask.base import tokenize
+
+from cyloss import _cpu
+from cyloss._errors import subscript
+
+Arguments = dict[str, Any]
+
+
+class Operand(NamedTuple):
+    """An argument that is cut into blocks. It has the prediction's rank."""
+
+    array: da.Array
+    own_shape: tuple[int, ...]
+    dropped: tuple[int, ...] = ()  # axes of length 1 that a block's call does not get
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, da.Array) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def placeholder(name: str, value: Any) -> Any:
+    """What stands for an array while a call is planned. It takes no memory."""
+    if not is_array(value):
+        return value
+    if any(map(math.isnan, value.shape)):
+        raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
+    return np.broadcast_to(np.ones((), value.dtype), value.shape)
+
+
+def chunks_with_whole_axes(x: da.Array, axes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """Its own, if they split none of these axes. Otherwise, blocks of about the same size."""
+    chunks = [tuple(n for n in sizes if n) or (0,) for sizes in x.chunks]
+    if x.size == 0 or all(len(chunks[axis]) == 1 for axis in axes):
+        return tuple((x.shape[i],) if i in axes else sizes for i, sizes in enumerate(chunks))
+    wanted = tuple(-1 if axis in axes else "auto" for axis in range(x.ndim))
+    limit = math.prod(x.chunksize) * x.itemsize
+    return normalize_chunks(wanted, x.shape, limit, x.dtype, tuple(chunks))
+
+
+def lined_up(array: Any, shape: Sequence[int], chunks: Sequence[tuple[int, ...]]) -> da.Array:
+    """`shape` is the array's own, but for axes of length 1."""
+    chunks = [sizes if length == sum(sizes) else (length,) for length, sizes in zip(shape, chunks)]
+    if not isinstance(array, da.Array):
+        return da.from_array(np.reshape(array, shape), tuple(chunks))
+    return reshaped(array, shape).rechunk(tuple(chunks))
+
+
+def reshaped(array: da.Array, shape: Sequence[int]) -> da.Array:
+    """Adds or drops axes of length 1, which moves no data between blocks."""
+    if array.shape == tuple(shape):
+        return array
+    bare = array[tuple(0 if length == 1 else slice(None) for length in array.shape)]
+    return bare[tuple(None if length == 1 else slice(None) for length in shape)]
+
+
+class _Task:
+    def __init__(self, function: Any, arguments: Arguments, grid: tuple[int, ...]) -> None:
+        self.grid = grid
+        self.function, self.options, self.layouts, self.whole = function, {}, {}, []
+        for name, each in arguments.items():
+            if isinstance(each, Operand):
+                self.layouts[name] = each.array.chunks, each.own_shape, each.dropped
+            elif is_array(each):
+                self.whole.append(name)
+            else:
+                self.options[name] = each
+
+    def __call__(self, *inputs: Any) -> Any:
+        """They are the operands' blocks, the whole arrays, and the block's number."""
+        arguments, rest = dict(self.options), iter(inputs)
+        for name, (_, _, dropped) in self.layouts.items():
+            arguments[name] = np.squeeze(next(rest), dropped)
+        for name in self.whole:
+            arguments[name] = np.asarray(next(rest))[()]
+        token = _cpu._threads_of_task.set(1)  # Dask gives every core a block of its own
+        try:
+            return self.function(arguments)
+        except ValueError as error:
+            raise self._in_whole_array(error, next(rest).item()) from None
+        finally:
+            _cpu._threads_of_task.reset(token)
+
+    def _in_whole_array(self, error: ValueError, number: int) -> ValueError:
+        name, position = getattr(error, "_position", ("", ()))
+        parameter = "targets" if name == "labels" and name not in self.layouts else name
+        if parameter not in self.layouts:
+            return error
+        chunks, own_shape, _ = self.layouts[parameter]
+        block = np.unravel_index(number, self.grid) if self.grid else ()
+        whole = [
+            at + (sum(sizes[:index]) if len(sizes) > 1 else 0)
+            for at, sizes, index in zip(position, chunks, block)
+        ]
+        where = subscript(name, whole, list(map(sum, chunks)), own_shape)
+        return ValueError(f"{where} is {str(error).partition(' is ')[2]}")
+
+
+def _block_numbers(name: str, grid: tuple[int, ...]) -> da.Array:
+    """They also give each task a root of its own. Otherwise a mean's divisor would make all the
+    tasks ready at once, and Dask would run every one before it freed any result."""
+    key = f"block-number-{tokenize(name, grid)}"
+    graph = {(key, *at): (np.array, i) for i, at in enumerate(np.ndindex(*grid))}
+    return da.Array(graph, key, tuple((1,) * length for length in grid), np.intp)
+
+
+def each_block(
+    name: str,
+    function: Callable[[Arguments], Any],
+    arguments: Arguments,
+    chunks: Sequence[tuple[int, ...]],
+) -> da.Array:
+    """An array whose blocks are whatever `function` makes of a block's arguments."""
+    axes, grid = tuple(range(len(chunks))), tuple(map(len, chunks))
+    task = _Task(function, arguments, grid)
+    pairs: list[Any] = [(arguments[key].array, axes) for key in task.layouts]
+    further_axes = itertools.count(len(axes))
+    for key in task.whole:
+        array = da.asarray(arguments[key], chunks=-1).rechunk(-1)
+        pairs.append((array, tuple(itertools.islice(further_axes, array.ndim))))
+    pairs.append((_block_numbers(name, grid), axes))
+    return da.blockwise(
+        task,
+        axes,
+        *(item for pair in pairs for item in pair),
+        token=name,
+        align_arrays=False,
+        concatenate=True,
+        adjust_chunks=dict(enumerate(chunks)),
+        meta=np.empty((0,) * len(axes), object),
+    )
+
+
+def _item_as_block(results: Sequence[Any], index: int, unit_axes: Any, rank: int) -> np.ndarray:
+    block = np.asarray(results[index])
+    return block if block.ndim == rank else np.expand_dims(block, unit_axes)
+
+
+def item_of_each(
+    results: da.Array,
+    index: int,
+    dtype: Any,
+    unit_axes: Sequence[int] = (),
+    further_shape: Sequence[int] = (),
+) -> da.Array:
+    """The array of one result from each block, in which it has length 1 on some axes."""
+    axes, rank = tuple(range(results.ndim)), results.ndim + len(further_shape)
+    item = functools.partial(_item_as_block, index=index, unit_axes=tuple(unit_axes), rank=rank)
+    return da.blockwise(
+        item, tuple(range(rank)), results, axes,
+        adjust_chunks=dict.fromkeys(unit_axes, 1),
+        new_axes=dict(enumerate(further_shape, results.ndim)),
+        meta=np.empty((0,) * rank, dtype),
+    )  # fmt: skip

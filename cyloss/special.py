@@ -1,0 +1,224 @@
+"""Five functions of `scipy.special`, with its signatures, dtypes and special values.
+
+>>> from cyloss.special import logsumexp, softmax
+>>> softmax([[0.0, 0.0], [0.0, 0.0]]).tolist()
+[[0.25, 0.25], [0.25, 0.25]]
+>>> round(float(logsumexp([0.0, 0.0], b=[1, 3])), 6)
+1.386294
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+
+from cyloss import _sigmoid, _softmax
+from cyloss._cpu import _sigmoid_of_few
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from cyloss._types import Axes, Floats
+
+__all__ = ["expit", "log_expit", "log_softmax", "logsumexp", "softmax"]
+
+
+def _real(name: str, source: object) -> np.ndarray:
+    array = np.asarray(source)
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers or bools")
+    return array
+
+
+def _has_kernels(array: np.ndarray) -> bool:
+    """All but long double, for which NumPy's own arithmetic serves."""
+    return array.itemsize <= 8
+
+
+def _axes_of(x: np.ndarray, axis: Axes) -> Axes:
+    """NumPy lets 0 and -1 name the axis that a scalar lacks."""
+    return None if x.ndim == 0 and axis in (0, -1) else axis
+
+
+def _unwrapped(result: Any) -> Any:
+    return result if result.ndim else result[()]
+
+
+def _redo(result: Any, is_special: Any, axis: Axes, formula: Any, *arrays: np.ndarray) -> None:
+    """Puts the formula's results for some samples in `result`. All have one rank."""
+    axes = range(result.ndim) if axis is None else np.atleast_1d(axis).tolist()
+    last = tuple(range(-len(axes), 0))
+    chosen = np.moveaxis(is_special, axes, last).any(last)
+    with np.errstate(all="ignore"):
+        rows = (np.moveaxis(array, axes, last)[chosen] for array in arrays)
+        np.moveaxis(result, axes, last)[chosen] = formula(*rows, last)
+
+
+def _softmax_input(x: ArrayLike, axis: Axes) -> tuple[np.ndarray, np.dtype[Any]]:
+    array = _real("x", x)
+    if array.size == 0:
+        array.max(axis)  # raises if a sample is empty
+    is_whole = array.dtype.kind in "biu"
+    return array, np.promote_types(array.dtype, np.float16) if is_whole else array.dtype
+
+
+def _direct_log_softmax(x: np.ndarray, axis: Axes) -> Any:
+    top = x.max(axis, keepdims=True)
+    z = x - np.where(np.isfinite(top), top, 0)
+    return z - np.log(np.exp(z).sum(axis, keepdims=True))
+
+
+def softmax(x: ArrayLike, axis: Axes = None) -> Floats:
+    """`exp(x) / sum(exp(x))` over `axis`, by default the whole array."""
+    array, dtype = _softmax_input(x, axis)
+    if not _has_kernels(array):
+        odds = np.exp(array - array.max(axis, keepdims=True))
+        return odds / odds.sum(axis, keepdims=True)
+    return _softmax.softmax(array, _axes_of(array, axis)).astype(dtype.type, copy=False)
+
+
+def log_softmax(x: ArrayLike, axis: Axes = None) -> Floats:
+    """The logarithm of `softmax`."""
+    array, dtype = _softmax_input(x, axis)
+    if not _has_kernels(array):
+        return _direct_log_softmax(array, axis)
+    axis = _axes_of(array, axis)
+    result = np.asarray(_softmax.log_softmax(array, axis), dtype.type)
+    # Beside +inf, the kernel gives a whole sample NaN, and SciPy -inf for its finite entries.
+    firsts = [slice(1 if axis is None else None)] * array.ndim
+    for each in () if axis is None else axis if isinstance(axis, tuple) else (axis,):
+        firsts[each] = slice(1)
+    is_nan = np.isnan(result[(*firsts, ...)])
+    if np.count_nonzero(is_nan):
+        _redo(result, is_nan, axis, _direct_log_softmax, array)
+    return _unwrapped(result)
+
+
+def _direct_sum(a: np.ndarray, b: np.ndarray, axis: Axes) -> Any:
+    return (b * np.exp(a)).sum(axis, keepdims=True)
+
+
+def _wide_logsumexp(a: np.ndarray, b: np.ndarray, axis: Axes) -> tuple[Any, Any]:
+    a = np.where(b == 0, -np.inf, a)
+    top = a.max(axis, keepdims=True, initial=-np.inf)
+    with np.errstate(all="ignore"):
+        total = _direct_sum(a - top, b, axis)
+        return top + np.log(abs(total)), np.sign(total)
+
+
+def _summed_dtype(*given: Any) -> np.dtype[Any]:
+    """A Python number takes the dtype of an array of floats."""
+    arrays = [np.asarray(each) for each in given if type(each) not in (bool, int, float)]
+    dtype = np.result_type(*(array.dtype for array in arrays)) if arrays else np.dtype(float)
+    return np.dtype(float) if dtype.kind in "biu" else dtype
+
+
+@overload
+def logsumexp(
+    a: ArrayLike,
+    axis: Axes = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: Literal[False] = False,
+) -> Floats: ...
+@overload
+def logsumexp(
+    a: ArrayLike,
+    axis: Axes = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    *,
+    return_sign: Literal[True],
+) -> tuple[Floats, Floats]: ...
+@overload
+def logsumexp(a: ArrayLike, axis: Axes = None, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def logsumexp(  # type: ignore[misc]
+    a: ArrayLike,
+    axis: Axes = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+) -> Any:
+    """`log(sum(b * exp(a)))` over `axis`, by default the whole array.
+
+    With `return_sign`, a pair: the logarithm of the sum's size, and its sign.
+    """
+    x, weights = _real("a", a), None if b is None else _real("b", b)
+    dtype = _summed_dtype(*([x] if b is None else [a, b]))
+    if weights is not None:
+        x, weights = np.broadcast_arrays(x.astype(dtype, copy=False), weights)
+    if x.ndim == 0:
+        x, weights = x[None], None if weights is None else weights[None]
+    factors = np.broadcast_to(dtype.type(1), x.shape) if weights is None else weights
+    if _has_kernels(x):
+        size, sign = _softmax.logsumexp(x, axis, weights=weights, keepdims=True, return_sign=True)
+    else:
+        size, sign = _wide_logsumexp(x, factors, axis)
+    # Where that is not finite, SciPy gives what the formula does as it is written.
+    is_special = ~np.isfinite(size)
+    if weights is not None and not return_sign:
+        is_special |= sign < 0
+    if x.size == 0:
+        size[...], sign[...] = -np.inf, -1
+    elif np.count_nonzero(is_special):
+        total = np.zeros(size.shape, dtype)
+        _redo(total, is_special, axis, _direct_sum, x.astype(dtype, copy=False), factors)
+        total = total[is_special]
+        with np.errstate(all="ignore"):
+            size[is_special] = np.log(abs(total) if return_sign else total)
+        sign[is_special] = np.sign(total)
+    results = [
+        _unwrapped((each if keepdims else each.squeeze(axis)).astype(dtype, copy=False))
+        for each in (size, sign)[: 1 + bool(return_sign)]
+    ]
+    return tuple(results) if return_sign else results[0]
+
+
+def _like_a_ufunc(function: Any, x: Any, out: Any, where: Any, dtype: Any) -> Any:
+    handler = getattr(type(x), "__array_ufunc__", None)
+    if handler not in (None, np.ndarray.__array_ufunc__) and out is None and where is True:
+        return x.__array_ufunc__(function, "__call__", x)  # which keeps a Series its index
+    array, (out,) = _real("x", x), out if isinstance(out, tuple) else (out,)
+    if dtype is None:
+        is_single = array.dtype.type is np.float32 or array.dtype.name == "bfloat16"
+        dtype = np.float32 if is_single else np.promote_types(array.dtype, np.float64)
+    if array.dtype.kind not in "biu" or dtype != np.float64:
+        array = array.astype(dtype, copy=False)
+    kernel = _sigmoid.sigmoid if function is expit else _sigmoid.log_sigmoid
+    fits = type(out) is np.ndarray and (out.shape, out.dtype) == (array.shape, dtype)
+    if not _has_kernels(array):
+        with np.errstate(all="ignore"):
+            result = 1 / (1 + np.exp(-array)) if function is expit else -np.logaddexp(0, -array)
+    elif fits and where is True:
+        return kernel(array, out=out)
+    else:
+        result = kernel(array)
+    if out is not None or where is not True:
+        return np.positive(result, out=out, where=where)
+    is_subclass = isinstance(x, np.ndarray) and type(x) is not np.ndarray
+    return x.__array_wrap__(np.asarray(result), (function, (x,), 0)) if is_subclass else result
+
+
+def expit(x: ArrayLike, /, out: Any = None, *, where: Any = True, dtype: Any = None) -> Floats:
+    """`1 / (1 + exp(-x))` of each element. It is no ufunc, but takes these keywords as one does."""
+    if out is None and where is True and dtype is None:
+        result = _sigmoid_of_few(x, False)
+        if result is not None:
+            return result
+    return _like_a_ufunc(expit, x, out, where, dtype)
+
+
+def log_expit(x: ArrayLike, /, out: Any = None, *, where: Any = True, dtype: Any = None) -> Floats:
+    """The logarithm of `expit`, with the same keywords."""
+    if out is None and where is True and dtype is None:
+        result = _sigmoid_of_few(x, True)
+        if result is not None:
+            return result
+    return _like_a_ufunc(log_expit, x, out, where, dtype)
+
+
+for _function in expit, log_expit:  # what pandas, xarray and Dask ask of a ufunc
+    vars(_function).update(nin=1, nout=1, signature=None)

@@ -1,0 +1,52 @@
+"""The losses and functions of cyloss for PyTorch's tensors, with autograd."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from cyloss.torch._autograd import differentiable as _differentiable
+
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "distillation_loss",
+    "label_scores",
+    "linear_cross_entropy",
+    "log_sigmoid",
+    "log_softmax",
+    "log_softmax_grad",
+    "logsumexp",
+    "nll_loss",
+    "sigmoid",
+    "sigmoid_focal_loss",
+    "softmax",
+    "softmax_cross_entropy",
+    "softmax_entropy",
+    "softmax_focal_loss",
+    "softmax_grad",
+    "softmax_kl_divergence",
+]
+
+binary_cross_entropy = _differentiable("binary_cross_entropy")
+binary_cross_entropy_with_logits = _differentiable("binary_cross_entropy_with_logits")
+cross_entropy = _differentiable("cross_entropy")
+distillation_loss = _differentiable("distillation_loss")
+label_scores: Callable[..., Any] = _differentiable("label_scores")
+linear_cross_entropy = _differentiable("linear_cross_entropy")
+log_sigmoid = _differentiable("log_sigmoid")
+log_softmax = _differentiable("log_softmax")
+log_softmax_grad = _differentiable("log_softmax_grad")
+logsumexp: Callable[..., Any] = _differentiable("logsumexp")
+nll_loss = _differentiable("nll_loss")
+sigmoid = _differentiable("sigmoid")
+sigmoid_focal_loss = _differentiable("sigmoid_focal_loss")
+softmax = _differentiable("softmax")
+softmax_cross_entropy = _differentiable("softmax_cross_entropy")
+softmax_entropy = _differentiable("softmax_entropy")
+softmax_focal_loss = _differentiable("softmax_focal_loss")
+softmax_grad = _differentiable("softmax_grad")
+softmax_kl_divergence = _differentiable("softmax_kl_divergence")

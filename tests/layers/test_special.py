@@ -1,0 +1,147 @@
+"""cyloss.special gives what scipy.special does."""
+
+import inspect
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.special
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from cyloss import special
+
+pytestmark = pytest.mark.skipif(
+    tuple(map(int, scipy.__version__.split(".")[:2])) < (1, 17), reason="it follows SciPy 1.17"
+)
+FLOATS = [np.float16, np.float32, np.float64, np.longdouble, np.dtype(">f4")]
+WHOLE = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint64, np.bool_]
+NUMBERS = st.integers(-480, 480).map(lambda n: n / 16) | st.sampled_from([0, 1, 1, -1000, 1000])
+SPECIAL = st.sampled_from([np.inf, -np.inf, -np.inf, np.nan])
+SHAPES = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5) | st.just((3, 40))
+
+
+@st.composite
+def arrays(draw, shapes=SHAPES, dtypes=FLOATS * 2 + WHOLE):
+    dtype = np.dtype(draw(st.sampled_from(dtypes)))
+    if dtype.kind == "f":
+        elements = draw(st.sampled_from([NUMBERS, NUMBERS | NUMBERS | SPECIAL]))
+    else:
+        elements = st.integers(0, 30)
+    array = draw(hnp.arrays(float, shapes, elements=elements)).astype(dtype)
+    return draw(st.sampled_from([array, array.copy("F"), array[()]]))
+
+
+def axes_of(array):
+    rank = np.ndim(array)
+    if rank == 0:
+        return st.sampled_from([None, 0, -1, ()])
+    return st.none() | st.integers(-rank, rank - 1) | hnp.valid_tuple_axes(rank)
+
+
+def of_scipy(name, *args, **kwargs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return getattr(scipy.special, name)(*args, **kwargs)
+
+
+def assert_agree(ours, theirs, floor=0.0):
+    """To 100 units in the last place of the result, or of `floor`; 8 in float16."""
+    assert (type(ours), ours.dtype, ours.shape) == (type(theirs), theirs.dtype, theirs.shape)
+    info = np.finfo(ours.dtype)
+    unit = info.eps * (8 if info.bits == 16 else 100)
+    ours, theirs = np.longdouble(ours), np.longdouble(theirs)
+    np.testing.assert_allclose(ours, theirs, unit, unit * floor + 2 * info.tiny)
+
+
+@settings(max_examples=400)
+@given(arrays(), st.data())
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax(name, x, data):
+    axis = data.draw(axes_of(x))
+    # SciPy subtracts unsigned integers as they are, which wraps round, and refuses bools.
+    exact = x.astype(np.exp(x[None][:0]).dtype) if x.dtype.kind in "bu" else x
+    try:
+        theirs = of_scipy(name, exact, axis)
+    except ValueError:
+        with pytest.raises(ValueError, match="zero-size"):
+            getattr(special, name)(x, axis)
+        return
+    with np.errstate(all="ignore"):
+        ours = getattr(special, name)(x, axis)
+    assert_agree(ours, theirs, floor=float(name == "log_softmax"))  # SciPy loses a tiny logarithm
+
+
+@settings(max_examples=800)
+@given(arrays(), st.booleans(), st.booleans(), st.data())
+def test_logsumexp(a, keepdims, return_sign, data):
+    shapes = hnp.broadcastable_shapes(a.shape, max_dims=4, max_side=3)
+    b = data.draw(st.none() | st.sampled_from([2, -0.5]) | arrays(shapes))
+    whole = np.broadcast_to(a, np.broadcast(a, b).shape)
+    axis = data.draw(axes_of(whole))
+    if whole.size == 0 and not isinstance(axis, int) and whole.ndim > 1:
+        axis = -1  # SciPy fails on several axes of an empty array
+    elif whole.size == 0 and axis == ():
+        axis = None
+    ours = special.logsumexp(a, axis, b, keepdims, return_sign)
+    theirs = of_scipy("logsumexp", a, axis, b, keepdims, return_sign)
+    assert isinstance(ours, tuple) == return_sign
+    sizes = np.abs(np.float64(a))
+    floor = 1 + np.where(np.isfinite(sizes), sizes, 0).max(initial=0)
+    for mine, other, least in zip(*[r if return_sign else [r] for r in (ours, theirs)], [floor, 0]):
+        assert_agree(mine, other, least)
+
+
+@settings(max_examples=200)
+@given(arrays())
+@pytest.mark.parametrize("name", ["expit", "log_expit"])
+def test_expit(name, x):
+    assert_agree(getattr(special, name)(x), of_scipy(name, x))
+
+
+@pytest.mark.parametrize("name", special.__all__)
+def test_python_numbers_and_lists(name):
+    for x in 3, 0.5, [1, 2], [[0.5, -2.0]]:
+        assert_agree(getattr(special, name)(x), of_scipy(name, x))
+
+
+@pytest.mark.parametrize("name", ["expit", "log_expit"])
+def test_what_a_ufunc_does(name):
+    ours, theirs, x = getattr(special, name), getattr(scipy.special, name), np.linspace(-3, 3, 6)
+    for shape, dtype, where in [(6, float, True), ((2, 6), "f4", True), (6, float, x > 0)]:
+        out = np.ones(shape, dtype)
+        assert ours(x, out, where=where) is out
+        assert_agree(out, theirs(x, np.ones(shape, dtype), where=where))
+    assert_agree(ours(x, dtype=np.float32), theirs(x, dtype=np.float32))
+    series = pd.Series(x, list("abcdef"), name="margin")
+    pd.testing.assert_series_equal(ours(series), theirs(series))
+    pd.testing.assert_frame_equal(ours(series.to_frame()), theirs(series.to_frame()))
+    masked = np.ma.masked_less(x, 0)
+    assert ours(masked).mask.tolist() == masked.mask.tolist()
+    assert_agree(ours(masked).compressed(), theirs(masked).compressed())
+    expected = theirs(x)
+    assert ours(x, out=(x,)) is x
+    assert_agree(x, expected)
+
+
+@pytest.mark.parametrize("name", special.__all__)
+def test_complex_input_is_refused(name):
+    with pytest.raises(TypeError, match="has dtype complex128; expected real numbers"):
+        getattr(special, name)(np.zeros(2, complex))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_the_signature_is_scipys(name):
+    ours, theirs = (inspect.signature(getattr(each, name)) for each in (special, scipy.special))
+    assert [(p.name, p.kind, p.default) for p in ours.parameters.values()] == [
+        (p.name, p.kind, p.default) for p in theirs.parameters.values()
+    ]
+
+
+def test_no_other_library_is_loaded():
+    code = "import sys, cyloss.special; assert not {'scipy', 'torch', 'dask'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
