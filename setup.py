@@ -85,8 +85,8 @@ def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[
                 Extension(
                     f"cyloss._kernels.{name}",
                     [str(wrapper)],
-                    depends=[str(source), "setup.py", *glob("cyloss/_kernels/*.h")],
-                    include_dirs=["cyloss/_kernels"],
+                    depends=[str(source), "setup.py", *glob("cyloss/_*/*.h")],
+                    include_dirs=["cyloss", "cyloss/_kernels"],
                     define_macros=[
                         ("CYLOSS_VECTOR_BYTES", str(vector_bytes)),
                         ("CYLOSS_REAL_BYTES", str(real_bytes)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 import shutil
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import chart, report, worker
 from benchmarks.case import Case
+from benchmarks.contenders import NEIGHBOUR
 from benchmarks.measure import Measurement, measure
 from benchmarks.suite import milliseconds
 from benchmarks.suites import SUITES
@@ -31,16 +33,20 @@ def parse_arguments() -> argparse.Namespace:
     add("--cases", nargs="+", metavar="TEXT", help="those whose name holds a TEXT; * is a wildcard")
     add("--peers", nargs="*", metavar="PEER", help="only these; with no PEER, cyloss alone")
     add("--rounds", type=int, default=15, help="turns for each contender (default: %(default)s)")
+    add("--default-allocator", action="store_true", help="let results fault their pages in")
     add("--toy", action="store_true", help="tiny inputs, to test the benchmark itself")
     add("--publish", action="store_true", help="also write the results into docs/")
     arguments = parser.parse_args()
 
     suite = SUITES[arguments.suite]
-    is_narrowed = arguments.toy or arguments.cases or arguments.peers is not None
+    is_narrowed = (
+        arguments.default_allocator
+        or arguments.toy
+        or arguments.cases
+        or arguments.peers is not None
+    )
     if arguments.publish and (is_narrowed or arguments.suite != CHARTED_SUITE):
-        parser.error(
-            f"--publish needs the whole suite {CHARTED_SUITE}: no --toy, --cases or --peers"
-        )
+        parser.error(f"--publish needs the whole suite {CHARTED_SUITE}: no option but --rounds")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.peers is None:
@@ -66,11 +72,12 @@ def run(
     measurements = {}
     with ExitStack() as stack:
         workers = [stack.enter_context(worker.spawn(contender)) for contender in contenders]
+        own = [each for each in workers if each.contender in (contenders[0], NEIGHBOUR)]
         for number, case in enumerate(cases, 1):
             print(f"[{number}/{len(cases)}] {case.name}:", end=" ", file=sys.stderr, flush=True)
             measurement = measurements[case.name] = measure(
                 case.at_toy_size() if toy else case,
-                workers if case.with_peers else workers[:1],
+                workers if case.with_peers else own,
                 rounds,
                 TOY_TURN_SECONDS if toy else TURN_SECONDS,
             )
@@ -82,6 +89,8 @@ def run(
 def main() -> None:
     arguments = parse_arguments()
     name, cases, suite = arguments.suite, arguments.cases, SUITES[arguments.suite]
+    if not arguments.default_allocator:
+        os.environ.update(worker.ALLOCATOR)
     measurements = run(cases, [suite.subject, *arguments.peers], arguments.rounds, arguments.toy)
     timings = {case: measurement.seconds for case, measurement in measurements.items()}
     scratch_bytes = {case: measurement.scratch_bytes for case, measurement in measurements.items()}

@@ -22,6 +22,8 @@ class Case:
     target_dtype: str | None = None
     """By default int64 for labels, and otherwise `dtype`."""
     layout: Literal["C", "Fortran", "sliced"] = "C"
+    out_order: Literal["C", "F"] | None = None
+    """That of an `out` for the gradient, if there is one."""
     logits: Literal["normal", "confident", "half-masked"] = "normal"
     options: Mapping[str, Any] = field(default_factory=dict)
     """Scalar keywords of the cyloss function."""
@@ -58,4 +60,5 @@ class Case:
         return replace(self, name=f"{self.name}, {change}", neighbour=self, **fields)
 
     def at_toy_size(self) -> Case:
-        return replace(self, shape=tuple(min(extent, TOY_EXTENT) for extent in self.shape))
+        shape = tuple(min(extent, TOY_EXTENT) for extent in self.shape)
+        return replace(self, shape=shape, neighbour=self.neighbour and self.neighbour.at_toy_size())

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from benchmarks.case import Case
-from benchmarks.contenders import FLOOR
+from benchmarks.contenders import FLOOR, NEIGHBOUR
 from benchmarks.inputs import generate
 from benchmarks.worker import Bench, Worker
 
@@ -53,7 +53,7 @@ def _load(case: Case, workers: Sequence[Worker], inputs_file: Path) -> list[Work
 
 
 def _compare(case: Case, workers: Sequence[Worker], result_file: Path) -> dict[str, float]:
-    subject, *peers = (worker for worker in workers if worker.contender != FLOOR)
+    subject, *peers = (worker for worker in workers if worker.contender not in (FLOOR, NEIGHBOUR))
     if peers:
         subject.run(Bench.save_result, result_file)
     differences = {peer.contender: peer.run(Bench.difference_from, result_file) for peer in peers}

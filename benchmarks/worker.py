@@ -18,14 +18,16 @@ from benchmarks import contenders, timing
 from benchmarks.case import Case
 from benchmarks.inputs import lay_out
 
-ENVIRONMENT = {
-    # glibc keeps and reuses freed memory. Page faults would cost the peers, which make more
-    # temporaries, more than their kernels do.
+# glibc keeps and reuses freed memory. Page faults would cost the peers, which make more
+# temporaries, more than their kernels do.
+ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "MALLOC_ARENA_MAX": "1",
     # NumPy asks for huge pages by itself; this gives them to every contender.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+ENVIRONMENT = {
     # No pool of compiler processes is left running in the background.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "JAX_PLATFORMS": "cpu",

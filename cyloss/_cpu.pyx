@@ -1,5 +1,4 @@
 """The CPU backend: picks the kernels for this processor, and runs them on threads."""
-from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
@@ -32,8 +31,7 @@ cdef enum:
     GIL_ELEMENTS = 2048  # a smaller call ends sooner than the GIL could change hands
     STACK_WORKSPACE = 48 << 10  # bytes; enough that a C call on one thread never allocates
 
-cdef object host_empty = np.empty, ndarray = np.ndarray
-cdef object float32 = np.dtype(np.float32), float64 = np.dtype(np.float64)
+cdef object host_empty = np.empty
 cdef tuple LEVELS = ("baseline", "avx2", "avx512")
 cdef Kernels[2] kernels  # float, double
 _has_openmp = HAS_OPENMP
@@ -72,7 +70,7 @@ cdef inline int call_with_scores(
     cdef int refusal = read_call(&checked, operation, dtype, options, &arguments, scores)
     if refusal != STATUS_OK:
         return refusal
-    resources.threads = threads_for(checked.elements, checked.threads)
+    choose_threads(&resources, checked.elements, checked.threads)
     status = run(&checked.problem, &resources, &loss)
     if status == BAD_INPUT:
         return report_fault(&checked.problem, arguments.bad_index)
@@ -118,7 +116,7 @@ def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hes
     else:
         requested = _threads_of_task.get()
         with nogil:
-            resources.threads = threads_for(elements, requested)
+            choose_threads(&resources, elements, requested)
             status = run(&problem, &resources, &loss)
     PyMem_Free(memory)
     raise_unless_done(plan, status)
@@ -143,29 +141,6 @@ def _mean_divisor(Plan plan not None):
         return plan.extreme_divisor()
     raise_unless_done(plan, status)
     return divisor
-
-
-def _sigmoid_of_few(x, bint logarithm):
-    """None, unless it is a plain array so small that a plan would take most of the time."""
-    cdef Py_buffer buffer
-    if type(x) is not ndarray:
-        return None
-    dtype = x.dtype
-    cdef bint in_double = dtype == float64
-    if not (in_double or dtype == float32) or x.ndim != 1 or len(x) >= GIL_ELEMENTS:
-        return None
-    result = x.copy()
-    PyObject_GetBuffer(result, &buffer, PyBUF_WRITABLE)
-    if in_double:
-        (log_sigmoid_f64 if logarithm else sigmoid_f64)(
-            <double*>buffer.buf, buffer.len // 8, NULL, <double*>buffer.buf
-        )
-    else:
-        (log_sigmoid_f32 if logarithm else sigmoid_f32)(
-            <float*>buffer.buf, buffer.len // 4, NULL, <float*>buffer.buf
-        )
-    PyBuffer_Release(&buffer)
-    return result
 
 
 def _instruction_sets():

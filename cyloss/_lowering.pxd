@@ -40,10 +40,10 @@ ctypedef struct Constants:
     constant decay, decay_low  # -2 log2(e) / temperature, in two parts
     constant reach  # the half distance at which that makes an exponential 0
     constant last_hessian_factor  # one of 1 / temperature, if the square of that may overflow
-    constant softcap, cap_rate  # the second is 2 / (temperature softcap)
     constant z_loss
     constant teacher_share, student_share  # of their mixture: beta, and 1 - beta
     constant lowest_sign  # of a sum whose logarithm is not NaN: -1 if the sign is returned, or 0
+    double softcap, cap_rate  # the second is 2 / (temperature softcap)
     double temperature, wide_inverse_temperature, inverse_softcap
 
 
@@ -100,9 +100,14 @@ cdef inline bint allows_hessian(Settings* settings) noexcept nogil:
     return settings.features & HESSIAN != 0
 
 
+cdef inline bint has_plain_labels(const Settings* settings) noexcept nogil:
+    """Whether only the label's class has a target."""
+    return settings.has_labels and settings.numbers.label_smoothing == 0
+
+
 cdef inline bint only_label_counts(const Settings* settings) noexcept nogil:
     """Whether a class-axis sample's loss is in proportion to its label's class weight."""
-    return settings.has_labels and settings.numbers.label_smoothing == settings.numbers.z_loss == 0
+    return has_plain_labels(settings) and settings.numbers.z_loss == 0
 
 
 cdef inline bint labels_decide_validity(const Settings* settings) noexcept nogil:
@@ -133,8 +138,8 @@ cdef inline Variant variant_of(const Settings* settings) noexcept nogil:
 
 
 cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
-    """On the CPU. In float32 a capped logit near 50 is off by 1e-5, and so is its probability."""
-    return problem.prediction.dtype > FLOAT32 or problem.settings.numbers.softcap != 0 or (
+    """On the CPU."""
+    return problem.prediction.dtype > FLOAT32 or (
         problem.settings.features & RANKS and problem.classes > 1 << 24  # or a count would round
     )
 

@@ -24,7 +24,6 @@ cdef enum Dtype:
     UINT16
     UINT32
     UINT64
-    FLOAT64_AS_FLOAT32  # rounded as it is read
 
 # The C-level API has the same values.
 cdef enum Reduction:
@@ -179,8 +178,6 @@ cdef inline double read_scalar(const char* address, Dtype dtype) noexcept nogil:
         return (<const float*>address)[0]
     if dtype == FLOAT64:
         return (<const double*>address)[0]
-    if dtype == FLOAT64_AS_FLOAT32:
-        return <float>(<const double*>address)[0]
     if dtype == FLOAT16:
         return float16_value((<const uint16_t*>address)[0])
     if dtype == BFLOAT16:
@@ -214,7 +211,4 @@ cdef inline double stored_weight(
     """Not yet rounded to the working precision, and 1 if absent."""
     if operand.data == NULL:
         return 1
-    return read_scalar(
-        address_of(operand, position) + column * operand.class_stride,
-        FLOAT64 if operand.dtype == FLOAT64_AS_FLOAT32 else operand.dtype,
-    )
+    return read_scalar(address_of(operand, position) + column * operand.class_stride, operand.dtype)

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 
 from cyloss import _sigmoid, _softmax
-from cyloss._cpu import _sigmoid_of_few
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -178,16 +177,22 @@ def logsumexp(  # type: ignore[misc]
 
 
 def _like_a_ufunc(function: Any, x: Any, out: Any, where: Any, dtype: Any) -> Any:
+    kernel = _sigmoid.sigmoid if function is expit else _sigmoid.log_sigmoid
+    is_plain = x.dtype.char in "fd" if type(x) is np.ndarray else isinstance(x, float)
+    if is_plain and out is None and where is True and dtype is None:
+        return kernel(x)
     handler = getattr(type(x), "__array_ufunc__", None)
     if handler not in (None, np.ndarray.__array_ufunc__) and out is None and where is True:
-        return x.__array_ufunc__(function, "__call__", x)  # which keeps a Series its index
+        options = {} if dtype is None else {"dtype": dtype}
+        return x.__array_ufunc__(
+            function, "__call__", x, **options
+        )  # which keeps a Series its index
     array, (out,) = _real("x", x), out if isinstance(out, tuple) else (out,)
     if dtype is None:
         is_single = array.dtype.type is np.float32 or array.dtype.name == "bfloat16"
         dtype = np.float32 if is_single else np.promote_types(array.dtype, np.float64)
     if array.dtype.kind not in "biu" or dtype != np.float64:
         array = array.astype(dtype, copy=False)
-    kernel = _sigmoid.sigmoid if function is expit else _sigmoid.log_sigmoid
     fits = type(out) is np.ndarray and (out.shape, out.dtype) == (array.shape, dtype)
     if not _has_kernels(array):
         with np.errstate(all="ignore"):
@@ -204,19 +209,11 @@ def _like_a_ufunc(function: Any, x: Any, out: Any, where: Any, dtype: Any) -> An
 
 def expit(x: ArrayLike, /, out: Any = None, *, where: Any = True, dtype: Any = None) -> Floats:
     """`1 / (1 + exp(-x))` of each element. It is no ufunc, but takes these keywords as one does."""
-    if out is None and where is True and dtype is None:
-        result = _sigmoid_of_few(x, False)
-        if result is not None:
-            return result
     return _like_a_ufunc(expit, x, out, where, dtype)
 
 
 def log_expit(x: ArrayLike, /, out: Any = None, *, where: Any = True, dtype: Any = None) -> Floats:
     """The logarithm of `expit`, with the same keywords."""
-    if out is None and where is True and dtype is None:
-        result = _sigmoid_of_few(x, True)
-        if result is not None:
-            return result
     return _like_a_ufunc(log_expit, x, out, where, dtype)
 
 

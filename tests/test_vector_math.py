@@ -26,8 +26,8 @@ POINTS = 1 << 16
 
 
 class Probe:
-    def __init__(self, command, dtype, lanes, has_fma):
-        self.has_fma = has_fma
+    def __init__(self, command, dtype, lanes, target):
+        self.has_fma, self.undoes_rounding = target.startswith(("avx", "aarch")), target == "avx512"
         self.command, self.dtype, self.lanes = command, np.dtype(dtype), lanes
         self.limits = np.finfo(dtype)
 
@@ -73,9 +73,7 @@ def probe(request, tmp_path_factory):
         ],
         check=True,
     )  # fmt: skip
-    return Probe(
-        [*emulator, program], dtype, vector_bytes // real_bytes, name.startswith(("avx", "aarch"))
-    )
+    return Probe([*emulator, program], dtype, vector_bytes // real_bytes, name)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +98,25 @@ def probe(request, tmp_path_factory):
 def test_error_in_ulp(probe, name, exact, interval, bound):
     x = probe.sweep(*map(float, interval(probe.limits)))
     assert probe.worst_ulp(probe(name, x), exact(x.astype(np.longdouble))) <= bound
+
+
+@pytest.mark.parametrize("top", [0.3, -7.7, 15.9, 61.3, -175.1, 177.7, 1419.3, 3e4, -1e9])
+def test_exp_below_a_top(probe, top):
+    top = float(np.float32(top))
+    x = np.append(probe.sweep(top - 87, top), top).astype(probe.dtype)
+    got, z = probe("exp_below", x, top), x.astype(np.longdouble) - top
+    rounding = 0 if probe.undoes_rounding else 64  # of the difference, up to 87
+    assert got[-1] == 1
+    assert probe.worst_ulp(got, np.exp(z)) <= 7 + rounding
+    np.testing.assert_array_equal(probe("exp_below", [-np.inf, -3e38, np.nan], top), [0, 0, np.nan])
+
+
+def test_the_cap_is_computed_in_double(probe):
+    x = probe.sweep(-2000, 100)
+    wide = x.astype(np.longdouble) / 50
+    gap, slope = 25 * (np.tanh(np.longdouble(2)) - np.tanh(wide)), np.cosh(wide) ** -2
+    np.testing.assert_allclose(probe("cap_gap", x, 50, 100), gap, probe.limits.eps, 2e-14)
+    np.testing.assert_allclose(probe("cap_slope", x, 50), slope, max(probe.limits.eps, 3e-14))
 
 
 def test_expm1_error_in_ulp(probe):
@@ -165,6 +182,12 @@ def test_folding_lanes(probe, name, fold):
 def test_transposing(probe, name):
     x = np.arange(256).reshape(-1, probe.lanes, probe.lanes)
     np.testing.assert_array_equal(probe(name, x.ravel()), x.transpose(0, 2, 1).ravel())
+
+
+@pytest.mark.parametrize("name", ["two_pieces_to_vectors", "vectors_to_two_pieces"])
+def test_transposing_two_pieces(probe, name):
+    if probe.lanes * probe.dtype.itemsize > 16:  # the probe's rows are one vector long
+        test_transposing(probe, name)
 
 
 def test_transposing_rows_narrower_than_16_bytes(probe):

@@ -15,7 +15,7 @@ from support.catalog import (
     signed,
     weights,
 )
-from support.checks import assert_same_bits, check
+from support.checks import assert_between, assert_same_bits, check, expected
 
 import cyloss
 
@@ -141,14 +141,19 @@ def test_one_ignored_label_among_many_tiles(device, variant, order, classes):
 @pytest.mark.parametrize(
     ("id", "shape"),
     [(id, (8, 1004)) for id in ("log_softmax", "softmax_grad", "ce_dense", "nll")]
-    + [(id, (1, 5, 2304)) for id in ("log_softmax", "sce")],
+    + [(id, (1, 5, 2304)) for id in ("log_softmax", "sce")]
+    + [("sce", shape) for shape in [(67, 3), (67, 10), (67, 37), (9, 1001), (2, 20_001)]]
+    + [("softmax", (1, 140_001)), ("sce_capped", (9, 1001)), ("sce_dense", (67, 10))]
+    + [(id, (9, 1001)) for id in ("distil", "distil_mixed")]
+    + [(id, (67, 10)) for id in ("bcel", "sigmoid")],
+    ids=str,
 )
 @each_dtype(PRECISIONS)
 def test_results_too_large_for_the_caches(cpu, id, shape, dtype):
-    """From 32 MB on they are written another way, if they are aligned."""
+    """From 32 MB on they are written another way, into memory that has been touched."""
     variant = VARIANT[id]
     few = variant.make(shape, dtype, axis=1, **{"reduction": "sum"} if variant.is_loss else {})
-    expected = check(cpu, few)[variant.is_loss]
+    right = check(cpu, few)[variant.is_loss]
     repeats = 2**25 // few.prediction.nbytes + 1
     repeated = [np.concatenate([array] * repeats) for array in few.arrays]
     many = few.but(**dict(zip(("prediction", "target"), repeated)))
@@ -157,7 +162,21 @@ def test_results_too_large_for_the_caches(cpu, id, shape, dtype):
         out.fill(np.nan)
         method = "grad" if variant.is_loss else "__call__"
         many.but(out=out.reshape(many.prediction.shape)).run(cpu, method)
-        assert (out.reshape(-1, *shape) == expected).all()
+        assert (out.reshape(-1, *shape) == right).all()
+    if "grad_and_hess" in few.methods and shape[1] in (10, 1001):
+        out.fill(np.nan)
+        gradient, hessian = many.but(out=out.reshape(-1, *shape[1:])).run(cpu, "grad_and_hess")
+        assert (gradient.reshape(-1, *shape) == right).all()
+        assert (hessian.reshape(-1, *shape) == few.run(cpu, "grad_and_hess")[1]).all()
+
+
+@each_variant([VARIANT[id] for id in ("sce", "sce_dense_smooth", "log_softmax", "distil")])
+def test_rows_into_an_out_in_columns(device, variant):
+    for shape in (70, 131), (130, 1100):
+        call = variant.make(shape)
+        out = np.empty(shape, np.float32, "F")
+        call.but(out=out).run(device, call.methods[-1])
+        assert_between(out, expected(call)[variant.is_loss], "result")
 
 
 @each_variant(ALONG_AXIS)

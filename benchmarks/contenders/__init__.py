@@ -13,9 +13,11 @@ Call = Callable[[], tuple[Any, ...]]
 
 CYLOSS = "cyloss"
 FLOOR = "floor"
+NEIGHBOUR = "neighbour"
 
 _PREPARERS = {
     CYLOSS: ("with_cyloss", "prepare"),
+    NEIGHBOUR: ("with_cyloss", "prepare_neighbour"),
     "one-thread": ("with_cyloss", "prepare_one_thread"),
     "unfused": ("with_cyloss", "prepare_unfused"),
     FLOOR: ("floor", "prepare"),
@@ -34,6 +36,7 @@ _PREPARERS = {
     "torch.nn": ("under_autograd", "prepare_torch"),
     "cyloss.torch-step": ("under_autograd", "prepare_cyloss_step"),
     "torch.nn-step": ("under_autograd", "prepare_torch_step"),
+    "cyloss imported first": ("with_cyloss", "prepare_torch_step"),
 }
 
 

@@ -6,7 +6,7 @@ import ctypes
 import os
 import shlex
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,26 +15,30 @@ import numpy as np
 from benchmarks.case import Case
 from benchmarks.contenders import Call
 from benchmarks.inputs import Inputs
+from benchmarks.timing import seconds_per_call
 
 SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"
+TRIALS, TRIAL_SECONDS = 5, 0.02
 
 
 def prepare(case: Case, inputs: Inputs) -> Call:
-    library = _library()
+    """With ordinary or non-temporal stores, whichever are faster here."""
+    one_pass = _library()["pass"]
     prediction = inputs.arrays[0]
     targets = np.empty(0) if case.targets == "none" else inputs.arrays[1]
+    is_dense = targets.nbytes == prediction.nbytes
+    dense, labels = (targets.ctypes, np.empty(0)) if is_dense else (None, targets)
 
-    def call() -> tuple[None, None]:
+    def call(bypasses_caches: bool) -> tuple[None, None]:
         out = np.empty_like(prediction)
-        pointers = prediction.ctypes, targets.ctypes, out.ctypes
-        if targets.nbytes == prediction.nbytes:
-            library.pass_dense(*pointers, _words(prediction))
-        else:
-            library.pass_labels(*pointers, _words(prediction), _words(targets))
+        arrays = prediction.ctypes, dense, out.ctypes, _words(prediction)
+        one_pass(*arrays, labels.ctypes, _words(labels), bypasses_caches)
         return None, None
 
-    return call
+    calls = [partial(call, False), partial(call, True)]
+    trials = [[seconds_per_call(each, TRIAL_SECONDS) for each in calls] for _ in range(TRIALS)]
+    return calls[np.min(trials, axis=0).argmin()]
 
 
 def _words(array: np.ndarray) -> ctypes.c_ssize_t:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import cyloss
 from benchmarks.case import Case
 from benchmarks.contenders import Call
-from benchmarks.inputs import Inputs
+from benchmarks.inputs import Inputs, generate, lay_out
 
 
 def prepare(case: Case, inputs: Inputs) -> Call:
@@ -18,6 +20,8 @@ def prepare(case: Case, inputs: Inputs) -> Call:
     if case.hessian:
         return lambda: (None, *function.grad_and_hess(*inputs.arrays, **inputs.keywords))
     call = partial(function.value_and_grad, *inputs.arrays, **inputs.keywords)
+    if case.out_order:
+        return partial(call, out=np.empty(case.shape, case.dtype, case.out_order))
     if case.width is None:
         return call
 
@@ -40,6 +44,19 @@ def prepare_unfused(case: Case, inputs: Inputs) -> Call | None:
         return loss, d_logits @ weight, d_logits.T @ hidden
 
     return call
+
+
+def prepare_torch_step(case: Case, inputs: Inputs) -> Call:
+    """PyTorch's own step, in a process that imported cyloss first."""
+    from benchmarks.contenders import under_autograd
+
+    return under_autograd.prepare_torch_step(case, inputs)
+
+
+def prepare_neighbour(case: Case, inputs: Inputs) -> Call | None:
+    """The clean case takes turns with this one, since the machine's speed drifts."""
+    clean = case.neighbour
+    return clean and prepare(clean, lay_out(generate(clean), clean))
 
 
 def prepare_one_thread(case: Case, inputs: Inputs) -> Call:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from benchmarks.case import Case
-from benchmarks.contenders import CYLOSS
+from benchmarks.contenders import CYLOSS, NEIGHBOUR
 from benchmarks.suite import Row, Suite, Timings, best_peer, figure, milliseconds, ratio
 
 WIDE = Case("softmax CE", "softmax_cross_entropy", (16384, 1000))
@@ -13,9 +13,21 @@ BINARY = Case("BCE logits", "binary_cross_entropy_with_logits", (16384, 1000), "
 FOCAL = Case("focal", "sigmoid_focal_loss", (16384, 1000), "binary")
 
 # Powers of two and their successors sit on both sides of the vector widths.
-CLASS_COUNTS = 2, 3, 5, 8, 10, 17, 32, 33, 65, 100, 257, 10**4, 10**5, 10**6
+CLASS_COUNTS = 2, 3, 5, 8, 10, 17, 31, 32, 33, 65, 100, 257, 10**4, 10**5, 10**6
 
 OVER_NEIGHBOUR = 3
+OWN_LIMITS = {
+    "softmax CE, 3 classes": 2.5,
+    "softmax CE, 10 classes": 2,
+    "softmax CE, 31 classes": 1.8,
+    "softmax CE, 33 classes": 1.8,
+    "softmax CE, NCHW": 1.8,
+    "softmax CE, Fortran order": 2,
+    "softmax CE, Fortran out": 4,
+    "softmax CE, softcap": 4,
+    "softmax CE, temperature": 1.4,
+    "focal, gamma 1.5": 2,
+}
 GROWTH = 10
 LINEAR_GROWTH = 1.5
 
@@ -31,6 +43,10 @@ CASES = [
     *(WIDE.variant(f"{n} classes", shape=(WIDE.size // n, n)) for n in CLASS_COUNTS),
     WIDE.variant("one huge row", shape=(1, WIDE.size)),
     WIDE.variant("Fortran order", layout="Fortran"),
+    WIDE.variant("Fortran out", out_order="F", with_peers=False),
+    WIDE.variant("NCHW", shape=(12, 21, 256, 256), options={"axis": 1}),
+    WIDE.variant("softcap", options={"softcap": 30.0}),
+    WIDE.variant("temperature", options={"temperature": 0.7}),
     WIDE.variant("[:, :-1]", layout="sliced"),
     WIDE.variant("[:, :-1] of 3-D", shape=(128, 128, 1000), layout="sliced", options={"axis": -1}),
     WIDE.variant("float16", dtype="float16"),
@@ -63,7 +79,7 @@ CASES = [
     FOCAL.variant("confident", logits="confident"),
     *GROWN,
 ]
-PEERS = ["torch", "torch.compile", "jax"]
+PEERS = [NEIGHBOUR, "torch", "torch.compile", "jax"]
 
 
 def row(case: Case, timings: Timings) -> Row:
@@ -73,9 +89,10 @@ def row(case: Case, timings: Timings) -> Row:
     missed = []
 
     if neighbour := case.neighbour:
-        over_neighbour = per_element / (timings[neighbour.name][CYLOSS] / neighbour.size)
+        clean = seconds.get(NEIGHBOUR, timings[neighbour.name][CYLOSS])
+        over_neighbour = per_element / (clean / neighbour.size)
         cells["over neighbour"] = ratio(over_neighbour)
-        allowed = LINEAR_GROWTH if case in GROWN else OVER_NEIGHBOUR
+        allowed = LINEAR_GROWTH if case in GROWN else OWN_LIMITS.get(case.name, OVER_NEIGHBOUR)
         if over_neighbour > allowed:
             missed.append(f"within {allowed}x neighbour")
     if peer := best_peer(seconds):

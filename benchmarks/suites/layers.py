@@ -30,7 +30,7 @@ def cross_entropies(*shapes: tuple[int, int]) -> list[Case]:
 
 
 def beside(
-    cases: Sequence[Case], subject: str, peer: str, required: Callable[[Case], float]
+    cases: Sequence[Case], subject: str, peer: str, required: Callable[[Case], float], *more: str
 ) -> Suite:
     def row(case: Case, timings: Timings) -> Row:
         seconds = timings[case.name]
@@ -41,7 +41,7 @@ def beside(
         missed = [f"{required(case)}x {peer}"] if speed_up < required(case) else []
         return Row({**cells, "speed-up": ratio(speed_up)}, missed)
 
-    return Suite(cases, subject, [peer], [subject, peer, "speed-up"], row)
+    return Suite(cases, subject, [peer, *more], [subject, peer, "speed-up", *more], row)
 
 
 SPECIAL = beside(SPECIAL_CASES, "cyloss.special", "scipy", lambda case: 1 if case.in_cache else 5)
@@ -56,4 +56,5 @@ TORCH_STEP = beside(
     "cyloss.torch-step",
     "torch.nn-step",
     lambda case: 0,
+    "cyloss imported first",
 )

@@ -34,6 +34,7 @@ SPEED_UP = 2
 TINY_SPEED_UP = 3
 NEAR_FLOOR = 1.25
 FLOAT32_FLOOR = 2
+WIDE_FLOOR = 1.5  # for wide rows and dense elementwise cases
 
 
 def row(case: Case, timings: Timings) -> Row:
@@ -51,8 +52,10 @@ def row(case: Case, timings: Timings) -> Row:
         over_floor = seconds[CYLOSS] / seconds[FLOOR]
         near_floor = over_floor <= NEAR_FLOOR
         cells["over floor"] = ratio(over_floor)
-        if case.dtype == "float32" and over_floor > FLOAT32_FLOOR:
-            missed.append(f"within {FLOAT32_FLOOR}x floor")
+        is_wide = case.shape[case.axis] >= 1000
+        allowed = WIDE_FLOOR if is_wide else FLOAT32_FLOOR
+        if (is_wide or case.dtype == "float32") and over_floor > allowed:
+            missed.append(f"within {allowed}x floor")
     if peer := best_peer(seconds):
         speed_up = seconds[peer] / seconds[CYLOSS]
         cells["speed-up"] = ratio(speed_up)

@@ -10,10 +10,13 @@
 #define omp_get_max_threads() 1
 #define omp_get_num_procs() 1
 #define omp_get_thread_limit() 1
+#define omp_get_wtime() 0.0
 #endif
 
 #ifdef __linux__
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 /* In bytes. Asking is slow, for the main thread's answer comes from /proc, so each asks once. */
 static inline Py_ssize_t stack_left(void) {
@@ -27,8 +30,16 @@ static inline Py_ssize_t stack_left(void) {
     size_t left = (size_t)__builtin_frame_address(0) - (size_t)lowest;
     return left < size ? (Py_ssize_t)left : 0; /* 0 on a coroutine's stack, of unknown size */
 }
+
+/* Whether its page has been touched. The system clears a fresh one at the first store. */
+static inline int is_resident(const char *address) {
+    unsigned char state = 0;
+    mincore((void *)(address - (size_t)address % sysconf(_SC_PAGESIZE)), 1, &state);
+    return state & 1;
+}
 #else
 #define stack_left() PY_SSIZE_T_MAX
+#define is_resident(address) 0
 #endif
 
 #ifdef __x86_64__

@@ -6,6 +6,8 @@ cdef extern from "_host/platform.h" nogil:
     int omp_get_max_threads()
     int omp_get_num_procs()
     int omp_get_thread_limit()
+    double omp_get_wtime()
     Py_ssize_t stack_left()
+    bint is_resident(const char* address)
     unsigned long enter_kernel_mode()
     void leave_kernel_mode(unsigned long before)

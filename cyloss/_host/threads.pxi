@@ -1,17 +1,19 @@
 # The one parallel loop, and how many threads it gets. Included, since only a .pyx holds variables.
 from cython.parallel cimport prange, threadid
 from libc.limits cimport INT_MAX
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport calloc, free, malloc
 
+from cyloss._host.crowding cimport Ledger, Shift, add_task, settle
 from cyloss._host.platform cimport (
     enter_kernel_mode, leave_kernel_mode, omp_get_max_threads, omp_get_num_procs,
-    omp_get_thread_limit, stack_left,
+    omp_get_thread_limit, omp_get_wtime, stack_left,
 )
 from cyloss._planning.scalars cimport integer
-from cyloss._problem cimport MAX_THREADS, THREAD_ELEMENTS, Task
+from cyloss._problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
 
 
 ctypedef void (*Handler)() noexcept nogil
+ctypedef void (*Destructor)(void* value) noexcept nogil
 ctypedef void* (*ThreadBody)(void* argument) noexcept nogil
 
 cdef extern from "<pthread.h>" nogil:
@@ -23,13 +25,18 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(Handler prepare, Handler parent, Handler child)
     int pthread_create(pthread_t* thread, void* attributes, ThreadBody body, void* argument)
     int pthread_join(pthread_t thread, void** result)
-    int pthread_key_create(pthread_key_t* key, void* destructor)
+    int pthread_key_create(pthread_key_t* key, Destructor destructor)
     void* pthread_getspecific(pthread_key_t key)
     int pthread_setspecific(pthread_key_t key, const void* value)
     int pthread_mutex_init(pthread_mutex_t* mutex, void* attributes)
     int pthread_mutex_destroy(pthread_mutex_t* mutex)
     int pthread_mutex_lock(pthread_mutex_t* mutex)
     int pthread_mutex_unlock(pthread_mutex_t* mutex)
+
+# Of a calling thread, for which OpenMP keeps helpers.
+ctypedef struct Team:
+    int most_helpers, last_size
+    Ledger ledger
 
 cdef enum:
     FEW_THREADS = 32  # which fit in the least stack that a call needs
@@ -40,7 +47,7 @@ cdef int quota_threads = _cgroup.cpu_quota() or INT_MAX
 cdef bint environment_decides = bool(os.environ.get("OMP_NUM_THREADS"))
 cdef bint is_forked = False
 cdef int thread_ceiling = MAX_THREADS  # lower once the system has refused a thread
-cdef pthread_key_t most_helpers  # that OpenMP has run for each calling thread
+cdef pthread_key_t teams
 
 
 cdef void note_fork() noexcept nogil:
@@ -53,7 +60,7 @@ def _note_fork():
     note_fork()
 
 
-if pthread_atfork(NULL, NULL, note_fork) or pthread_key_create(&most_helpers, NULL):
+if pthread_atfork(NULL, NULL, note_fork) or pthread_key_create(&teams, free):
     raise MemoryError("cyloss could not set up its threads")
 
 
@@ -68,9 +75,21 @@ cdef int available_threads(int requested) noexcept nogil:
     return min(threads, omp_get_thread_limit(), thread_ceiling)
 
 
-cdef inline int threads_for(Py_ssize_t elements, int requested) noexcept nogil:
-    # Asking OpenMP for the processors costs a system call, which a small problem is spared.
-    return available_threads(requested) if elements >= 2 * THREAD_ELEMENTS else 1
+cdef inline void choose_threads(
+    Resources* resources, Py_ssize_t elements, int requested
+) noexcept nogil:
+    cdef bint is_default = not (requested or requested_threads or environment_decides)
+    cdef Py_ssize_t useful = elements // THREAD_ELEMENTS
+    resources.threads, resources.spread = 1, spread_if_it_pays if is_default else spread
+    if useful < 2:  # which also spares a small problem the system call for the processors
+        return
+    cdef const Team* team = <Team*>pthread_getspecific(teams)
+    if team != NULL:
+        if is_default and omp_get_wtime() < team.ledger.alone_until:
+            return
+        # GNU OpenMP ends the threads that a smaller team leaves over, so a team only grows.
+        useful = max(useful, team.last_size)
+    resources.threads = min(useful, <Py_ssize_t>available_threads(requested))
 
 
 cdef void* wait_at(void* gate) noexcept nogil:
@@ -98,10 +117,10 @@ cdef int count_startable(int wanted) noexcept nogil:
     return started
 
 
-cdef int affordable_threads(int threads) noexcept nogil:
+cdef int affordable_threads(Team* team, int threads) noexcept nogil:
     """OpenMP ends the process if a thread cannot start, so each larger team is tried out first."""
     global thread_ceiling
-    cdef int started, helpers = <int><size_t>pthread_getspecific(most_helpers)
+    cdef int started, helpers = team.most_helpers
     cdef int missing = min(threads, thread_ceiling) - 1 - helpers
     if missing > 0:
         started = count_startable(missing)
@@ -110,7 +129,7 @@ cdef int affordable_threads(int threads) noexcept nogil:
         else:
             helpers += started // 2  # the rest of the room stays for the program
             thread_ceiling = helpers + 1
-        pthread_setspecific(most_helpers, <void*><size_t>helpers)
+        team.most_helpers = helpers
     return min(threads, helpers + 1)
 
 
@@ -121,16 +140,49 @@ cdef inline int threads_for_stack(int threads) noexcept nogil:
     return max(<int>FEW_THREADS, min(<Py_ssize_t>threads, stack_left() // STACK_FOR_EACH_THREAD))
 
 
-cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
+cdef Team* own_team() noexcept nogil:
+    """NULL if there is no memory for it. A thread-local variable would then end the process."""
+    cdef void* team = pthread_getspecific(teams)
+    if team == NULL:
+        team = calloc(1, sizeof(Team))
+        if pthread_setspecific(teams, team):
+            free(team)
+            return NULL
+    return <Team*>team
+
+
+cdef void run_tasks(
+    Task task, void* job, Py_ssize_t tasks, int threads, bint keeps_ledger
+) noexcept nogil:
+    cdef Team* team = own_team()
+    cdef Shift shift = Shift(0, 0, 0)
+    cdef Shift* own = &shift
     cdef Py_ssize_t index
     cdef unsigned long mode
-    threads = affordable_threads(threads_for_stack(threads))
+    cdef double task_start, start, end
+    threads = 1 if team == NULL else affordable_threads(team, threads_for_stack(threads))
+    start = omp_get_wtime()
     # Guided: a thread that starts late holds nobody up, yet most tasks go to the same thread each
     # time, whose cache still holds their data.
     for index in prange(tasks, num_threads=threads, schedule="guided"):
+        task_start = omp_get_wtime() if threadid() == 0 else 0
         mode = enter_kernel_mode()
         task(job, index, threadid())
         leave_kernel_mode(mode)
+        if threadid() == 0:
+            add_task(own, omp_get_wtime() - task_start)
+    if threads > 1:
+        end, team.last_size = omp_get_wtime(), threads
+        if keeps_ledger:
+            settle(&team.ledger, shift, tasks, threads, start, end)
+
+
+cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
+    run_tasks(task, job, tasks, threads, False)
+
+
+cdef void spread_if_it_pays(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
+    run_tasks(task, job, tasks, threads, True)
 
 
 def set_num_threads(n):

@@ -10,6 +10,7 @@ from cyloss._problem cimport Problem, Resources, is_loss
 ctypedef struct Kernel:
     EvaluateTile evaluate_tile  # elementwise
     RunPhase run_phase  # class-axis
+    RunPhase for_plain_labels  # a leaner one, if there are labels and no smoothing
     RunPhase prelude
     EmitHessians emit_hessians
 
@@ -22,6 +23,7 @@ ctypedef struct Job:
     real unit  # multiplies every weight; see _scales.pxd
     real value_scale, gradient_scale
     int threads
+    bint streams  # the result is made in a buffer, and then written past the caches
     Py_ssize_t task_size  # in positions
     char* workspaces  # one for each thread
     Py_ssize_t workspace_bytes

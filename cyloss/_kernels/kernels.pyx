@@ -18,13 +18,12 @@ from cyloss._kernels.tiling.divisor cimport set_scales, sum_of_weights
 from cyloss._kernels.tiling.element_tiles cimport ElementBuffers, element_loop, map_loop
 from cyloss._kernels.tiling.lone_row cimport run_as_lone_row
 from cyloss._kernels.tiling.sample_tiles cimport sample_loop
-from cyloss._kernels.tiling.tasks cimport MAX_TASKS, Outcome, run_ranges, task_size_for, threads_for
-from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling
+from cyloss._kernels.tiling.tasks cimport MAX_TASKS, Outcome, run_ranges, task_size_for
+from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling, is_worth_streaming
 from cyloss._kernels.vector cimport CACHE_LINE, real, round_up
-from cyloss._lowering cimport constants_of, labels_decide_validity, variant_of
+from cyloss._lowering cimport constants_of, has_plain_labels, labels_decide_validity, variant_of
 from cyloss._problem cimport (
-    BAD_INPUT, DONE, FLOAT32, FLOAT64, FLOAT64_AS_FLOAT32, NO_KERNEL, NO_MEMORY, Operand, Problem,
-    Resources, Status, is_elementwise, is_loss,
+    BAD_INPUT, DONE, NO_KERNEL, NO_MEMORY, Problem, Resources, Status, is_elementwise, is_loss,
 )
 from cyloss._scales cimport SAMPLE_WEIGHTS
 
@@ -38,7 +37,7 @@ cdef enum:
 cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept nogil:
     """Each file of formulas fills it in if it is among its own."""
     cdef int code = problem.settings.operation | variant_of(&problem.settings)
-    kernel[0] = Kernel(NULL, NULL, NULL, NULL)
+    kernel[0] = Kernel(NULL, NULL, NULL, NULL, NULL)
     find_binary_kernel(code, kernel)
     find_distillation_kernel(code, kernel)
     find_entropy_kernel(code, kernel)
@@ -48,6 +47,8 @@ cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept no
     find_softmax_kernel(code, kernel)
     find_softmax_loss_kernel(code, kernel)
     find_tempered_kernel(code, kernel)
+    if kernel.for_plain_labels != NULL and has_plain_labels(&problem.settings):
+        kernel.run_phase = kernel.for_plain_labels
     if is_elementwise(&problem.settings):
         return kernel.evaluate_tile != NULL
     return kernel.run_phase != NULL and (
@@ -105,11 +106,10 @@ cdef Status run_tiled(Job* job, const Resources* resources, double* loss) noexce
     cdef Status status
     cdef Tiling tiling
     job.resources, job.tiling, job.unit = resources, &tiling, 1
-    job.threads = threads_for(
-        problem.count * (1 if elementwise else problem.classes), resources.threads
-    )
+    job.threads = resources.threads
     if memory == NULL:
         budget = min(<int>THREAD_WORKSPACE, ALL_THREADS // job.threads - THREAD_STACK)
+    job.streams = is_worth_streaming(problem)
     if elementwise:
         job.task_size = task_size_for(problem.count, 1, ELEMENT_TILE)
         job.workspace_bytes = round_up(sizeof(ElementBuffers), CACHE_LINE)
@@ -133,25 +133,11 @@ cdef Status run_tiled(Job* job, const Resources* resources, double* loss) noexce
     return status
 
 
-cdef inline void round_to_single(Operand* operand) noexcept nogil:
-    if operand.data != NULL and operand.dtype == FLOAT64:
-        operand.dtype = FLOAT64_AS_FLOAT32
-
-
 cdef Status run(const Problem* problem, const Resources* resources, double* loss) noexcept nogil:
-    cdef Problem rounding
     cdef bint bad
     cdef Job job
     if not find_kernel(problem, &job.kernel):
         return NO_KERNEL
-    if sizeof(real) == 8 and problem.prediction.dtype <= FLOAT32:
-        # Computed in double for a softcap, yet targets and weights are rounded as for any other.
-        rounding = problem[0]
-        round_to_single(&rounding.weight)
-        round_to_single(&rounding.class_weight)
-        if not problem.settings.has_labels:
-            round_to_single(&rounding.target)
-        problem = &rounding
     job.problem = problem
     job.constants = constants_of(&problem.settings, problem.classes, sizeof(real) == 8)
     if run_as_lone_row(&job, loss, &bad):

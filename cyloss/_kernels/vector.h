@@ -221,6 +221,13 @@ PRIMITIVE real sum_of_lanes(vec v) {
     return BY_PRECISION((p[0] + p[2]) + (p[1] + p[3]), p[0] + p[1]);
 }
 
+PRIMITIVE real sum_in_order(vec v) {
+    real sum = 0;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < LANES; lane++) sum += v[lane];
+    return sum;
+}
+
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -249,32 +256,52 @@ PRIMITIVE real max_of_lanes(vec v) {
     return maximum(v, SHUFFLE(v, v, EACH_LANE(PARTNER, 1)))[0];
 }
 
-/* A running sum of vectors, in double whatever the lanes hold. */
+/* A vector's lanes in double, whatever they hold. */
+#define HALVES (8 / CYLOSS_REAL_BYTES)
 typedef double double_vec __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
+typedef double wide_vec __attribute__((vector_size(8 * LANES)));
+typedef union {
+    wide_vec whole;
+    double_vec halves[HALVES];
+} split_wide_vec;
+
+PRIMITIVE double_vec widened(vec v, int half) {
+#if CYLOSS_REAL_BYTES == 8
+    return v;
+#elif defined(X86) && CYLOSS_VECTOR_BYTES == 16
+    return _mm_cvtps_pd(half ? (vec)_mm_movehl_ps(v, v) : v);
+#elif defined(X86) && CYLOSS_VECTOR_BYTES == 32
+    return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
+#elif defined(X86)
+    return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(v, 1) : _mm512_castps512_ps256(v));
+#else
+    return (split_wide_vec){__builtin_convertvector(v, wide_vec)}.halves[half];
+#endif
+}
+
+PRIMITIVE vec narrowed(const double_vec *halves) {
+#if CYLOSS_REAL_BYTES == 8
+    return halves[0];
+#elif defined(X86) && CYLOSS_VECTOR_BYTES == 32
+    return _mm256_set_m128(_mm256_cvtpd_ps(halves[1]), _mm256_cvtpd_ps(halves[0]));
+#elif defined(X86) && CYLOSS_VECTOR_BYTES == 64
+    __m512 low = _mm512_castps256_ps512(_mm512_cvtpd_ps(halves[0]));
+    return _mm512_insertf32x8(low, _mm512_cvtpd_ps(halves[1]), 1);
+#else
+    return __builtin_convertvector(((split_wide_vec){.halves = {halves[0], halves[1]}}).whole, vec);
+#endif
+}
+
+/* A running sum of vectors. */
 typedef struct {
-    double_vec halves[8 / CYLOSS_REAL_BYTES];
+    double_vec halves[HALVES];
 } wide_sum;
 
 PRIMITIVE void wide_clear(wide_sum *sum) { *sum = (wide_sum){{{0}}}; }
 
 PRIMITIVE void wide_add(wide_sum *sum, vec v) {
-#if CYLOSS_REAL_BYTES == 8
-    sum->halves[0] += v;
-#elif defined(X86) && CYLOSS_VECTOR_BYTES == 16
-    sum->halves[0] += _mm_cvtps_pd(v);
-    sum->halves[1] += _mm_cvtps_pd(_mm_movehl_ps(v, v));
-#elif defined(X86) && CYLOSS_VECTOR_BYTES == 32
-    sum->halves[0] += _mm256_cvtps_pd(_mm256_castps256_ps128(v));
-    sum->halves[1] += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
-#else
-    typedef double doubled __attribute__((vector_size(2 * CYLOSS_VECTOR_BYTES)));
-    union {
-        doubled whole;
-        double_vec halves[2];
-    } wide = {__builtin_convertvector(v, doubled)};
-    sum->halves[0] += wide.halves[0];
-    sum->halves[1] += wide.halves[1];
-#endif
+#pragma GCC unroll 2
+    for (int half = 0; half < HALVES; half++) sum->halves[half] += widened(v, half);
 }
 
 PRIMITIVE double wide_total(const wide_sum *sum) {

@@ -52,6 +52,7 @@ cdef extern from "vector.h" nogil:
 
     real first_lane(vec v)
     real sum_of_lanes(vec v)
+    real sum_in_order(vec v)
     real max_of_lanes(vec v)
     void wide_clear(wide_sum* total)
     void wide_add(wide_sum* total, vec v)
@@ -60,7 +61,7 @@ cdef extern from "vector.h" nogil:
 
 cdef extern from "vector_math.h" nogil:
     vec exp_nonpositive(vec x)
-    vec exp_floored(vec x, vec floor)
+    vec exp_below(vec x, vec top, vec* z)
     vec exp2_of_product(vec x, vec high, vec low)
     vec expm1_nonpositive(vec x)
     vec exp_any(vec x)
@@ -73,16 +74,24 @@ cdef extern from "vector_math.h" nogil:
     vec power_unit(vec x, vec high, vec low)
 
 
+cdef extern from "vector_cap.h" nogil:
+    vec half_gap_under_cap(vec x, vec top, double cap, double rate, vec* slope)
+
+
 cdef extern from "vector_convert.h" nogil:
     vec load_float16(const uint16_t* source)
     vec load_bfloat16(const uint16_t* source)
     void store_float16(uint16_t* target, vec v)
     void store_bfloat16(uint16_t* target, vec v)
-    void stream(real* target, vec v)
-    void stream_pieces(real* target, vec v)
+    vec load_last(const real* source, Py_ssize_t count)
+    void store_last(real* target, Py_ssize_t count, vec v)
+    void stream_vector(real* target, const real* source)
+    void stream_items(real* target, const real* source, Py_ssize_t count)
     void end_streaming()
     void rows_to_vectors(real* vectors, Py_ssize_t step, const real* rows, Py_ssize_t pitch)
     void vectors_to_rows(const real* vectors, Py_ssize_t step, real* rows, Py_ssize_t pitch)
+    void two_pieces_to_vectors(real* vectors, Py_ssize_t step, const real* rows, Py_ssize_t pitch)
+    void vectors_to_two_pieces(const real* vectors, Py_ssize_t step, real* rows, Py_ssize_t pitch)
     void short_rows_to_vectors(real* vectors, Py_ssize_t step, const real* rows, int width)
     void vectors_to_short_rows(const real* vectors, Py_ssize_t step, real* rows, int width)
 
@@ -110,7 +119,11 @@ cdef inline Py_ssize_t round_up(Py_ssize_t count, Py_ssize_t step) noexcept nogi
     return divide_up(count, step) * step
 
 
+cdef inline void prefetch_bytes(const char* first, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t line
+    for line in range(divide_up(count, CACHE_LINE)):
+        prefetch(first + line * CACHE_LINE)
+
+
 cdef inline void prefetch_batch(const char* batch) noexcept nogil:
-    cdef size_t line
-    for line in range(BATCH * sizeof(real) // CACHE_LINE):
-        prefetch(batch + line * CACHE_LINE)
+    prefetch_bytes(batch, BATCH * sizeof(real))

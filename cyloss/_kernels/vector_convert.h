@@ -108,23 +108,63 @@ PRIMITIVE vec load_pieces(const real *first, ptrdiff_t step) {
 #endif
 }
 
-/* Stores past the caches, which spares reading the line first. `stream` needs a vector's alignment
- * and `stream_pieces` a piece's. Another thread may not see them until `end_streaming`. */
+/* From 1 to LANES items, in the last lanes. The others repeat the first item. */
+#ifdef MASKED
+PRIMITIVE vec load_last(const real *from, ptrdiff_t count) {
+    return X86(mask_expandloadu)(splat(from[0]), last_lanes(count), from);
+}
+
+PRIMITIVE void store_last(real *to, ptrdiff_t count, vec v) {
+    X86(mask_storeu)(to, (mask)((1u << count) - 1), X86(maskz_compress)(last_lanes(count), v));
+}
+#else
+PRIMITIVE vec load_last(const real *from, ptrdiff_t count) {
+    vec v;
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) v[i] = from[i + count > LANES ? i + count - LANES : 0];
+    return v;
+}
+
+PRIMITIVE void store_last(real *to, ptrdiff_t count, vec v) {
+    for (ptrdiff_t i = 0; i < count; i++) to[i] = v[LANES - count + i];
+}
+#endif
+
+/* Copies past the caches, which spares reading each line first. Another thread may not see the
+ * items until `end_streaming`. The loose ends go the same way, since a mixed line is slow. */
 #ifdef __SSE2__
-PRIMITIVE void stream_pieces(real *to, vec v) {
-    split_vec split = {v};
-#pragma GCC unroll 4
-    for (int i = 0; i < PIECES; i++) X86_128(stream)(to + i * PIECE_LANES, split.pieces[i]);
+PRIMITIVE void stream_loose_items(real *to, const real *from, ptrdiff_t count) {
+    for (ptrdiff_t word = 0, bits; word < count * CYLOSS_REAL_BYTES / 4;) {
+        float *target = (float *)to + word;
+        if ((size_t)target % 16 == 0 && word + 4 <= count * CYLOSS_REAL_BYTES / 4) {
+            _mm_stream_ps(target, _mm_loadu_ps((const float *)from + word)), word += 4;
+        } else {
+            bits = 0, memcpy(&bits, (const float *)from + word, 4);
+            _mm_stream_si32((int *)target, (int)bits), word += 1;
+        }
+    }
+}
+
+/* To an aligned vector. */
+PRIMITIVE void stream_vector(real *to, const real *from) {
+#ifdef X86
+    X86(stream)(to, load(from));
+#else
+    stream_loose_items(to, from, LANES);
+#endif
+}
+
+static inline void stream_items(real *to, const real *from, ptrdiff_t count) {
+    ptrdiff_t at = -(size_t)to % sizeof(vec) / sizeof(real);
+    stream_loose_items(to, from, at < count ? at : count);
+    for (; at + LANES <= count; at += LANES) stream_vector(to + at, from + at);
+    stream_loose_items(to + at, from + at, count - at);
 }
 #define end_streaming _mm_sfence
 #else
-#define stream_pieces store
+#define stream_vector(to, from) store(to, load(from))
+#define stream_items(to, from, count) memcpy(to, from, (count) * sizeof(real))
 #define end_streaming()
-#endif
-#ifdef X86
-PRIMITIVE void stream(real *to, vec v) { X86(stream)(to, v); }
-#else
-#define stream stream_pieces
 #endif
 
 /* PIECE_LANES columns of LANES rows, `pitch` apart, become that many vectors, `step` apart. */
@@ -146,6 +186,56 @@ PRIMITIVE void vectors_to_rows(const real *vectors, ptrdiff_t step, real *rows, 
     for (int row = 0; row < LANES; row++)
         PIECE_AT(rows, pitch, row) = (split_vec){v[row % PIECE_LANES]}.pieces[row / PIECE_LANES];
 }
+
+/* The same for twice the columns. With four pieces to a vector, that halves the loads and stores. */
+#if defined(X86) && PIECES == 4
+#define TWO_PIECES(row) ((float *)(rows + (i + (row) * PIECE_LANES) * pitch))
+#define JOIN_ROWS(row)                                                           \
+    _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_loadu_ps(TWO_PIECES(row))), \
+                       _mm256_loadu_ps(TWO_PIECES(row + 1)), 1)
+
+PRIMITIVE void two_pieces_to_vectors(real *vectors, ptrdiff_t step, const real *rows,
+                                     ptrdiff_t pitch) {
+    vec v[2 * PIECE_LANES];
+#pragma GCC unroll 4
+    for (int i = 0; i < PIECE_LANES; i++) {
+        v[i] = (vec)_mm512_shuffle_f32x4(JOIN_ROWS(0), JOIN_ROWS(2), 0x88);
+        v[i + PIECE_LANES] = (vec)_mm512_shuffle_f32x4(JOIN_ROWS(0), JOIN_ROWS(2), 0xdd);
+    }
+    transpose_pieces(v), transpose_pieces(v + PIECE_LANES);
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * PIECE_LANES; i++) store(vectors + i * step, v[i]);
+}
+
+PRIMITIVE void vectors_to_two_pieces(const real *vectors, ptrdiff_t step, real *rows,
+                                     ptrdiff_t pitch) {
+    vec v[2 * PIECE_LANES];
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * PIECE_LANES; i++) v[i] = load(vectors + i * step);
+    transpose_pieces(v), transpose_pieces(v + PIECE_LANES);
+#pragma GCC unroll 8
+    for (int pair = 0; pair < 2 * PIECE_LANES; pair++) {
+        int i = pair % PIECE_LANES, row = pair / PIECE_LANES * 2;
+        __m512i picks = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11) + 2 * row;
+        __m512 two_rows =
+            (__m512)_mm512_permutex2var_pd((__m512d)v[i], picks, (__m512d)v[i + PIECE_LANES]);
+        _mm256_storeu_ps(TWO_PIECES(row), _mm512_castps512_ps256(two_rows));
+        _mm256_storeu_ps(TWO_PIECES(row + 1), _mm512_extractf32x8_ps(two_rows, 1));
+    }
+}
+#else
+PRIMITIVE void two_pieces_to_vectors(real *vectors, ptrdiff_t step, const real *rows,
+                                     ptrdiff_t pitch) {
+    rows_to_vectors(vectors, step, rows, pitch);
+    rows_to_vectors(vectors + PIECE_LANES * step, step, rows + PIECE_LANES, pitch);
+}
+
+PRIMITIVE void vectors_to_two_pieces(const real *vectors, ptrdiff_t step, real *rows,
+                                     ptrdiff_t pitch) {
+    vectors_to_rows(vectors, step, rows, pitch);
+    vectors_to_rows(vectors + PIECE_LANES * step, step, rows + PIECE_LANES, pitch);
+}
+#endif
 
 /* Lanes a, b, c and d of each piece: the first two from `low`, and the others from `high`. */
 #define PICKED(lane, from) \

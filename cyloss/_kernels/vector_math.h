@@ -20,8 +20,12 @@
 /* 2^MANTISSA_BITS, which makes a subnormal normal. */
 #define NORMALISER BY_PRECISION(0x1p23, 0x1p52)
 
-#if CYLOSS_REAL_BYTES == 4
 /* (exp(r) - 1) / r for |r| <= ln(2) / 2 */
+static const double DOUBLE_EXP_TERMS[] = {
+    0x1.0000000000000p+0,  0x1.000000000000bp-1,  0x1.55555555554b3p-3,  0x1.555555555017ap-5,
+    0x1.111111112f8afp-7,  0x1.6c16c185607b2p-10, 0x1.a01a0111b20d1p-13, 0x1.a019974c6c744p-16,
+    0x1.71df48eada529p-19, 0x1.28afa6078ae6fp-22, 0x1.ad5966cd1aa68p-26};
+#if CYLOSS_REAL_BYTES == 4
 static const real EXP_TERMS[] = {0x1.fffff6p-1f, 0x1.fffdc6p-2f, 0x1.555a6cp-3f, 0x1.573a6cp-5f,
                                  0x1.0fa820p-7f};
 /* (2 atanh(s / 2) - s) / s^3 in powers of s^2, for |s| <= 0.344 and for s <= 2/3 */
@@ -29,10 +33,7 @@ static const real NARROW_LOG_TERMS[] = {0x1.55557ap-4f, 0x1.995eb6p-7f, 0x1.31e3
 static const real WIDE_LOG_TERMS[] = {0x1.555500p-4f, 0x1.99d27cp-7f, 0x1.1eb612p-9f,
                                       0x1.1ef872p-11f};
 #else
-static const real EXP_TERMS[] = {
-    0x1.0000000000000p+0,  0x1.000000000000bp-1,  0x1.55555555554b3p-3,  0x1.555555555017ap-5,
-    0x1.111111112f8afp-7,  0x1.6c16c185607b2p-10, 0x1.a01a0111b20d1p-13, 0x1.a019974c6c744p-16,
-    0x1.71df48eada529p-19, 0x1.28afa6078ae6fp-22, 0x1.ad5966cd1aa68p-26};
+#define EXP_TERMS DOUBLE_EXP_TERMS
 static const real NARROW_LOG_TERMS[] = {
     0x1.5555555555592p-4,  0x1.999999997fd77p-7,  0x1.24924941f4f98p-9, 0x1.c71c52060891fp-12,
     0x1.74663fa22522fp-14, 0x1.39a1a6f536fb2p-16, 0x1.2f0634a998dd3p-18};
@@ -65,24 +66,43 @@ PRIMITIVE vec scaled_exp(vec r, vec rounded) {
     return mul_add(POLYNOMIAL(EXP_TERMS, r), r, splat(1)) * (vec)((bits)rounded << MANTISSA_BITS);
 }
 
-/* The r and n of max(x, floor) = r + n ln 2. The floor is at least EXP_FLOOR. */
-PRIMITIVE vec reduce_exponent(vec x, vec floor, vec *rounded) {
-    x = maximum(floor, x);
-    *rounded = mul_add(x, splat(LOG2_E), splat(ROUNDER));
-    vec n = *rounded - splat(ROUNDER);
+/* x - n ln 2 */
+PRIMITIVE vec less_multiple(vec x, vec n) {
     return mul_add(n, splat(-LN_2_LOW), mul_add(n, splat(-LN_2_HIGH), x));
+}
+
+/* The r and n of max(x, EXP_FLOOR) = r + n ln 2. */
+PRIMITIVE vec reduce_exponent(vec x, vec *rounded) {
+    x = maximum(splat(EXP_FLOOR), x);
+    *rounded = mul_add(x, splat(LOG2_E), splat(ROUNDER));
+    return less_multiple(x, *rounded - splat(ROUNDER));
 }
 
 /* exp(x) for x <= 1, -inf included. exp(0) is exactly 1. Within 3 ULP. */
 PRIMITIVE vec exp_nonpositive(vec x) {
-    vec rounded, r = reduce_exponent(x, splat(EXP_FLOOR), &rounded);
+    vec rounded, r = reduce_exponent(x, &rounded);
     return scaled_exp(r, rounded);
 }
 
-/* The same of max(x, floor). A floor that is constant in a loop costs nothing more. */
-PRIMITIVE vec exp_floored(vec x, vec floor) {
-    vec rounded, r = reduce_exponent(x, maximum(splat(EXP_FLOOR), floor), &rounded);
+/* exp(x - top) for x <= top. `z` gets that difference's sign, and is +0 for a tie, whose result is
+ * exactly 1. */
+PRIMITIVE vec exp_below(vec x, vec top, vec *z) {
+#ifdef MASKED
+    /* exp would magnify the difference's rounding up to 87 times, so x and the top are each reduced
+     * by a multiple of ln 2: within 7 ULP. Most of this is constant in a loop over x, and costs 10%
+     * where there are only 16 registers to hold it. From `far` on, any difference is exact. */
+    vec far = splat(-2 * EXP_FLOOR), shift = only(less(far, magnitude(top)), top);
+    vec near = top - shift, n_of_top = mul_add(near, splat(LOG2_E), splat(ROUNDER)) - splat(ROUNDER);
+    x = maximum(near + splat(EXP_FLOOR), x - shift), *z = x - near;
+    vec rounded = mul_add(*z, splat(LOG2_E), splat(ROUNDER));
+    vec n = rounded - (splat(ROUNDER) - n_of_top);
+    /* In float, one part of ln 2 will do: its error cancels up to the top. */
+    vec r = BY_PRECISION(mul_add(n, splat(-LN_2), x) - mul_add(n_of_top, splat(-LN_2), near),
+                         less_multiple(x, n) - less_multiple(near, n_of_top));
     return scaled_exp(r, rounded);
+#else
+    return exp_nonpositive(*z = x - top);
+#endif
 }
 
 /* 2^(x (high + low)), for a product from -EXPONENT_BIAS to 0, which a fused multiply-add never
@@ -95,7 +115,7 @@ PRIMITIVE vec exp2_of_product(vec x, vec high, vec low) {
 
 /* exp(x) - 1 for x <= 0. Within 3 ULP in double, and 10 in float. */
 PRIMITIVE vec expm1_nonpositive(vec x) {
-    vec rounded, r = reduce_exponent(x, splat(EXP_FLOOR), &rounded);
+    vec rounded, r = reduce_exponent(x, &rounded);
     vec power = (vec)((bits)rounded << MANTISSA_BITS);
     return mul_add(POLYNOMIAL(EXP_TERMS, r) * r, power, power - splat(1));
 }

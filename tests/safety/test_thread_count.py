@@ -1,6 +1,11 @@
 """What decides the default number of threads, and that cyloss reports the number it uses."""
 
+import importlib
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from isolation import run_script
@@ -70,6 +75,54 @@ def test_the_count_that_is_reported_and_used(case):
 
 def test_a_small_call_starts_no_thread():
     assert reported_and_used(rows=30, OMP_NUM_THREADS="5") == (5, 1)
+
+
+def test_calls_of_varying_size_keep_their_threads():
+    script = """
+        import os, numpy as np, cyloss
+        cyloss.set_num_threads(8)
+        others, seen = set(os.listdir("/proc/self/task")), set()
+        for rows in [200, 40, 200, 1, 70, 200] * 3:
+            cyloss.softmax(np.zeros((rows, 1000), np.float32))
+            seen |= set(os.listdir("/proc/self/task")) - others
+        print(len(seen))
+    """
+    assert run_script(script) == 7
+
+
+LEDGER = """
+from crowding cimport Ledger, Shift, settle
+
+def rest_after(loops):
+    # Each loop has 64 tasks on two threads: the caller's tasks, time and slowest, and its length.
+    cdef Ledger ledger = Ledger(0, 0)
+    now = 0
+    for tasks, busy, slowest, elapsed in loops:
+        settle(&ledger, Shift(tasks, busy, slowest), 64, 2, now, now + elapsed)
+        now += elapsed
+    return max(ledger.alone_until - now, 0)
+"""
+
+
+def test_when_the_default_does_without_helpers(tmp_path, monkeypatch):
+    """On made-up times, since a test cannot rely on a machine being idle or busy."""
+    pytest.importorskip("Cython")
+    (tmp_path / "ledger.pyx").write_text(LEDGER)
+    shutil.copy(Path(__file__).parents[2] / "cyloss/_host/crowding.pxd", tmp_path)
+    build = [sys.executable, "-m", "Cython.Build.Cythonize", "-3", "--inplace", "ledger.pyx"]
+    subprocess.run(build, cwd=tmp_path, check=True, capture_output=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    rest_after = importlib.import_module("ledger").rest_after
+
+    shared, slow_to_wake = (32, 320e-6, 10e-6, 325e-6), (64, 640e-6, 10e-6, 700e-6)
+    helper_stalls, caller_stalls = (50, 500e-6, 10e-6, 4e-3), (20, 4e-3, 3.8e-3, 4e-3)
+    kept_out = 0, 0, 0, 700e-6
+    assert rest_after([slow_to_wake] + [shared] * 100) == 0
+    assert rest_after([shared] * 100 + [helper_stalls]) == 0
+    for loops in [helper_stalls], [caller_stalls], [shared] * 1000 + [helper_stalls] * 4:
+        assert 0 < rest_after(loops) < 0.1
+    assert rest_after([kept_out]) > 0
+    assert rest_after([(50, 500e-6, 10e-6, 3600)]) == pytest.approx(1)
 
 
 def test_the_environment_cannot_ask_for_more_than_set_num_threads_can():

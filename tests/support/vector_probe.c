@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "vector_cap.h"
 #include "vector_convert.h"
 #include "vector_math.h"
 
@@ -11,8 +12,12 @@
 static vec apply(const char *name, vec x, real high, real low) {
     uint16_t rounded[LANES];
     wide_sum sum;
+    vec other;
     if (IS(exp_nonpositive)) return exp_nonpositive(x);
     if (IS(expm1_nonpositive)) return expm1_nonpositive(x);
+    if (IS(exp_below)) return exp_below(x, splat(high), &other);
+    if (IS(cap_gap)) return half_gap_under_cap(x, splat(low), high, 2 / (double)high, &other);
+    if (IS(cap_slope)) return half_gap_under_cap(x, x, high, 2 / (double)high, &other), other;
     if (IS(exp_any)) return exp_any(x);
     if (IS(log_nonnegative)) return log_nonnegative(x);
     if (IS(log_probability)) return log_probability(x);
@@ -43,6 +48,12 @@ int main(int count, char **arguments) {
                 short_rows_to_vectors(out, LANES, in, width);
             else if (IS(vectors_to_short_rows))
                 vectors_to_short_rows(in, LANES, out, width);
+            else if (PIECES > 1 && IS(two_pieces_to_vectors) && i % (2 * PIECE_LANES) == 0)
+                two_pieces_to_vectors(out + i * LANES, LANES, in + i, LANES);
+            else if (PIECES > 1 && IS(vectors_to_two_pieces) && i % (2 * PIECE_LANES) == 0)
+                vectors_to_two_pieces(in + i * LANES, LANES, out + i, LANES);
+            else if (strstr(name, "two_pieces"))
+                continue;
             else if (!IS(rows_to_vectors) && !IS(vectors_to_rows))
                 store(out + i * LANES, apply(name, load(in + i * LANES), high, low));
             else if (i % PIECE_LANES == 0 && IS(rows_to_vectors))

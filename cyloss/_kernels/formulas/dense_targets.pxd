@@ -5,8 +5,8 @@ from cyloss._kernels.formulas.exponentials cimport (
 from cyloss._kernels.formulas.logits cimport HalfDistance, z_of
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample
 from cyloss._kernels.vector cimport (
-    REAL_MAX, exp_nonpositive, log_one_plus, mul_add, nan_if, nonzero, only, outside, splat, term,
-    vec,
+    REAL_MAX, exp_nonpositive, log_one_plus, mul_add, nan_if, nonzero, only, outside, real, splat,
+    term, vec,
 )
 from cyloss._lowering cimport Constants
 
@@ -42,12 +42,12 @@ cdef inline vec dense_gradient(vec e, vec target, const vec* factors) noexcept n
 
 
 cdef inline void dense_finish(
-    const Constants* k, Sample* s, HalfDistance distance, vec level
+    const Constants* k, Sample* s, HalfDistance distance, vec level, real slope
 ) noexcept nogil:
-    """`level` is the top logit, after the temperature and the cap."""
+    """`level` is the top logit after the temperature and the cap, and `slope` their derivative."""
     cdef vec rest = rest_of(s), z = z_of(distance(k, s.picked, s.top)), e = exp_nonpositive(z)
     cdef vec at_label = s.label_weight * splat(k.label_share), mass = s.sums[MASS] + at_label
-    cdef vec log_total = log_one_plus(rest), scale = s.scale * splat(k.inverse_temperature)
+    cdef vec log_total = log_one_plus(rest), scale = s.scale * splat(slope)
     cdef vec distances = s.sums[HALF_DISTANCE] + s.sums[HALF_DISTANCE]
     cdef vec hessian_scale = scale * splat(k.inverse_temperature / k.last_hessian_factor)
     s.value = term(mass, log_total) + distances - term(at_label, z)
@@ -66,6 +66,15 @@ cdef inline void dense_finish(
     s.label_gradient = dense_gradient(
         e, mul_add(s.label_weight, splat(k.uniform_share), at_label), s.factors
     )
+
+
+cdef inline void leave_only_label(Sample* s) noexcept nogil:
+    """Before `dense_finish`, in a kernel that sums only the exponentials."""
+    s.sums[MASS] = s.sums[HALF_DISTANCE] = s.sums[BAD_TARGETS] = splat(0)
+
+
+cdef inline vec targetless_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    return entry.x * factors[WHOLE_MASS] * factors[SCALE_OVER_TOTAL]
 
 
 cdef inline vec dense_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:

@@ -11,7 +11,7 @@ from cyloss._kernels.loops.class_formulas cimport (
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    choose, equal, less, log_one_plus, mask, nonzero, only, real, splat, term, vec,
+    choose, equal, less, log_one_plus, mask, nonzero, only, splat, term, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport CAPPED, GENERAL, LABEL_SCORES, RANKS, SOFTMAX_ENTROPY
@@ -119,5 +119,5 @@ cdef inline void find_entropy_kernel(int code, Kernel* kernel) noexcept nogil:
         kernel.run_phase = entropy_kernel
     elif code == LABEL_SCORES | GENERAL:
         kernel.run_phase = scores_kernel
-    elif code == LABEL_SCORES | CAPPED and sizeof(real) == 8:
-        kernel.run_phase = capped_scores_kernel  # see works_in_double
+    elif code == LABEL_SCORES | CAPPED:
+        kernel.run_phase = capped_scores_kernel

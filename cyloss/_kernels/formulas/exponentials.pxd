@@ -1,11 +1,11 @@
 # What the softmax family shares. Its denominator is kept as 1 + rest, for a confident sample's
 # loss is log1p(rest), and a sum that includes the 1 has lost it.
-from cyloss._kernels.formulas.logits cimport odds_of
+from cyloss._kernels.formulas.logits cimport odds_of, plain_distance
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample
 from cyloss._kernels.loops.phases cimport emit_hessians
 from cyloss._kernels.loops.sample_state cimport Sweep
 from cyloss._kernels.vector cimport (
-    choose, exp_nonpositive, less, mul_add, only, only_if_negative, splat, vec,
+    choose, exp_below, exp_nonpositive, less, mul_add, only, only_if_negative, splat, vec,
 )
 from cyloss._lowering cimport Constants
 
@@ -45,7 +45,14 @@ cdef inline vec rest_of(const Sample* s) noexcept nogil:
 cdef inline vec exponential_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
-    return add_exponential(entry.x - top, terms)
+    cdef vec z = splat(0), e = exp_below(entry.x, top, &z)
+    return denominator_terms(z, e, terms)
+
+
+cdef inline vec tempered_exponential_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    return add_odds(k, plain_distance(k, entry.x, top), terms)
 
 
 cdef inline vec exponential_emit(

@@ -3,8 +3,8 @@
 from libc.math cimport INFINITY
 
 from cyloss._kernels.vector cimport (
-    REAL_MAX, at_most, choose, equal, exp2_of_product, expm1_nonpositive, magnitude, maximum,
-    minimum, mul_add, only, splat, times_sign_of, vec,
+    REAL_MAX, at_most, choose, equal, exp2_of_product, half_gap_under_cap, magnitude, maximum,
+    minimum, mul_add, only, splat, vec,
 )
 from cyloss._lowering cimport Constants
 
@@ -39,16 +39,19 @@ cdef inline vec odds_of(const Constants* k, vec half_distance) noexcept nogil:
     return exp2_of_product(within_reach(k, half_distance), splat(k.decay), splat(k.decay_low))
 
 
-cdef inline vec capped(const Constants* k, vec x) noexcept nogil:
-    """An infinite logit stays one, so that -inf still masks its class."""
-    cdef vec m = expm1_nonpositive(magnitude(x) * splat(-k.cap_rate))
-    cdef vec size = magnitude(splat(k.softcap) * m / (splat(2) + m))
-    return choose(equal(magnitude(x), splat(INFINITY)), x, times_sign_of(size, x))
-
-
-cdef inline vec distance_below_cap(const Constants* k, vec x, vec capped_top) noexcept nogil:
-    return maximum(splat(0), plain_distance(k, capped(k, x), capped_top))
+cdef inline vec capped_distance_and_slope(
+    const Constants* k, vec x, vec top, vec* slope
+) noexcept nogil:
+    """An infinite logit is not capped, so that -inf still masks its class."""
+    cdef vec half = maximum(splat(0), half_gap_under_cap(x, top, k.softcap, k.cap_rate, slope))
+    return choose(equal(x, splat(-INFINITY)), splat(INFINITY), half) + (top - top)
 
 
 cdef inline vec capped_distance(const Constants* k, vec x, vec top) noexcept nogil:
-    return distance_below_cap(k, x, capped(k, top))
+    cdef vec unused = splat(0)
+    return capped_distance_and_slope(k, x, top, &unused)
+
+
+cdef inline vec capped(const Constants* k, vec x) noexcept nogil:
+    cdef vec unused = splat(0)
+    return half_gap_under_cap(splat(0), x, k.softcap, k.cap_rate, &unused) * splat(2)

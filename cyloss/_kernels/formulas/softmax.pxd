@@ -1,14 +1,15 @@
 # The softmax, its logarithm, and their gradients.
 from cyloss._kernels.formulas.exponentials cimport (
-    PER_EXPONENTIAL, add_odds, denominator_terms, exponential_emit, exponential_terms, rest_of,
+    PER_EXPONENTIAL, denominator_terms, exponential_emit, exponential_terms, rest_of,
+    tempered_exponential_terms,
 )
-from cyloss._kernels.formulas.logits cimport plain_distance, tempered_distance, z_of
+from cyloss._kernels.formulas.logits cimport tempered_distance, z_of
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    exp_any, exp_floored, log_one_plus, maximum, mul_add, splat, vec,
+    exp_any, exp_below, exp_nonpositive, log_one_plus, maximum, mul_add, splat, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport (
@@ -27,7 +28,8 @@ cdef inline void softmax_finish(const Constants* k, Sample* s) noexcept nogil:
 cdef inline vec log_softmax_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
-    return denominator_terms(entry.x - top, exp_floored(entry.x - top, splat(k.floor)), terms)
+    cdef vec z = splat(0), e = exp_below(entry.x, top, &z)
+    return denominator_terms(z, maximum(exp_nonpositive(splat(k.floor)), e), terms)
 
 
 cdef inline void log_softmax_finish(const Constants* k, Sample* s) noexcept nogil:
@@ -38,12 +40,6 @@ cdef inline vec log_softmax_emit(
     const Constants* k, Entry entry, const vec* factors
 ) noexcept nogil:
     return maximum(splat(k.floor), entry.x - factors[SHIFT]) - factors[LOG_TOTAL]
-
-
-cdef inline vec tempered_exponential_terms(
-    const Constants* k, Entry entry, vec top, vec* terms
-) noexcept nogil:
-    return add_odds(k, plain_distance(k, entry.x, top), terms)
 
 
 cdef inline vec tempered_log_softmax_terms(

@@ -29,7 +29,7 @@ cdef inline vec plain_terms(const Constants* k, Entry entry, vec top, vec* terms
 
 
 cdef inline void plain_finish(const Constants* k, Sample* s) noexcept nogil:
-    dense_finish(k, s, plain_distance, s.top)
+    dense_finish(k, s, plain_distance, s.top, 1)
 
 
 cdef inline bint labelled_kernel(const Sweep* sweep, Phase phase) noexcept nogil:

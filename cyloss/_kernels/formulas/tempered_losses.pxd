@@ -1,17 +1,20 @@
 # The losses of logits under a temperature or a cap.
 from cyloss._kernels.formulas.dense_targets cimport (
-    HALF_DISTANCE, dense_emit, dense_finish, dense_gradient, dense_terms, weighted_target,
+    HALF_DISTANCE, dense_emit, dense_finish, dense_gradient, dense_terms, leave_only_label,
+    targetless_emit, weighted_target,
 )
-from cyloss._kernels.formulas.exponentials cimport softmax_hessians
+from cyloss._kernels.formulas.exponentials cimport (
+    add_exponential, softmax_hessians, tempered_exponential_terms,
+)
 from cyloss._kernels.formulas.logits cimport (
-    capped, capped_distance, distance_below_cap, tempered_distance, z_of,
+    capped, capped_distance, capped_distance_and_slope, tempered_distance, z_of,
 )
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    REAL_MAX, exp_nonpositive, log_nonnegative, magnitude, minimum, mul_add, real, splat, term, vec,
+    REAL_MAX, exp_nonpositive, log_nonnegative, magnitude, minimum, real, splat, term, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport (
@@ -24,7 +27,8 @@ cdef inline vec tempered_terms(const Constants* k, Entry entry, vec top, vec* te
 
 
 cdef inline void tempered_finish(const Constants* k, Sample* s) noexcept nogil:
-    dense_finish(k, s, tempered_distance, s.top * splat(k.inverse_temperature))
+    cdef real slope = k.inverse_temperature
+    dense_finish(k, s, tempered_distance, s.top * splat(slope), slope)
 
 
 cdef inline vec kl_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
@@ -38,22 +42,50 @@ cdef inline vec capped_terms(const Constants* k, Entry entry, vec top, vec* term
     return dense_terms(k, entry, capped_distance(k, entry.x, top), terms)
 
 
-cdef inline vec times_cap_slope(const Constants* k, vec gradient, vec x) noexcept nogil:
-    """The slope, 1 - tanh^2, is sech^2. Applied a factor at a time, it never flushes too soon."""
-    cdef vec e = exp_nonpositive(magnitude(x) * splat(-k.cap_rate / 2))
-    cdef vec sech = (e + e) / mul_add(e, e, splat(1))
-    return gradient * sech * sech
-
-
 cdef inline void capped_finish(const Constants* k, Sample* s) noexcept nogil:
-    s.factors[SHIFT] = capped(k, s.top)
-    dense_finish(k, s, capped_distance, s.factors[SHIFT])
-    s.label_gradient = times_cap_slope(k, s.label_gradient, s.picked)
+    """Each class has a slope of its own, which holds the temperature's too."""
+    cdef vec slope = splat(0)
+    dense_finish(k, s, capped_distance, capped(k, s.top), 1)
+    capped_distance_and_slope(k, s.picked, s.top, &slope)
+    s.label_gradient *= slope
 
 
 cdef inline vec capped_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
-    cdef vec e = exp_nonpositive(z_of(distance_below_cap(k, entry.x, factors[SHIFT])))
-    return times_cap_slope(k, dense_gradient(e, weighted_target(k, entry), factors), entry.x)
+    cdef vec slope = splat(0), half = capped_distance_and_slope(k, entry.x, factors[SHIFT], &slope)
+    return dense_gradient(exp_nonpositive(z_of(half)), weighted_target(k, entry), factors) * slope
+
+
+cdef inline void tempered_label_finish(const Constants* k, Sample* s) noexcept nogil:
+    leave_only_label(s)
+    tempered_finish(k, s)
+
+
+cdef inline vec capped_label_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    """With no target to subtract, it can keep the exponential times the cap's slope."""
+    cdef vec slope = splat(0), half = capped_distance_and_slope(k, entry.x, top, &slope)
+    return add_exponential(z_of(half), terms) * slope
+
+
+cdef inline void capped_label_finish(const Constants* k, Sample* s) noexcept nogil:
+    leave_only_label(s)
+    capped_finish(k, s)
+
+
+cdef inline bint tempered_label_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=False, features=0),
+        tempered_exponential_terms, tempered_label_finish, targetless_emit,
+    )
+
+
+cdef inline bint capped_label_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    """As `dense`, it takes half a batch at a time, which is all that the registers hold."""
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=True, features=0),
+        capped_label_terms, capped_label_finish, targetless_emit,
+    )
 
 
 cdef inline bint tempered_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
@@ -80,7 +112,9 @@ cdef inline bint capped_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
 cdef inline void find_tempered_kernel(int code, Kernel* kernel) noexcept nogil:
     if code == SOFTMAX_CROSS_ENTROPY | TEMPERED:
         kernel.run_phase, kernel.emit_hessians = tempered_kernel, softmax_hessians
+        kernel.for_plain_labels = tempered_label_kernel
     elif code == SOFTMAX_KL_DIVERGENCE | GENERAL:
         kernel.run_phase = kl_kernel
-    elif code == SOFTMAX_CROSS_ENTROPY | CAPPED and sizeof(real) == 8:
-        kernel.run_phase = capped_kernel  # see works_in_double
+    elif code == SOFTMAX_CROSS_ENTROPY | CAPPED:
+        kernel.run_phase = capped_kernel
+        kernel.for_plain_labels = capped_label_kernel

@@ -6,11 +6,11 @@ from libc.string cimport memcpy, memset
 
 from cyloss._kernels.vector cimport (
     BATCH, IN_FLIGHT, LANES, REAL_MIN, load, load_bfloat16, load_float16, real, splat, store,
-    store_bfloat16, store_float16, vec,
+    store_bfloat16, store_float16, stream_items, vec,
 )
 from cyloss._problem cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOAT64_AS_FLOAT32, INT8, INT16, INT32, INT64,
-    LONGDOUBLE, UINT16, UINT32, UINT64, Axis, Dtype, Operand, address_of,
+    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT16,
+    UINT32, UINT64, Axis, Dtype, Operand, address_of,
 )
 
 
@@ -180,11 +180,6 @@ cdef inline void read_block(Block block, Domain domain, real* target) noexcept n
         read_items(<const float*>block.data, block, domain, target)
     elif block.dtype == FLOAT64:
         read_items(<const double*>block.data, block, domain, target)
-    elif block.dtype == FLOAT64_AS_FLOAT32:
-        read_items(<const double*>block.data, block, domain, target)
-        for done in range(block.rows * block.length):
-            if target[done] > 0:  # a negative one must stay so, to be refused
-                target[done] = <float>target[done]
     elif block.dtype == LONGDOUBLE:
         read_items(<const longdouble*>block.data, block, domain, target)
     elif block.dtype == INT8:
@@ -210,7 +205,7 @@ cdef inline void read_block(Block block, Domain domain, real* target) noexcept n
         done *= 2
 
 
-cdef inline void write_block(Block block, const real* source) noexcept nogil:
+cdef inline void write_block(Block block, const real* source, bint streams) noexcept nogil:
     cdef Py_ssize_t row, i
     cdef char* target
     block = joined(block)
@@ -222,6 +217,8 @@ cdef inline void write_block(Block block, const real* source) noexcept nogil:
         if not is_working_dtype(block.dtype):
             for i in range(block.length):
                 (<float*>(target + i * block.stride))[0] = <float>source[i]
+        elif block.stride == sizeof(real) and streams:
+            stream_items(<real*>target, source, block.length)
         elif block.stride == sizeof(real):
             memcpy(target, source, block.length * sizeof(real))
         else:
@@ -244,13 +241,13 @@ cdef inline void read_positions(
 
 
 cdef inline void write_positions(
-    const Operand* operand, Py_ssize_t first, Py_ssize_t count, const real* source
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, const real* source, bint streams
 ) noexcept nogil:
     cdef Py_ssize_t done = 0
     cdef Block block
     while done < count:
         block = block_at(operand, first + done, count - done)
-        write_block(block, source + done)
+        write_block(block, source + done, streams)
         done += block.rows * block.length
 
 

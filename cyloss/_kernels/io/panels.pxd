@@ -7,7 +7,8 @@ from cyloss._kernels.io.conversion cimport (
 )
 from cyloss._kernels.vector cimport (
     BATCH, IN_FLIGHT, LANES, PIECE_LANES, SIDE_BY_SIDE, load, prefetch_batch, real, round_up,
-    rows_to_vectors, short_rows_to_vectors, store, vectors_to_rows, vectors_to_short_rows,
+    rows_to_vectors, short_rows_to_vectors, store, two_pieces_to_vectors, vectors_to_rows,
+    vectors_to_short_rows, vectors_to_two_pieces,
 )
 from cyloss._problem cimport Axis, Operand, address_of
 
@@ -83,13 +84,13 @@ cdef inline void read_rows(
 
 
 cdef inline void write_rows(
-    const Operand* operand, Window window, const real* source
+    const Operand* operand, Window window, const real* source, bint streams
 ) noexcept nogil:
     cdef Py_ssize_t done = 0
     cdef Block rows
     while done < window.samples:
         rows = rows_at(operand, window, done)
-        write_block(rows, source + done * window.classes)
+        write_block(rows, source + done * window.classes, streams)
         done += rows.rows
 
 
@@ -106,7 +107,7 @@ cdef inline Panel rows_to_transpose(
 cdef inline void transpose_piece(
     Panel rows, Panel columns, Py_ssize_t samples, int width, bint to_columns
 ) noexcept nogil:
-    """PIECE_LANES columns of the rows, or all of them if the rows are narrower and packed."""
+    """One or two pieces of the rows, or all of them if the rows are narrower and packed."""
     cdef real* end = columns.data + round_up(samples, BATCH)
     cdef int _vector
     while columns.data < end:
@@ -115,6 +116,10 @@ cdef inline void transpose_piece(
                 short_rows_to_vectors(columns.data, columns.pitch, rows.data, width)
             elif width < PIECE_LANES:
                 vectors_to_short_rows(columns.data, columns.pitch, rows.data, width)
+            elif width > PIECE_LANES and to_columns:
+                two_pieces_to_vectors(columns.data, columns.pitch, rows.data, rows.pitch)
+            elif width > PIECE_LANES:
+                vectors_to_two_pieces(columns.data, columns.pitch, rows.data, rows.pitch)
             elif to_columns:
                 rows_to_vectors(columns.data, columns.pitch, rows.data, rows.pitch)
             else:
@@ -129,6 +134,13 @@ cdef inline void transpose(
     cdef Py_ssize_t column = 0
     # Each width is a constant to its loop.
     if window.classes >= PIECE_LANES:
+        while column + 2 * PIECE_LANES <= window.classes:
+            transpose_piece(
+                Panel(rows.data + column, rows.pitch),
+                Panel(columns.data + column * columns.pitch, columns.pitch),
+                window.samples, 2 * PIECE_LANES, to_columns,
+            )
+            column += 2 * PIECE_LANES
         while column < window.classes:
             column = min(column, window.classes - PIECE_LANES)
             transpose_piece(
@@ -227,7 +239,7 @@ cdef inline void read_columns(
 
 
 cdef inline void write_columns(
-    const Operand* operand, Window window, Panel columns, real* staging
+    const Operand* operand, Window window, Panel columns, real* staging, bint streams
 ) noexcept nogil:
     cdef Py_ssize_t column
     cdef Operand line
@@ -237,12 +249,14 @@ cdef inline void write_columns(
     elif lies_in_columns(operand):
         for column in range(window.classes):
             line = column_of(operand, window.first_class + column)
-            write_positions(&line, window.first, window.samples, line_of(columns, column))
+            write_positions(&line, window.first, window.samples, line_of(columns, column), False)
     else:
-        rows = rows_to_transpose(operand, window, staging)
+        rows = Panel(staging, window.classes)
+        if not streams:
+            rows = rows_to_transpose(operand, window, staging)
         transpose(rows, columns, window, False)
         if rows.data == staging:
-            write_rows(operand, window, staging)
+            write_rows(operand, window, staging, streams)
 
 
 cdef inline Lookahead lookahead_for(

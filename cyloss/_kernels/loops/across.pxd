@@ -2,16 +2,17 @@
 from libc.math cimport INFINITY
 
 from cyloss._kernels.io.panels cimport COLUMNS_AHEAD, Lookahead, line_of
+from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.loops.class_formulas cimport (
     CURVATURES, FACTORS, LEVELS, MAX_SUMS, Emit, Entry, Hessian, Terms, Traits, entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
     FIRST_CURVATURE, FIRST_FACTOR, LABEL, LABEL_GRADIENT, LABEL_HESSIAN, OVERRIDDEN, PICKED, TOP,
-    Sweep, load_levels, state_row,
+    Sweep, leave_backlog, load_levels, state_row, take_backlog,
 )
 from cyloss._kernels.vector cimport (
     BATCH, IN_FLIGHT, LANES, SIDE_BY_SIDE, choose, divide_up, equal, equal_or_nan, less, load,
-    maximum, prefetch, prefetch_batch, real, splat, store, stream_pieces, vec,
+    maximum, prefetch_batch, prefetch_bytes, real, splat, store, stream_items, vec,
 )
 from cyloss._lowering cimport Constants
 
@@ -88,6 +89,7 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
     cdef vec[LEVELS] levels
     cdef Entry entry
     cdef Py_ssize_t column, first = 0
+    cdef Backlog backlog = take_backlog(&sweep)
     cdef Lookahead ahead
     cdef real* x
     cdef const real* t
@@ -103,7 +105,11 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
         for column in range(sweep.classes):
             for j in range(3 if traits.dense else 2):
                 ahead = sweep.ahead[j]
-                prefetch(ahead.data + first * ahead.sample_stride + column * ahead.class_stride)
+                prefetch_bytes(
+                    ahead.data + first * ahead.sample_stride + column * ahead.class_stride,
+                    SIDE_BY_SIDE * sizeof(vec),
+                )
+            send_vectors(&backlog, SIDE_BY_SIDE)
             x = sweep.x.data + column * sweep.x.pitch
             t = line_of(sweep.t, column) if traits.dense else NULL
             w = weight_of_class(&k, &sweep, traits, column)
@@ -119,6 +125,7 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
             for i in range(SIDE_BY_SIDE):
                 store(sweep.partial + j * sweep.state_pitch + first + i * LANES, sums[j][i])
         first += SIDE_BY_SIDE * LANES
+    leave_backlog(&sweep, backlog)
 
 
 cdef inline vec with_override(
@@ -167,7 +174,7 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
         w, index = weight_of_class(&k, &sweep, traits, column), splat(sweep.first_class + column)
         first = 0
         while first < sweep.samples:
-            if not sweep.streams:
+            if out != x or not traits.sums:  # or else it is a buffer
                 prefetch_batch(<char*>(out + COLUMNS_AHEAD * sweep.out.pitch + first))
             for i in range(IN_FLIGHT):
                 at = first + i * LANES
@@ -178,10 +185,9 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
                     formula(&k, entry_across(&sweep, traits, x, t, w, column, at, levels), factors),
                 )
             for i in range(IN_FLIGHT):
-                if sweep.streams:
-                    stream_pieces(out + first + i * LANES, results[i])
-                else:
-                    store(out + first + i * LANES, results[i])
+                store(out + first + i * LANES, results[i])
             first += BATCH
+        if sweep.streamed.data != NULL:
+            stream_items(line_of(sweep.streamed, column), out, sweep.samples)
         x += sweep.x.pitch
         out += sweep.out.pitch

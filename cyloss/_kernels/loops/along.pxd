@@ -3,18 +3,19 @@ from libc.math cimport INFINITY, isnan
 from libc.string cimport memset
 
 from cyloss._kernels.io.panels cimport line_of
+from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.loops.class_formulas cimport (
     CURVATURES, FACTORS, LEVELS, MAX_SUMS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
     entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
-    FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample, load_levels,
-    state_row,
+    FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample,
+    leave_backlog, load_levels, state_row, take_backlog,
 )
 from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane, lane_numbers,
-    last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store, stream,
-    stream_pieces, sum_of_lanes, vec,
+    last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store,
+    sum_in_order, sum_of_lanes, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport RANKS, TEACHER_LOGITS
@@ -108,13 +109,14 @@ cdef inline void find_weighted_tops_along(const Sweep* sweep, Terms formula) noe
 
 cdef inline void add_vectors(
     const Constants* k, const Row* row, Py_ssize_t at, int vectors, vec top,
-    Traits traits, Terms formula, const char** ahead, vec* sums,
+    Traits traits, Terms formula, const char** ahead, Backlog* backlog, vec* sums,
 ) noexcept nogil:
     """All loads and formulas come before any store or branch, so the compiler interleaves them."""
     cdef Entry[IN_FLIGHT] entries
-    cdef vec[MAX_SUMS] terms
+    cdef vec[MAX_SUMS] terms, batch
     cdef int i, j
     if ahead != NULL:
+        send_vectors(backlog, vectors)
         for j in range(3 if traits.dense else 2):
             for i in range(vectors):
                 if i * sizeof(vec) % CACHE_LINE == 0:
@@ -123,7 +125,10 @@ cdef inline void add_vectors(
     for i in range(vectors):
         entries[i].x = formula(k, entries[i], top, terms)
         for j in range(traits.sums):
-            sums[j] += terms[j]
+            batch[j] = (batch[j] if i else sums[j] if traits.sums > 2 else splat(-0.0)) + terms[j]
+    # Where the registers allow, a batch is added up by itself, which rounds less.
+    for j in range(traits.sums):
+        sums[j] = batch[j] if traits.sums > 2 else sums[j] + batch[j]
     if traits.keeps and row.out != NULL:
         for i in range(vectors):
             store(row.out + at + i * LANES, entries[i].x)
@@ -131,7 +136,7 @@ cdef inline void add_vectors(
 
 cdef inline void sum_row(
     const Constants* k, Row row, vec top, Traits traits, Terms formula, const char** ahead,
-    vec* total,
+    Backlog* backlog, vec* total,
 ) noexcept nogil:
     cdef Py_ssize_t at = 0, stop, tail = <size_t>row.length % LANES, whole = row.length - tail
     cdef vec[MAX_SUMS] block
@@ -152,13 +157,13 @@ cdef inline void sum_row(
             block[i] = splat(0)
         # A batch of dense entries spills registers, which only longer formulas repay.
         while (not traits.dense or sizeof(real) == 8 or traits.features) and at + BATCH <= stop:
-            add_vectors(k, &row, at, IN_FLIGHT, top, traits, formula, ahead, block)
+            add_vectors(k, &row, at, IN_FLIGHT, top, traits, formula, ahead, backlog, block)
             at += BATCH
         while at + 2 * LANES <= stop:
-            add_vectors(k, &row, at, 2, top, traits, formula, ahead, block)
+            add_vectors(k, &row, at, 2, top, traits, formula, ahead, backlog, block)
             at += 2 * LANES
         if at < stop:
-            add_vectors(k, &row, at, 1, top, traits, formula, ahead, block)
+            add_vectors(k, &row, at, 1, top, traits, formula, ahead, backlog, block)
             at += LANES
         for i in range(traits.sums):
             total[i] += block[i]
@@ -168,6 +173,7 @@ cdef inline void sum_row(
 
 cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formula) noexcept nogil:
     cdef Constants k = sweep.constants[0]
+    cdef Backlog backlog = take_backlog(sweep)
     cdef const char* ahead[3]
     cdef vec[MAX_SUMS] total
     cdef vec[LEVELS] levels
@@ -179,10 +185,11 @@ cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formul
         sum_row(
             &k, row_at(sweep, traits, sample, levels),
             splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
-            traits, formula, ahead, total,
+            traits, formula, ahead, &backlog, total,
         )
         for i in range(traits.sums):
             sweep.partial[i * sweep.state_pitch + sample] = sum_of_lanes(total[i])
+    leave_backlog(sweep, backlog)
 
 
 cdef inline void emit_hessians_along(const Sweep* sweep, Hessian formula) noexcept nogil:
@@ -207,21 +214,17 @@ cdef inline void emit_hessians_along(const Sweep* sweep, Hessian formula) noexce
 
 cdef inline void emit_vectors(
     const Constants* k, const Row* row, const real* x, Py_ssize_t at, int vectors,
-    const vec* factors, Emit formula, bint streams,
+    const vec* factors, Emit formula,
 ) noexcept nogil:
     cdef Entry[IN_FLIGHT] entries
     cdef int i
     load_entries(k, row, x, at, vectors, entries)
     for i in range(vectors):
-        if streams:
-            stream(row.out + at + i * LANES, formula(k, entries[i], factors))
-        else:
-            store(row.out + at + i * LANES, formula(k, entries[i], factors))
+        store(row.out + at + i * LANES, formula(k, entries[i], factors))
 
 
 cdef inline void emit_row(
-    const Constants* k, Row row, bint active, const vec* factors, Traits traits, Emit formula,
-    bint streams,
+    const Constants* k, Row row, bint active, const vec* factors, Traits traits, Emit formula
 ) noexcept nogil:
     cdef const real* x = <const real*>row.out if traits.keeps or not traits.sums else row.x
     cdef Py_ssize_t at = 0, last = row.length - LANES
@@ -232,25 +235,16 @@ cdef inline void emit_row(
         return
     load_entries(k, &row, x, last, 1, &entry)
     tail = formula(k, entry, factors)
-    if streams:
-        load_entries(k, &row, x, 0, 1, &entry)
-        stream_pieces(row.out, formula(k, entry, factors))
-        at = -<size_t>row.out % sizeof(vec) // sizeof(real)
     while at + BATCH - LANES < last:
-        emit_vectors(k, &row, x, at, IN_FLIGHT, factors, formula, streams)
+        emit_vectors(k, &row, x, at, IN_FLIGHT, factors, formula)
         at += BATCH
     while at < last:
-        emit_vectors(k, &row, x, at, 1, factors, formula, streams)
+        emit_vectors(k, &row, x, at, 1, factors, formula)
         at += LANES
-    if streams:
-        stream_pieces(row.out + last, tail)
-    else:
-        store(row.out + last, tail)
+    store(row.out + last, tail)
 
 
-cdef inline void emit_along(
-    const Sweep* sweep, Traits traits, Emit formula, bint streams
-) noexcept nogil:
+cdef inline void emit_along(const Sweep* sweep, Traits traits, Emit formula) noexcept nogil:
     cdef Constants k = sweep.constants[0]
     cdef vec[FACTORS] factors
     cdef vec[LEVELS] levels
@@ -261,7 +255,7 @@ cdef inline void emit_along(
             factors[i] = splat_state(sweep, FIRST_FACTOR + i, sample)
         emit_row(
             &k, row_at(sweep, traits, sample, levels), is_active(sweep, sample), factors, traits,
-            formula, streams,
+            formula,
         )
 
 
@@ -279,13 +273,16 @@ cdef inline bint run_lone_row(
     if traits.needs_top:
         s.top = splat(max_of_lanes(top_of(row.x, row.length)))
     if traits.sums:
-        sum_row(k, row, s.top, traits, terms, NULL, s.sums)
+        sum_row(k, row, s.top, traits, terms, NULL, NULL, s.sums)
     for i in range(traits.sums):
-        s.sums[i] = splat(sum_of_lanes(s.sums[i]))
+        # With a Hessian or weights, a row this short is swept across. The bits must agree.
+        s.sums[i] = splat(
+            sum_in_order(s.sums[i]) if row.length < LANES else sum_of_lanes(s.sums[i])
+        )
     finish_sample(k, splat(1), finish, &s)
     lone.value = first_lane(s.value)
     if row.out != NULL:
-        emit_row(k, row, first_lane(s.scale) != 0, s.factors, traits, emit, False)
+        emit_row(k, row, first_lane(s.scale) != 0, s.factors, traits, emit)
         if lone.label >= 0:
             row.out[lone.label] = first_lane(s.label_gradient)
     return any_lane(s.bad)

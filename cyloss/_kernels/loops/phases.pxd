@@ -27,10 +27,8 @@ cdef inline bint run_phase(
         return finish_samples(sweep[0], traits, finish)
     elif phase == EMIT and sweep.across:
         emit_across(sweep[0], traits, emit)
-    elif phase == EMIT and not traits.keeps and sweep.streams:
-        emit_along(sweep, traits, emit, True)
     elif phase == EMIT:
-        emit_along(sweep, traits, emit, False)
+        emit_along(sweep, traits, emit)
     elif traits.sums and sweep.across:
         add_terms_across(sweep[0], traits, terms)
     elif traits.sums:

@@ -9,12 +9,13 @@
 from libc.stdint cimport int64_t
 
 from cyloss._kernels.io.panels cimport Lookahead, Panel
+from cyloss._kernels.loops.backlog cimport Backlog
 from cyloss._kernels.loops.class_formulas cimport (
     CURVATURES, FACTORS, LABEL_LOGIT, LEVELS, MAX_SUMS, SHIFT, Finish, Sample, Traits,
 )
 from cyloss._kernels.vector cimport (
-    LANES, SIDE_BY_SIDE, any_lane, equal, load, mask, nan_if, no_lanes, nonzero, only, prefetch,
-    real, splat, store, term, vec,
+    LANES, SIDE_BY_SIDE, any_lane, equal, load, mask, nan_if, no_lanes, nonzero, only,
+    prefetch_bytes, real, splat, store, term, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport RANKS, TEACHER_LOGITS
@@ -67,7 +68,6 @@ ctypedef struct Sweep:
     Traits* traits  # for TELL_TRAITS, which needs nothing else
     const Constants* constants
     bint across, with_hessian
-    bint streams  # `out` is written past the caches
     Py_ssize_t samples, classes
     Panel x, t, out, hessian
     const real* w  # one line of classes, or NULL
@@ -75,6 +75,8 @@ ctypedef struct Sweep:
     const int64_t* labels  # or NULL
     Lookahead[3] ahead  # of x, out and t
     Lookahead labels_ahead
+    Backlog* backlog  # or NULL
+    Panel streamed  # across: where `emit` sends each column of `out` as it is done, or NULL
     real* state
     Py_ssize_t state_pitch
     real* partial  # where FIND_TOP and ADD_TERMS leave their rows
@@ -86,6 +88,16 @@ ctypedef void (*EmitHessians)(const Sweep* sweep) noexcept nogil
 
 cdef inline real* state_row(const Sweep* sweep, int row) noexcept nogil:
     return sweep.state + row * sweep.state_pitch
+
+
+cdef inline Backlog take_backlog(const Sweep* sweep) noexcept nogil:
+    """A copy stays in registers."""
+    return Backlog(NULL, NULL, 0) if sweep.backlog == NULL else sweep.backlog[0]
+
+
+cdef inline void leave_backlog(const Sweep* sweep, Backlog backlog) noexcept nogil:
+    if sweep.backlog != NULL:
+        sweep.backlog[0] = backlog
 
 
 cdef inline void load_levels(
@@ -158,7 +170,7 @@ cdef inline bint finish_samples(Sweep sweep, Traits traits, Finish formula) noex
     cdef int i
     while state < sweep.state + sweep.samples:
         for i in range(SIDE_BY_SIDE):
-            prefetch(sweep.labels_ahead.data)
+            prefetch_bytes(sweep.labels_ahead.data, LANES * sizeof(int64_t))
             sweep.labels_ahead.data += LANES * sweep.labels_ahead.sample_stride
             load_sample(state + i * LANES, pitch, traits, &samples[i])
             finish_sample(&k, load(state + WEIGHT * pitch + i * LANES), formula, &samples[i])

@@ -13,16 +13,21 @@ from cyloss._kernels.loops.sample_state cimport (
 from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, open_panels
 from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
-    LANES, REAL_MAX, at_most, divide_up, load, magnitude, maximum, only, real, splat, store, vec,
+    LANES, REAL_MAX, at_most, divide_up, end_streaming, load, magnitude, maximum, only, real, splat,
+    store, vec,
 )
 from cyloss._operations cimport TERM_WEIGHTS
 
+
+cdef enum:
+    TASKS_FOR_A_THREAD = 16
 
 # Chunks of one tile that threads share.
 ctypedef struct Wave:
     const Tile* tile
     Phase phase
-    Py_ssize_t first_chunk
+    Py_ssize_t first_chunk, chunks
+    Py_ssize_t group  # chunks in a task
 
 
 cdef inline void skip(Panel* panel, Py_ssize_t classes, bint across) noexcept nogil:
@@ -117,17 +122,21 @@ cdef inline real* wave_partial(const Tile* tile, Py_ssize_t index) noexcept nogi
 cdef inline void chunk_task(void* context, Py_ssize_t index, int thread) noexcept nogil:
     cdef const Wave* wave = <const Wave*>context
     cdef const Job* job = wave.tile.job
-    sweep_chunk(
-        wave.tile, wave.phase, wave.first_chunk + index,
-        <real*>(job.workspaces + thread * job.workspace_bytes), wave_partial(wave.tile, index),
-    )
+    cdef Py_ssize_t chunk
+    for chunk in range(index * wave.group, min((index + 1) * wave.group, wave.chunks)):
+        sweep_chunk(
+            wave.tile, wave.phase, wave.first_chunk + chunk,
+            <real*>(job.workspaces + thread * job.workspace_bytes), wave_partial(wave.tile, chunk),
+        )
+    if job.streams and wave.phase == EMIT:
+        end_streaming()
 
 
 cdef inline void sweep_chunks(const Tile* tile, Phase phase) noexcept nogil:
     cdef const Tiling* tiling = tile.tiling
     cdef real* partial = state_row(&tile.sweep, FIRST_PARTIAL)
-    cdef Wave wave = Wave(tile, phase, 0)
-    cdef Py_ssize_t chunk, chunks
+    cdef Wave wave = Wave(tile, phase, 0, 0, 0)
+    cdef Py_ssize_t chunk
     if phase == FIND_TOP:
         fill(state_row(&tile.sweep, TOP), tile.window.samples, -INFINITY)
     elif phase == ADD_TERMS:
@@ -138,11 +147,14 @@ cdef inline void sweep_chunks(const Tile* tile, Phase phase) noexcept nogil:
             merge_chunk(tile, phase, partial)
         return
     while wave.first_chunk < tiling.chunks:
-        chunks = min(tiling.wave, tiling.chunks - wave.first_chunk)
-        tile.job.resources.spread(chunk_task, &wave, chunks, tile.job.threads)
-        for chunk in range(chunks):
+        wave.chunks = min(tiling.wave, tiling.chunks - wave.first_chunk)
+        wave.group = divide_up(wave.chunks, TASKS_FOR_A_THREAD * tile.job.threads)
+        tile.job.resources.spread(
+            chunk_task, &wave, divide_up(wave.chunks, wave.group), tile.job.threads
+        )
+        for chunk in range(wave.chunks):
             merge_chunk(tile, phase, wave_partial(tile, chunk))
-        wave.first_chunk += chunks
+        wave.first_chunk += wave.chunks
 
 
 cdef inline void sweep_tile(Tile* tile, Phase phase) noexcept nogil:

@@ -49,6 +49,15 @@ cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noex
     return address_of(operand, first) + ELEMENT_TILE * operand.axes[0].stride
 
 
+cdef inline void place_result(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, real* buffer, ElementTile* tile
+) noexcept nogil:
+    tile.gradient = buffer
+    if not job.streams:
+        tile.gradient = in_place(&job.problem.result, first, count, buffer)
+        tile.upcoming[2] = next_tile(&job.problem.result, first)
+
+
 cdef inline void element_loop(
     const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
 ) noexcept nogil:
@@ -101,8 +110,7 @@ cdef inline void element_loop(
             tile.upcoming[2] = next_tile(&problem.values, first)
         # An output that needs a buffer takes that of an input, which the loop has read by then.
         if problem.result.data != NULL:
-            tile.gradient = in_place(&problem.result, first, count, buffers.x)
-            tile.upcoming[2] = next_tile(&problem.result, first)
+            place_result(job, first, count, buffers.x, &tile)
             if tile.weights != NULL:
                 gradient_scales(job, first, count, tile.weights, buffers.scales)
         if problem.hessian.data != NULL:
@@ -111,9 +119,9 @@ cdef inline void element_loop(
         hard = hard or has_hard_targets(&tile)
         outcome.bad |= job.kernel.evaluate_tile(&job.constants, &tile, hard)
         if tile.gradient == buffers.x:
-            write_positions(&problem.result, first, count, tile.gradient)
+            write_positions(&problem.result, first, count, tile.gradient, job.streams)
         if tile.hessian == buffers.staged[1]:
-            write_positions(&problem.hessian, first, count, tile.hessian)
+            write_positions(&problem.hessian, first, count, tile.hessian, False)
         elif problem.values.data != NULL:
             write_values(job, first, count, tile.staged[0])
         elif tile.hessian == NULL:
@@ -135,11 +143,11 @@ cdef inline void map_loop(
         count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
         tile.length = round_up(count, BATCH)
         tile.upcoming[0] = tile.upcoming[1] = next_tile(&problem.prediction, first)
-        tile.upcoming[2] = next_tile(&problem.result, first)
+        tile.upcoming[2] = tile.upcoming[0]
         tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
         tile.t = tile.pos_weights = tile.x  # never used
-        tile.gradient = in_place(&problem.result, first, count, buffers.x)
+        place_result(job, first, count, buffers.x, &tile)
         job.kernel.evaluate_tile(&job.constants, &tile, False)
         if tile.gradient == buffers.x:
-            write_positions(&problem.result, first, count, tile.gradient)
+            write_positions(&problem.result, first, count, tile.gradient, job.streams)
         first += count

@@ -4,11 +4,19 @@ from libc.stdint cimport int64_t
 from cyloss._kernels.io.panels cimport has_plain_rows, needs_row_buffer
 from cyloss._kernels.job cimport Job, overwrites_unchecked_input
 from cyloss._kernels.loops.sample_state cimport LONE_ROW, LoneRow, Row, Sweep
-from cyloss._kernels.vector cimport LANES, PAGE_REALS, real
+from cyloss._kernels.vector cimport LANES, PAGE_REALS, load, load_last, real, store, store_last
 from cyloss._operations cimport RANKS, TEACHER_LOGITS
 from cyloss._problem cimport (
     IGNORED, INT64, Operand, Problem, Settings, integer_label, is_elementwise,
 )
+
+
+cdef inline const real* at_end_of(real* vector, const real* row, Py_ssize_t length) noexcept nogil:
+    """The loops take a row's last items in a vector that begins before them."""
+    if row == NULL:
+        return NULL
+    store(vector, load_last(row, length))
+    return vector + LANES - length
 
 
 cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexcept nogil:
@@ -17,10 +25,11 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
     cdef const Settings* settings = &problem.settings
     cdef const Operand* target = &problem.target
     cdef Py_ssize_t classes = problem.classes
+    cdef real[3][LANES] padded
     cdef LoneRow lone
     cdef Sweep sweep
     if not (
-        problem.count == 1 and LANES <= classes <= 2 * PAGE_REALS
+        problem.count == 1 and 0 < classes <= 2 * PAGE_REALS
         and not is_elementwise(&problem.settings) and settings.numbers.normalizer < 0
         and not settings.features & (TEACHER_LOGITS | RANKS)
         and not (settings.has_term_weights or settings.returns_sign or settings.only_divisor)
@@ -48,8 +57,14 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
         lone.row.t = <real*>target.data
     if overwrites_unchecked_input(problem):
         return False
+    if classes < LANES:
+        lone.row.x = at_end_of(padded[0], lone.row.x, classes)
+        lone.row.t = at_end_of(padded[1], lone.row.t, classes)
+        lone.row.out = &padded[2][LANES - classes] if lone.row.out != NULL else NULL
     sweep.constants, sweep.lone_row = &job.constants, &lone
     bad[0] = job.kernel.run_phase(&sweep, LONE_ROW)
+    if classes < LANES and lone.row.out != NULL:
+        store_last(<real*>problem.result.data, classes, load(padded[2]))
     loss[0] = lone.value
     if problem.values.data != NULL:
         (<real*>problem.values.data)[0] = lone.value

@@ -8,6 +8,7 @@ from cyloss._kernels.io.panels cimport Lookahead, Window, lookahead_for
 from cyloss._kernels.io.weights cimport gradient_scales, is_unweighted, weigh_samples, write_values
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.along cimport BLOCK_VECTORS
+from cyloss._kernels.loops.backlog cimport Backlog, send_rest
 from cyloss._kernels.loops.class_formulas cimport RANK, SECOND, TARGET_TOP
 from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport (
@@ -16,12 +17,10 @@ from cyloss._kernels.loops.sample_state cimport (
 )
 from cyloss._kernels.tiling.class_chunks cimport sweep_tile
 from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
-from cyloss._kernels.tiling.tile_panels cimport (
-    Tile, close_panels, exchange_labelled, is_huge, open_panels,
-)
+from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, exchange_labelled, open_panels
 from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
-    LANES, divide_up, end_streaming, load, real, wide_add, wide_clear, wide_sum, wide_total,
+    LANES, divide_up, load, real, wide_add, wide_clear, wide_sum, wide_total,
 )
 from cyloss._problem cimport Problem, address_of
 
@@ -104,7 +103,7 @@ cdef inline void write_scores(const Tile* tile) noexcept nogil:
     cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
     if problem.second.data != NULL:
         write_positions(
-            &problem.second, first, count, state_row(&tile.sweep, FIRST_FACTOR + SECOND)
+            &problem.second, first, count, state_row(&tile.sweep, FIRST_FACTOR + SECOND), False
         )
     for i in range(count if problem.rank.data != NULL else 0):
         (<int64_t*>address_of(&problem.rank, first + i))[0] = <int64_t>ranks[i]
@@ -120,6 +119,8 @@ cdef inline void sample_loop(
     cdef Sweep* sweep
     cdef Py_ssize_t count
     cdef bint plain = False
+    cdef Backlog backlog = Backlog(NULL, NULL, 0)
+    cdef int turn = 0
     cdef Tally tally
     cdef Tile tile
     tile.job, tile.tiling = job, tiling
@@ -128,6 +129,7 @@ cdef inline void sample_loop(
     tile.sweep.labels = labels if problem.settings.has_labels else NULL
     sweep = &tile.sweep
     sweep.constants, sweep.across = &job.constants, tiling.across
+    sweep.backlog = &backlog if tiling.defers else NULL
     sweep.with_hessian = problem.hessian.data != NULL
     sweep.state, sweep.state_pitch = workspace, tiling.state_pitch
     fill(state_row(sweep, LABEL), tiling.samples, -1)
@@ -137,9 +139,11 @@ cdef inline void sample_loop(
     while first < last:
         count = sweep.samples = min(tiling.samples, last - first)
         tile.window = Window(first, count, 0, problem.classes)
+        turn ^= 1
+        tile.outbox = workspace + tiling.outboxes[turn]
         outcome.bad |= start_samples(&tile, labels, &plain)
         if tile.sweep.labels != NULL:
-            sweep.labels_ahead = lookahead_for(&problem.target, tile.window, False, count, 0)
+            sweep.labels_ahead = lookahead_for(&problem.target, tile.window, False, 2 * count, 0)
         if tiling.resident:
             open_panels(&tile, tile.window, False, workspace, sweep)
         if job.kernel.prelude != NULL:
@@ -157,10 +161,10 @@ cdef inline void sample_loop(
             add_values(state_row(sweep, VALUE), count, &tally, outcome)
         write_scores(&tile)
         if problem.result.data != NULL:
+            send_rest(&backlog)
             sweep_tile(&tile, EMIT)
             if tiling.resident:
                 close_panels(&tile, tile.window, sweep, workspace)
         first += count
+    send_rest(&backlog)
     accumulate(outcome, wide_total(&tally.recent))
-    if is_huge(problem):
-        end_streaming()

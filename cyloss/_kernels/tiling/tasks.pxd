@@ -5,13 +5,15 @@
 from libc.math cimport isfinite
 
 from cyloss._kernels.job cimport Job
-from cyloss._kernels.vector cimport divide_up, round_up
-from cyloss._problem cimport THREAD_ELEMENTS
+from cyloss._kernels.vector cimport divide_up, end_streaming, round_up
 
 
 cdef enum:
     MAX_TASKS = 1024
     TASK_ELEMENTS = 16384  # at least; enough to make scheduling cheap
+    # A task's last stores overlap with nothing, so a large problem has longer ones.
+    LONG_TASK_ELEMENTS = 131072
+    FEWEST_LONG_TASKS = 256
 
 ctypedef struct Outcome:
     double total, carry
@@ -43,11 +45,10 @@ cdef inline Py_ssize_t task_size_for(
 ) noexcept nogil:
     if count * elements_each <= TASK_ELEMENTS:
         return max(count, 1)
-    return round_up(max(divide_up(count, MAX_TASKS), TASK_ELEMENTS // elements_each, 1), step)
-
-
-cdef inline int threads_for(Py_ssize_t elements, int threads) noexcept nogil:
-    return <int>max(1, min(<Py_ssize_t>threads, elements // THREAD_ELEMENTS))
+    cdef Py_ssize_t least = max(<Py_ssize_t>TASK_ELEMENTS, min(
+        count * elements_each // FEWEST_LONG_TASKS, <Py_ssize_t>LONG_TASK_ELEMENTS
+    ))
+    return round_up(max(divide_up(count, MAX_TASKS), least // elements_each, 1), step)
 
 
 cdef inline Outcome run_range(const Ranges* ranges, Py_ssize_t first, int thread) noexcept nogil:
@@ -57,6 +58,8 @@ cdef inline Outcome run_range(const Ranges* ranges, Py_ssize_t first, int thread
         job, first, min(first + ranges.task_size, ranges.count),
         job.workspaces + thread * job.workspace_bytes, &outcome,
     )
+    if job.streams:
+        end_streaming()
     return outcome
 
 

@@ -2,18 +2,17 @@
 from cyloss._kernels.io.conversion cimport ANY_NUMBER, NONNEGATIVE, Domain
 from cyloss._kernels.io.panels cimport (
     Panel, Window, columns_in_place, lookahead_for, read_columns, read_rows, rows_in_place,
-    write_columns, write_rows,
+    transpose, write_columns, write_rows,
 )
 from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.backlog cimport send_later
 from cyloss._kernels.loops.sample_state cimport (
     LABEL_GRADIENT, LABEL_HESSIAN, RunPhase, Sweep, state_row,
 )
-from cyloss._kernels.tiling.tile_sizes cimport (
-    LONG_ROW_BYTES, STREAMED_BYTES, Tiling, rescales_classes,
-)
+from cyloss._kernels.tiling.tile_sizes cimport LONG_ROW_BYTES, Tiling, rescales_classes
 from cyloss._kernels.vector cimport real
 from cyloss._lowering cimport has_checked_targets
-from cyloss._problem cimport Operand, Problem
+from cyloss._problem cimport Operand, Problem, address_of
 from cyloss._scales cimport rescaled_class_weight
 
 
@@ -24,6 +23,7 @@ ctypedef struct Tile:
     RunPhase run_phase  # the kernel's, or its prelude
     int sums  # of that
     bint seeks_target_top  # in FIND_TOP
+    real* outbox  # if the tiling defers
     Sweep sweep  # if resident, with the panels of all the classes
 
 
@@ -68,25 +68,6 @@ cdef inline Panel input_panel(
     return panel
 
 
-cdef inline bint is_huge(const Problem* problem) noexcept nogil:
-    return problem.count * problem.classes >= STREAMED_BYTES // <Py_ssize_t>sizeof(real)
-
-
-cdef inline bint streams_result(
-    const Tile* tile, Window window, Panel out, const real* buffer
-) noexcept nogil:
-    """Only memory that is written once and never read, in long lines of whole pieces."""
-    cdef const Problem* problem = tile.job.problem
-    cdef const Tiling* tiling = tile.tiling
-    cdef size_t line_bytes = (window.samples if tiling.across else window.classes) * sizeof(real)
-    return (
-        is_huge(problem) and line_bytes >= 1024
-        and (tiling.across or not tiling.traits.keeps) and not tiling.splits_classes
-        and out.data != buffer and problem.result.data != problem.prediction.data
-        and (<size_t>out.data | out.pitch * sizeof(real) | line_bytes) % 16 == 0
-    )
-
-
 cdef inline void open_panels(
     const Tile* tile, Window window, bint only_x, real* workspace, Sweep* sweep
 ) noexcept nogil:
@@ -98,22 +79,26 @@ cdef inline void open_panels(
     if not tiling.resident or (not across and window.classes * sizeof(real) > LONG_ROW_BYTES):
         samples, classes = 0, tiling.chunk
     sweep.classes, sweep.first_class, sweep.w = window.classes, window.first_class, NULL
-    sweep.x = sweep.t = sweep.out = sweep.hessian = Panel(NULL, 0)
+    sweep.x = sweep.t = sweep.out = sweep.hessian = sweep.streamed = Panel(NULL, 0)
     if tiling.traits.sums:
         sweep.x = input_panel(tiling, &problem.prediction, window, ANY_NUMBER, workspace, tiling.x)
         sweep.ahead[0] = lookahead_for(&problem.prediction, window, across, samples, classes)
         sweep.ahead[2] = sweep.ahead[1] = sweep.ahead[0]
     if only_x:
         return
-    if problem.result.data != NULL:
+    if tiling.defers and not across:
+        sweep.out = Panel(tile.outbox, window.classes)
+    elif tile.job.streams:
+        sweep.out = Panel(workspace + tiling.x, tiling.column_pitch if across else window.classes)
+        if across:
+            sweep.streamed = columns_in_place(&problem.result, window, sweep.streamed)
+    elif problem.result.data != NULL:
         sweep.out = output_panel(tiling, &problem.result, window, workspace + tiling.x)
-        sweep.streams = streams_result(tile, window, sweep.out, workspace + tiling.x)
         # Unless `terms` writes to it, the result is not needed until `emit`.
         early = tiling.traits.keeps and not across
-        if not sweep.streams:
-            sweep.ahead[1] = lookahead_for(
-                &problem.result, window, across, early * samples, early * classes
-            )
+        sweep.ahead[1] = lookahead_for(
+            &problem.result, window, across, early * samples, early * classes
+        )
     if sweep.with_hessian:
         sweep.hessian = output_panel(tiling, &problem.hessian, window, workspace + tiling.hessian)
     if tiling.traits.dense and not problem.settings.has_labels:
@@ -148,14 +133,26 @@ cdef inline void close_panel(
     real* buffer, real* staging,
 ) noexcept nogil:
     """Puts the panel where it belongs. Rows first get their labels' own results."""
+    cdef bint streams = tile.job.streams and operand == &tile.job.problem.result
     if tile.tiling.across:
         if panel.data == buffer:
-            write_columns(operand, window, panel, staging)
+            write_columns(operand, window, panel, staging, streams)
         return
     if tile.sweep.labels != NULL:
         exchange_labelled(tile, window, panel, label_row, True)
     if panel.data == buffer:
-        write_rows(operand, window, panel.data)
+        write_rows(operand, window, panel.data, streams)
+
+
+cdef inline void defer_result(const Tile* tile, Window window, Panel out) noexcept nogil:
+    if tile.tiling.across:
+        transpose(Panel(tile.outbox, window.classes), out, window, False)
+    elif tile.sweep.labels != NULL:
+        exchange_labelled(tile, window, out, LABEL_GRADIENT, True)
+    send_later(
+        tile.sweep.backlog, <real*>address_of(&tile.job.problem.result, window.first), tile.outbox,
+        window.samples * window.classes,
+    )
 
 
 cdef inline void close_panels(
@@ -163,9 +160,13 @@ cdef inline void close_panels(
 ) noexcept nogil:
     cdef const Problem* problem = tile.job.problem
     cdef real* staging = workspace + tile.tiling.staging
-    close_panel(
-        tile, window, &problem.result, sweep.out, LABEL_GRADIENT, workspace + tile.tiling.x, staging
-    )
+    if tile.tiling.defers:
+        defer_result(tile, window, sweep.out)
+    elif sweep.streamed.data == NULL:
+        close_panel(
+            tile, window, &problem.result, sweep.out, LABEL_GRADIENT, workspace + tile.tiling.x,
+            staging,
+        )
     if sweep.with_hessian:
         close_panel(
             tile, window, &problem.hessian, sweep.hessian, LABEL_HESSIAN,

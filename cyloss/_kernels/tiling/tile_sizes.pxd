@@ -1,9 +1,13 @@
 # How a class-axis problem is cut up: into tiles of samples, and their classes into chunks.
 #
-# The order of every sum follows from the shape alone. The memory and threads at hand decide only
-# how many samples an across tile holds, whether it stays resident, and who takes which chunk.
+# The order of every sum follows from shapes and strides alone. The memory and threads at hand
+# decide only how many samples an across tile holds, whether it stays resident, who takes which
+# chunk, and how the result is written.
 from libc.stdint cimport int64_t
+from libc.stdlib cimport labs
 
+from cyloss._host.platform cimport is_resident
+from cyloss._kernels.io.conversion cimport is_working_dtype
 from cyloss._kernels.io.panels cimport lies_in_columns, needs_row_buffer
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.class_formulas cimport Traits
@@ -11,18 +15,22 @@ from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport STATE_ROWS
 from cyloss._kernels.tiling.tasks cimport task_size_for
 from cyloss._kernels.vector cimport BATCH, CACHE_LINE, LANES, divide_up, real, round_up
-from cyloss._problem cimport Operand, Problem
+from cyloss._problem cimport Axis, Operand, Problem, address_of, is_elementwise
 
 
 cdef enum:
-    NARROW_CLASSES = 32  # shorter rows are transposed
+    NARROW_CLASSES = 32  # shorter rows are transposed, as are those of few vectors
+    NARROW_VECTORS = 5
     ALONG_CHUNK_BYTES = 8192
     ACROSS_CHUNK = 32
     TILE_BYTES = 8192  # of each operand, so that its buffer stays in the first-level cache
     PLAIN_TILE_BYTES = 24576  # for rows that need no buffer
+    STREAMED_TILE_BYTES = 16384
     LONG_ROW_BYTES = 1 << 19  # fetched a whole row ahead, a longer one would leave the cache again
     MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals
     STREAMED_BYTES = 32 << 20  # so large a result would not stay in any cache
+    STREAMED_RUN = 1024  # bytes, at least; the lines at the ends of a run are slow
+    SHORTEST_TURNED = 64  # samples; from here on, rows are transposed for an `out` in columns
     ROW_TILE = 512  # samples, at most
     SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
 
@@ -30,6 +38,7 @@ ctypedef struct Tiling:
     Traits traits
     bint across
     bint resident  # all classes are read once, and stay in the buffers from phase to phase
+    bint defers  # the result is one run, which waits in an outbox while the next tile is summed
     bint splits_classes  # threads share each tile's chunks, and not the tiles
     Py_ssize_t samples  # in a tile
     Py_ssize_t chunk, chunks
@@ -37,6 +46,32 @@ ctypedef struct Tiling:
     Py_ssize_t state_pitch, column_pitch
     # Where each part of a workspace begins, in reals. The state comes first.
     Py_ssize_t labels, x, t, w, hessian, staging, end
+    Py_ssize_t[2] outboxes
+
+
+cdef inline bint is_huge(const Problem* problem) noexcept nogil:
+    cdef Py_ssize_t classes = 1 if is_elementwise(&problem.settings) else problem.classes
+    return problem.count * classes >= STREAMED_BYTES // <Py_ssize_t>sizeof(real)
+
+
+cdef inline bint is_worth_streaming(const Problem* problem) noexcept nogil:
+    """Only a result in long runs, whose lines will not be in the cache anyway: as the
+    prediction's, or because the system has just cleared them."""
+    cdef const Operand* result = &problem.result
+    cdef Py_ssize_t run = sizeof(real)
+    if not is_huge(problem) or result.data == NULL or result.data == problem.prediction.data:
+        return False
+    cdef Axis axis = result.axes[0]
+    if result.class_stride == run:
+        run *= problem.classes
+    run *= axis.length if axis.stride == run else 1
+    return is_working_dtype(result.dtype) and run >= STREAMED_RUN and is_resident(
+        address_of(result, problem.count // 2) + problem.classes // 2 * result.class_stride
+    )
+
+
+cdef inline bint is_matrix_of_rows(const Operand* operand) noexcept nogil:
+    return operand.ndim == 1 and 0 < labs(operand.class_stride) < labs(operand.axes[0].stride)
 
 
 cdef inline bint needs_buffer(const Operand* operand, bint across) noexcept nogil:
@@ -47,8 +82,9 @@ cdef inline bint rescales_classes(const Problem* problem) noexcept nogil:
     return problem.settings.rescaling.class_exponent != 0
 
 
-cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept nogil:
+cdef inline Py_ssize_t lay_out(const Job* job, Tiling* tiling) noexcept nogil:
     """Places the buffers, and returns the workspace's size in bytes."""
+    cdef const Problem* problem = job.problem
     cdef bint across = tiling.across, dense = tiling.traits.dense
     cdef Py_ssize_t classes = (
         problem.classes if tiling.resident else min(
@@ -56,13 +92,19 @@ cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept 
         )
     )
     cdef Py_ssize_t panel
+    tiling.defers = (
+        job.streams and tiling.resident and not needs_row_buffer(&problem.result)
+        and problem.result.axes[0].stride == classes * <Py_ssize_t>sizeof(real)
+    )
     tiling.state_pitch = round_up(tiling.samples, BATCH) + LANES
     # A spare vector keeps long columns from sharing the cache's sets.
     tiling.column_pitch = tiling.samples + LANES * (across and tiling.samples > BATCH)
     panel = round_up(tiling.column_pitch * classes, LANES) + LANES
     tiling.labels = STATE_ROWS * tiling.state_pitch
     tiling.x = tiling.t = tiling.labels + tiling.state_pitch * sizeof(int64_t) // sizeof(real)
-    if needs_buffer(&problem.prediction, across) or needs_buffer(&problem.result, across):
+    if needs_buffer(&problem.prediction, across) or needs_buffer(&problem.result, across) or (
+        job.streams and not tiling.defers
+    ):
         tiling.t += panel
     tiling.w = tiling.t
     if dense and not problem.settings.has_labels and needs_buffer(&problem.target, across):
@@ -72,6 +114,10 @@ cdef inline Py_ssize_t lay_out(const Problem* problem, Tiling* tiling) noexcept 
         tiling.hessian += round_up(classes, LANES) + LANES
     tiling.staging = tiling.hessian + (panel if needs_buffer(&problem.hessian, across) else 0)
     tiling.end = tiling.staging + (panel if across and transposes(problem, dense) else 0)
+    # Along a row, `terms` writes to one while the other is being sent.
+    tiling.outboxes[0] = tiling.end
+    tiling.outboxes[1] = tiling.end + (panel if tiling.traits.keeps and not across else 0)
+    tiling.end = tiling.outboxes[1] + panel if tiling.defers else tiling.end
     return round_up(tiling.end * sizeof(real), CACHE_LINE)
 
 
@@ -88,14 +134,20 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
     """Also sets the job's task size and workspace size, within `budget` bytes if it can be."""
     cdef const Problem* problem = job.problem
     cdef Py_ssize_t count = problem.count, classes = problem.classes
-    cdef bint columns = lies_in_columns(&problem.prediction)
+    cdef bint result_in_columns = problem.result.data != NULL and lies_in_columns(&problem.result)
+    cdef bint columns = lies_in_columns(&problem.prediction) or (
+        result_in_columns and count >= SHORTEST_TURNED and is_matrix_of_rows(&problem.prediction)
+    )
     cdef Py_ssize_t step, fitting = 1, tile_bytes = TILE_BYTES
+    cdef Py_ssize_t narrow = max(<int>NARROW_CLASSES, NARROW_VECTORS * LANES)
     tiling.traits = traits_of(job.kernel.run_phase)
     tiling.across = classes < LANES or (
-        2 * count >= BATCH and classes <= (MOST_COLUMNS if columns else NARROW_CLASSES - 1)
+        2 * count >= BATCH and classes <= (MOST_COLUMNS if columns else narrow - 1)
     )
-    if not tiling.across and not needs_row_buffer(&problem.prediction):
+    if not (tiling.across or needs_row_buffer(&problem.prediction)):
         tile_bytes = PLAIN_TILE_BYTES
+    if is_huge(problem):
+        tile_bytes = STREAMED_TILE_BYTES
     if count > 1:
         fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
     if tiling.across:
@@ -109,7 +161,9 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         # The last chunk takes a remainder that is shorter than a vector.
         tiling.chunk, tiling.wave = ALONG_CHUNK_BYTES // sizeof(real), 1024
         tiling.chunks = (classes - LANES) // (ALONG_CHUNK_BYTES // <Py_ssize_t>sizeof(real)) + 1
-        step = tiling.samples = max(1, min(fitting, <Py_ssize_t>ROW_TILE // 16, count))
+        step = tiling.samples = max(1, min(fitting, <Py_ssize_t>ROW_TILE // 8, count))
+    if result_in_columns and tiling.samples * sizeof(real) < STREAMED_RUN:
+        job.streams = False
     job.task_size = task_size_for(count, classes, step)
     tiling.splits_classes = (
         job.threads > 1
@@ -118,12 +172,16 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         and count < 4 * job.threads * job.task_size
     )
     tiling.resident = not tiling.splits_classes and tiling.traits.sums != 0 and classes != 0
-    job.workspace_bytes = lay_out(problem, tiling)
+    job.workspace_bytes = lay_out(job, tiling)
     while job.workspace_bytes > budget:
         if tiling.across and tiling.samples > BATCH:
             tiling.samples = round_up(tiling.samples // 2, BATCH)
+        elif job.streams and not tiling.across and classes * sizeof(real) <= LONG_ROW_BYTES:
+            job.streams = False  # the result itself can hold what a buffer cannot
         elif tiling.resident:
             tiling.resident = False
         else:
             break
-        job.workspace_bytes = lay_out(problem, tiling)
+        job.workspace_bytes = lay_out(job, tiling)
+    if tiling.across and not (tiling.resident or result_in_columns):
+        job.streams = False  # a chunk of a row is too short
