@@ -23,13 +23,14 @@ cdef enum:
     NARROW_VECTORS = 5
     ALONG_CHUNK_BYTES = 8192
     ACROSS_CHUNK = 32
+    ACROSS_SPARE = 8  # further classes that the last chunk takes
     TILE_BYTES = 8192  # of each operand, so that its buffer stays in the first-level cache
     PLAIN_TILE_BYTES = 24576  # for rows that need no buffer
     STREAMED_TILE_BYTES = 16384
     LONG_ROW_BYTES = 1 << 19  # fetched a whole row ahead, a longer one would leave the cache again
     MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals
     STREAMED_BYTES = 32 << 20  # so large a result would not stay in any cache
-    STREAMED_RUN = 1024  # bytes, at least; the lines at the ends of a run are slow
+    STREAMED_RUN = 256  # bytes, at least; the lines at the ends of a run are slow
     SHORTEST_TURNED = 64  # samples; from here on, rows are transposed for an `out` in columns
     ROW_TILE = 512  # samples, at most
     SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
@@ -88,7 +89,7 @@ cdef inline Py_ssize_t lay_out(const Job* job, Tiling* tiling) noexcept nogil:
     cdef bint across = tiling.across, dense = tiling.traits.dense
     cdef Py_ssize_t classes = (
         problem.classes if tiling.resident else min(
-            problem.classes, tiling.chunk + LANES * (not across)
+            problem.classes, tiling.chunk + (<int>ACROSS_SPARE if across else <int>LANES)
         )
     )
     cdef Py_ssize_t panel
@@ -152,7 +153,7 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
     if tiling.across:
         tiling.chunk, tiling.wave = ACROSS_CHUNK, 256
-        tiling.chunks = divide_up(classes, ACROSS_CHUNK)
+        tiling.chunks = max(divide_up(classes - ACROSS_SPARE, ACROSS_CHUNK), min(classes, 1))
         # Long columns read fastest, and few classes leave room for them.
         step = 1024 if columns and classes <= 64 else 256 if classes <= 256 else 64
         tiling.samples = step if columns else min(fitting, <Py_ssize_t>ROW_TILE)
@@ -162,8 +163,6 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         tiling.chunk, tiling.wave = ALONG_CHUNK_BYTES // sizeof(real), 1024
         tiling.chunks = (classes - LANES) // (ALONG_CHUNK_BYTES // <Py_ssize_t>sizeof(real)) + 1
         step = tiling.samples = max(1, min(fitting, <Py_ssize_t>ROW_TILE // 8, count))
-    if result_in_columns and tiling.samples * sizeof(real) < STREAMED_RUN:
-        job.streams = False
     job.task_size = task_size_for(count, classes, step)
     tiling.splits_classes = (
         job.threads > 1
