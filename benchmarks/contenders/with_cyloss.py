@@ -56,7 +56,7 @@ def prepare_torch_step(case: Case, inputs: Inputs) -> Call:
 def prepare_neighbour(case: Case, inputs: Inputs) -> Call | None:
     """The clean case takes turns with this one, since the machine's speed drifts."""
     clean = case.neighbour
-    return clean and prepare(clean, lay_out(generate(clean), clean))
+    return None if clean is None else prepare(clean, lay_out(generate(clean), clean))
 
 
 def prepare_one_thread(case: Case, inputs: Inputs) -> Call:

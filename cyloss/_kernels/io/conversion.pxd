@@ -241,13 +241,13 @@ cdef inline void read_positions(
 
 
 cdef inline void write_positions(
-    const Operand* operand, Py_ssize_t first, Py_ssize_t count, const real* source, bint streams
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, const real* source
 ) noexcept nogil:
     cdef Py_ssize_t done = 0
     cdef Block block
     while done < count:
         block = block_at(operand, first + done, count - done)
-        write_block(block, source + done, streams)
+        write_block(block, source + done, False)
         done += block.rows * block.length
 
 

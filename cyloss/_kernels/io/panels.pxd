@@ -249,7 +249,7 @@ cdef inline void write_columns(
     elif lies_in_columns(operand):
         for column in range(window.classes):
             line = column_of(operand, window.first_class + column)
-            write_positions(&line, window.first, window.samples, line_of(columns, column), False)
+            write_positions(&line, window.first, window.samples, line_of(columns, column))
     else:
         rows = Panel(staging, window.classes)
         if not streams:

@@ -150,4 +150,4 @@ cdef inline void write_values(
     for i in range(divide_up(count, LANES)):
         store(scaled + i * LANES, term(scale, load(values + i * LANES)))
     if scaled == values:
-        write_positions(&job.problem.values, first, count, values, False)
+        write_positions(&job.problem.values, first, count, values)

@@ -1,5 +1,6 @@
 # Takes a task's elements through an elementwise kernel, a tile at a time.
 from libc.math cimport isinf
+from libc.string cimport memcpy
 
 from cyloss._kernels.io.conversion cimport (
     ANY_NUMBER, NONNEGATIVE, UNIT_INTERVAL, fill, in_place, view_positions, write_positions,
@@ -12,17 +13,22 @@ from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE, STAGES, ElementTile, has_hard_targets
 from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
 from cyloss._kernels.vector cimport (
-    BATCH, IN_FLIGHT, LANES, load, real, round_up, vec, wide_add, wide_clear, wide_sum, wide_total,
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, load, real, round_up, stream_items, vec,
+    wide_add, wide_clear, wide_sum, wide_total,
 )
 from cyloss._problem cimport Operand, Problem, address_of
 
 
 cdef enum:
     ELEMENT_BUFFER = ELEMENT_TILE + 2 * LANES
+    TILES_AHEAD = 4
+    LINE_REALS = CACHE_LINE * PAGE_REALS // 4096
 
 ctypedef struct ElementBuffers:
     real[ELEMENT_BUFFER] x, t, pos_weights, weights, scales
     real[STAGES][ELEMENT_BUFFER] staged
+    real[LINE_REALS + ELEMENT_BUFFER] outbox  # the end of the last tile's result, then this one's
+    Py_ssize_t held_back  # items in the first part
 
 
 cdef inline double sum_of_batches(const real* terms, Py_ssize_t length) noexcept nogil:
@@ -45,17 +51,35 @@ cdef inline double sum_of_batches(const real* terms, Py_ssize_t length) noexcept
 
 
 cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noexcept nogil:
-    """Where the tile after this one probably lies. A wrong guess wastes only a prefetch."""
-    return address_of(operand, first) + ELEMENT_TILE * operand.axes[0].stride
+    """Where a later tile probably lies. A wrong guess wastes only a prefetch."""
+    return address_of(operand, first) + TILES_AHEAD * ELEMENT_TILE * operand.axes[0].stride
 
 
 cdef inline void place_result(
-    const Job* job, Py_ssize_t first, Py_ssize_t count, real* buffer, ElementTile* tile
+    const Job* job, Py_ssize_t first, Py_ssize_t count, ElementBuffers* buffers, ElementTile* tile
 ) noexcept nogil:
-    tile.gradient = buffer
-    if not job.streams:
-        tile.gradient = in_place(&job.problem.result, first, count, buffer)
+    """Where it needs a buffer it takes that of x, which the loop has read by then."""
+    if job.streams and job.problem.result.ndim == 1:
+        tile.gradient = &buffers.outbox[LINE_REALS]
+    else:
+        tile.gradient = in_place(&job.problem.result, first, count, buffers.x)
         tile.upcoming[2] = next_tile(&job.problem.result, first)
+
+
+cdef inline void deliver_result(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, bint is_last, ElementBuffers* buffers,
+    const real* result,
+) noexcept nogil:
+    """A line that goes past the caches in two parts is slow, so a tile's last one waits."""
+    cdef Py_ssize_t before = buffers.held_back
+    cdef real* target
+    if result == buffers.x:
+        write_positions(&job.problem.result, first, count, result)
+    elif result == &buffers.outbox[LINE_REALS]:
+        target = <real*>address_of(&job.problem.result, first)
+        buffers.held_back = 0 if is_last else <size_t>(target + count) % CACHE_LINE // sizeof(real)
+        stream_items(target - before, result - before, before + count - buffers.held_back)
+        memcpy(buffers.outbox, &buffers.outbox[ELEMENT_TILE], CACHE_LINE)
 
 
 cdef inline void element_loop(
@@ -72,6 +96,7 @@ cdef inline void element_loop(
     cdef Py_ssize_t i, count
     tile.gradient_scale, tile.scales = job.gradient_scale, buffers.scales
     tile.pos_weights, tile.weight_mask = buffers.pos_weights, -(problem.pos_weight.data != NULL)
+    buffers.held_back = 0
     for i in range(STAGES):
         tile.staged[i] = buffers.staged[i]
     fill(buffers.pos_weights, LANES, 1)
@@ -108,9 +133,8 @@ cdef inline void element_loop(
             )
         if problem.values.data != NULL:
             tile.upcoming[2] = next_tile(&problem.values, first)
-        # An output that needs a buffer takes that of an input, which the loop has read by then.
         if problem.result.data != NULL:
-            place_result(job, first, count, buffers.x, &tile)
+            place_result(job, first, count, buffers, &tile)
             if tile.weights != NULL:
                 gradient_scales(job, first, count, tile.weights, buffers.scales)
         if problem.hessian.data != NULL:
@@ -118,10 +142,9 @@ cdef inline void element_loop(
             tile.upcoming[3] = next_tile(&problem.hessian, first)
         hard = hard or has_hard_targets(&tile)
         outcome.bad |= job.kernel.evaluate_tile(&job.constants, &tile, hard)
-        if tile.gradient == buffers.x:
-            write_positions(&problem.result, first, count, tile.gradient, job.streams)
+        deliver_result(job, first, count, first + count == last, buffers, tile.gradient)
         if tile.hessian == buffers.staged[1]:
-            write_positions(&problem.hessian, first, count, tile.hessian, False)
+            write_positions(&problem.hessian, first, count, tile.hessian)
         elif problem.values.data != NULL:
             write_values(job, first, count, tile.staged[0])
         elif tile.hessian == NULL:
@@ -137,6 +160,7 @@ cdef inline void map_loop(
     cdef ElementTile tile
     cdef Py_ssize_t i, count
     tile.weight_mask = 0
+    buffers.held_back = 0
     for i in range(STAGES):
         tile.staged[i] = buffers.staged[i]
     while first < last and problem.result.data != NULL:
@@ -146,8 +170,7 @@ cdef inline void map_loop(
         tile.upcoming[2] = tile.upcoming[0]
         tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
         tile.t = tile.pos_weights = tile.x  # never used
-        place_result(job, first, count, buffers.x, &tile)
+        place_result(job, first, count, buffers, &tile)
         job.kernel.evaluate_tile(&job.constants, &tile, False)
-        if tile.gradient == buffers.x:
-            write_positions(&problem.result, first, count, tile.gradient, job.streams)
+        deliver_result(job, first, count, first + count == last, buffers, tile.gradient)
         first += count

@@ -103,7 +103,7 @@ cdef inline void write_scores(const Tile* tile) noexcept nogil:
     cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
     if problem.second.data != NULL:
         write_positions(
-            &problem.second, first, count, state_row(&tile.sweep, FIRST_FACTOR + SECOND), False
+            &problem.second, first, count, state_row(&tile.sweep, FIRST_FACTOR + SECOND)
         )
     for i in range(count if problem.rank.data != NULL else 0):
         (<int64_t*>address_of(&problem.rank, first + i))[0] = <int64_t>ranks[i]
