@@ -184,9 +184,7 @@ def _like_a_ufunc(function: Any, x: Any, out: Any, where: Any, dtype: Any) -> An
     handler = getattr(type(x), "__array_ufunc__", None)
     if handler not in (None, np.ndarray.__array_ufunc__) and out is None and where is True:
         options = {} if dtype is None else {"dtype": dtype}
-        return x.__array_ufunc__(
-            function, "__call__", x, **options
-        )  # which keeps a Series its index
+        return x.__array_ufunc__(function, "__call__", x, **options)  # a Series keeps its index
     array, (out,) = _real("x", x), out if isinstance(out, tuple) else (out,)
     if dtype is None:
         is_single = array.dtype.type is np.float32 or array.dtype.name == "bfloat16"

@@ -35,8 +35,9 @@ def _nested_items(nested: Any) -> list[Any]:
     return [nested]
 
 
-def _joined(join: Callable[[list[Any]], Any], dtype: Any, nested: Any) -> np.ndarray:
-    return np.array(join(_nested_items(nested)), dtype)
+def _joined(join: Callable[[list[Any]], Any], dtype: Any, nested: Any) -> Any:
+    result = np.array(join(_nested_items(nested)), dtype)
+    return result if dtype is object else result[()]
 
 
 def _gathered(parts: da.Array, join: Callable[[list[Any]], Any], dtype: Any) -> da.Array:

@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 
 from cyloss.torch._operators import Operators
 from cyloss.torch._rules import Given, Loss, Rule, Tensors, rule_for
+from cyloss.torch._tensors import as_tensor
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _PLAIN_OPTIONS = int, float, str, type(None)
@@ -158,6 +159,9 @@ def differentiable(name: str) -> Callable[..., Tensor]:
         x = given[rule.prediction]
         if not isinstance(x, Tensor):
             raise TypeError(f"{rule.prediction} is a {type(x).__name__}; expected a tensor")
+        for key in rule.parameters.arrays:
+            if isinstance(given.get(key), (list, np.ndarray)):  # which could change unnoticed
+                given[key] = as_tensor(given[key])
         tensors, options, wanted = _split(given)
         wanted = wanted if torch.is_grad_enabled() else []
         if not _is_traced(x):

@@ -18,7 +18,9 @@ def as_tensor(value: Any) -> Tensor:
     """A copy. Python's floats keep their digits."""
     if isinstance(value, (int, float)):
         return torch.full((), value, dtype=torch.float64)
-    return torch.tensor(value, dtype=torch.float64 if isinstance(value, (list, tuple)) else None)
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    return torch.tensor(value, dtype=torch.float64)
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
@@ -45,10 +47,11 @@ def _from_host(result: Any, x: Tensor) -> Tensor:
 def _run_on_cpu(
     parameters: Parameters, function: Any, given: dict[str, Any], x: Tensor, like_x: bool
 ) -> Any:
-    arguments = {
-        name: _on_host(value) if isinstance(value, Tensor) else value
-        for name, value in given.items()
-    }
+    arguments = dict(given)
+    for name, value in given.items():
+        if isinstance(value, Tensor):
+            is_number = value.ndim == 0 and name not in parameters.required
+            arguments[name] = value.item() if is_number else _on_host(value)
     # Where it can, NumPy allocates: it asks for huge pages, which are several times as quick.
     if like_x and (x.dtype is torch.bfloat16 or not x.is_contiguous()):
         out = empty_like(x)

@@ -247,6 +247,14 @@ def test_a_change_before_backward_is_noticed():
         loss.backward()
 
 
+def test_a_numpy_array_may_be_reused_before_backward():
+    x, labels = torch.zeros(2, 2, requires_grad=True), np.array([1, 0])[::-1]
+    loss = layer.softmax_cross_entropy(x, labels)
+    labels[:] = 1
+    loss.backward()
+    assert x.grad.tolist() == [[-0.25, 0.25], [0.25, -0.25]]
+
+
 @each_variant([variant for variant in ONE_OF_EACH if variant in DIFFERENTIABLE])
 def test_a_second_derivative_raises(variant):
     function, x = as_function(variant.make(SHAPE))
