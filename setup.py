@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-import sysconfig
+import shutil
+import subprocess
 import tempfile
+from collections.abc import Iterator
 from glob import glob
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError, LinkError
+from setuptools.errors import CompileError, LinkError, PlatformError
 
 GENERATED = Path("build/generated")
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 # Name: the vector's bytes, and the flags that it needs.
-INSTRUCTION_SETS: dict[str, tuple[int, list[str]]] = {"baseline": (16, [])}
-if sysconfig.get_platform().endswith("x86_64"):
-    INSTRUCTION_SETS.update(avx2=(32, AVX2), avx512=(64, AVX512))
+INSTRUCTION_SETS = {"baseline": (16, []), "avx2": (32, AVX2), "avx512": (64, AVX512)}
 # The kernels fuse only where they say so, and their compensated sums need every rounding kept.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
 # GCC must unroll the loops over the vectors in flight, even for the longest formula. Clang does.
@@ -34,7 +34,17 @@ FORCED_INLINE = [
     # A short call passes through these many times.
     *("kernels_2io_10conversion_block_at", "kernels_6tiling_5tasks"),
 ]
-DIRECTIVES = {"language_level": 3, "boundscheck": False, "cdivision": True, "auto_pickle": False}
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "cdivision": True,
+    "auto_pickle": False,
+    "freethreading_compatible": True,
+}
+UNSUPPORTED_COMPILER = (
+    "cyloss needs GCC or Clang, for their vector types; MSVC cannot build it. "
+    "On Windows, install MinGW-w64 and put its gcc on PATH. See docs/platforms.md"
+)
 
 
 def chosen_instruction_sets() -> dict[str, tuple[int, list[str]]]:
@@ -97,26 +107,72 @@ def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[
     return variants
 
 
-class BuildWithOpenMP(build_ext):
-    """Uses OpenMP where the compiler has it; without, `prange` is a plain loop."""
+def openmp_spellings() -> Iterator[tuple[list[str], list[str]]]:
+    """Flags to compile and to link."""
+    yield ["-fopenmp"], ["-fopenmp"]
+    # Apple's clang knows the pragmas, but has no runtime. Homebrew keeps one off the search paths.
+    for brew in filter(None, [os.environ.get("HOMEBREW_PREFIX"), "/opt/homebrew", "/usr/local"]):
+        libomp = f"{brew}/opt/libomp"
+        yield ["-Xpreprocessor", "-fopenmp", f"-I{libomp}/include"], [f"-L{libomp}/lib", "-lomp"]
+
+
+class BuildForCompiler(build_ext):
+    """Asks the compiler what it targets, which a platform's name does not tell."""
 
     def build_extensions(self) -> None:
-        if self.has_openmp():
-            threaded = self.ext_map["cyloss._cpu"]
-            threaded.extra_compile_args.append("-fopenmp")
-            threaded.extra_link_args.append("-fopenmp")
-        else:
-            self.warn("this compiler has no OpenMP, so cyloss will use one thread")
+        if not self.defines("__GNUC__"):
+            raise PlatformError(UNSUPPORTED_COMPILER)
+        if not self.defines("__x86_64__"):
+            self.drop_x86_kernels()
+        if self.defines("_WIN64"):
+            self.adapt_to_mingw()
+        self.add_openmp()
         super().build_extensions()
 
-    def has_openmp(self) -> bool:
+    def defines(self, macro: str) -> bool:
+        """For every architecture that it builds, as a universal build for macOS has two."""
+        if self.compiler.compiler_type == "msvc":
+            return False
+        command = [*self.compiler.compiler_so, "-fsyntax-only", "-xc", "-"]
+        probe = f"#ifndef {macro}\n#error\n#endif\nint probe;\n"
+        return subprocess.run(command, input=probe.encode(), capture_output=True).returncode == 0
+
+    def drop_x86_kernels(self) -> None:
+        self.extensions[:] = [each for each in self.extensions if ".avx" not in each.name]
+        if not any(".baseline" in each.name for each in self.extensions):
+            raise PlatformError(
+                "CYLOSS_INSTRUCTION_SETS must name baseline, for this build is not for x86-64 alone"
+            )
+
+    def adapt_to_mingw(self) -> None:
+        for extension in self.extensions:
+            extension.define_macros.append(("MS_WIN64", ""))  # Python.h sets it for MSVC only
+            # Python does not look on PATH for DLLs, so each module holds its runtime libraries.
+            extension.extra_link_args += ["-static", "-pthread", "-Wl,--wrap=pthread_key_delete"]
+            if ".avx" in extension.name and not self.defines("__clang__"):
+                # GCC aligns the stack to 16 bytes there, yet spills as if it were 32 or 64.
+                extension.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
+
+    def add_openmp(self) -> None:
+        """Without it, `prange` is a plain loop."""
+        for compile_flags, link_flags in openmp_spellings():
+            if self.builds_openmp(compile_flags, link_flags):
+                self.ext_map["cyloss._cpu"].extra_compile_args += compile_flags
+                self.ext_map["cyloss._cpu"].extra_link_args += link_flags
+                return
+        self.warn(
+            "this compiler has no OpenMP, so cyloss will use one thread. "
+            "On macOS, run `brew install libomp` and build again"
+        )
+
+    def builds_openmp(self, compile_flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
             probe.write_text("#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }")
             try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=compile_flags)
                 self.compiler.link_shared_object(
-                    objects, "probe.so", folder, extra_postargs=["-fopenmp"]
+                    objects, "probe.so", folder, extra_postargs=link_flags
                 )
             except (CompileError, LinkError):
                 return False
@@ -124,6 +180,7 @@ class BuildWithOpenMP(build_ext):
 
 
 if __name__ == "__main__":
+    compiler = "mingw32" if os.name == "nt" and shutil.which(os.environ.get("CC", "gcc")) else None
     setup(
         ext_modules=[
             *kernel_variants(chosen_instruction_sets()),
@@ -131,6 +188,6 @@ if __name__ == "__main__":
             translate("cyloss._plan"),
             translate("cyloss._view"),
         ],
-        cmdclass={"build_ext": BuildWithOpenMP},
-        options={"build_ext": {"parallel": os.cpu_count()}},
+        cmdclass={"build_ext": BuildForCompiler},
+        options={"build_ext": {"parallel": os.cpu_count(), "compiler": compiler}},
     )

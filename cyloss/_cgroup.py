@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 
 def _text(path: str) -> str:
@@ -19,6 +20,8 @@ def _words(path: str) -> list[str]:
 
 def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int | None:
     """The tightest quota on this process's control groups, in whole processors, rounded up."""
+    if sys.platform != "linux":
+        return None
     groups = {"/"}
     for line in _text(membership).split("\n"):
         _, controllers, group = (line.split(":", 2) + ["", ""])[:3]

@@ -5,7 +5,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from cyloss._host.from_plan cimport set_problem
 from cyloss._host.from_pointers cimport Arguments, Call, Scores, read_call, report_fault
 from cyloss._host.platform cimport (
-    HAS_OPENMP, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
+    HAS_OPENMP, FloatMode, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
 )
 from cyloss._host.rescaling cimport rescale
 from cyloss._lowering cimport works_in_double
@@ -50,7 +50,7 @@ cdef Status run_rescaled(
 cdef inline Status run(
     const Problem* problem, const Resources* resources, double* loss
 ) noexcept nogil:
-    cdef unsigned long mode = enter_kernel_mode()
+    cdef FloatMode mode = enter_kernel_mode()
     cdef Status status = kernels[works_in_double(problem)](problem, resources, loss)
     if status == EXTREME_WEIGHTS:
         status = run_rescaled(problem, resources, loss)
@@ -129,7 +129,7 @@ def _mean_divisor(Plan plan not None):
     cdef Problem problem
     cdef Status status
     cdef double divisor
-    cdef unsigned long mode
+    cdef FloatMode mode
     cdef Axis* memory = set_problem(&problem, plan, plan.checked_inputs, plan.order)
     problem.settings.only_divisor = True
     with nogil:

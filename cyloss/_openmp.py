@@ -7,6 +7,7 @@ runtime reads its setting once, as it loads, so the environment is put back afte
 
 import importlib
 import os
+import sys
 
 _SPINS = "2000"  # about 50 microseconds: threads stay awake through a loop of calls
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
@@ -25,7 +26,18 @@ def _has_inherited_openmp() -> bool:
         return False
 
 
-_missed_a_fork = _has_inherited_openmp()
+def _share_settings_with_msvcrt() -> None:
+    """MinGW's OpenMP reads another C library's copy of the environment, which may be stale."""
+    import ctypes
+
+    for name, text in os.environ.items():
+        if name.startswith(("OMP_", "GOMP_")):
+            ctypes.cdll.msvcrt._wputenv(f"{name}={text}")
+
+
+if sys.platform == "win32":
+    _share_settings_with_msvcrt()
+_missed_a_fork = sys.platform == "linux" and _has_inherited_openmp()
 _is_ours_to_set = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
 if _is_ours_to_set:
     os.environ["GOMP_SPINCOUNT"] = _SPINS

@@ -2,7 +2,7 @@
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
-from libc.stdlib cimport labs
+from libc.stdlib cimport llabs
 
 from cyloss._problem cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT8, UINT16,
@@ -146,9 +146,9 @@ cdef bint is_nested(View view) noexcept:
     for axis in range(view.ndim):
         extent = view.itemsize
         for other in range(view.ndim):
-            if other != axis and labs(view.steps[other]) <= labs(view.steps[axis]):
-                extent += (view.lengths[other] - 1) * labs(view.steps[other])
-        if view.lengths[axis] > 1 and labs(view.steps[axis]) < extent:
+            if other != axis and llabs(view.steps[other]) <= llabs(view.steps[axis]):
+                extent += (view.lengths[other] - 1) * llabs(view.steps[other])
+        if view.lengths[axis] > 1 and llabs(view.steps[axis]) < extent:
             return False
     return True
 

@@ -2,6 +2,9 @@
 #ifndef CYLOSS_PLATFORM_H
 #define CYLOSS_PLATFORM_H
 
+#include <pthread.h>
+#include <time.h>
+
 #ifdef _OPENMP
 #include <omp.h>
 #define HAS_OPENMP 1
@@ -10,11 +13,26 @@
 #define omp_get_max_threads() 1
 #define omp_get_num_procs() 1
 #define omp_get_thread_limit() 1
-#define omp_get_wtime() 0.0
+#endif
+
+/* OpenMP's own clock ticks only every 16 ms on Windows. */
+static inline double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+#ifdef _WIN32
+#define call_in_forked_child(handler) 0
+
+/* OpenMP deletes its key as the process ends, when Windows has already killed the other threads.
+ * It would wait for ever if one of them held a lock, so setup.py links this in its place. */
+int __wrap_pthread_key_delete(pthread_key_t key) { return 0; }
+#else
+#define call_in_forked_child(handler) pthread_atfork(NULL, NULL, handler)
 #endif
 
 #ifdef __linux__
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -53,31 +71,49 @@ static inline int is_resident(const char *address) {
 
 /* Kernels round to nearest, trap nothing, read subnormals exactly and flush subnormal results,
  * which are slow to make. Each thread sets this itself, so that all of them give the same bits. */
-static inline unsigned long enter_kernel_mode(void) {
-    unsigned long before = _mm_getcsr();
+typedef unsigned FloatMode;
+
+static inline FloatMode enter_kernel_mode(void) {
+    FloatMode before = _mm_getcsr();
     _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | (before & _MM_EXCEPT_MASK));
     return before;
 }
 
-static inline void leave_kernel_mode(unsigned long before) { _mm_setcsr(before); }
+static inline void leave_kernel_mode(FloatMode before) { _mm_setcsr(before); }
 
 #else
 
 #define runs_avx2() 0
 #define runs_avx512() 0
 
-/* Subnormals cost nothing here, and flushing would lose them as inputs too: use the default mode.
- */
-static inline unsigned long enter_kernel_mode(void) {
-    unsigned long before;
+/* Elsewhere flushing would lose subnormal inputs too, so kernels use the default mode. */
+#ifdef __aarch64__
+typedef unsigned long long FloatMode;
+
+static inline FloatMode enter_kernel_mode(void) {
+    FloatMode before;
     __asm__ volatile("mrs %0, fpcr" : "=r"(before));
     if (before) __asm__ volatile("msr fpcr, xzr" ::: "memory");
     return before;
 }
 
-static inline void leave_kernel_mode(unsigned long before) {
+static inline void leave_kernel_mode(FloatMode before) {
     if (before) __asm__ volatile("msr fpcr, %0" ::"r"(before) : "memory");
 }
+#else
+#include <fenv.h>
+
+typedef fenv_t FloatMode;
+
+static inline FloatMode enter_kernel_mode(void) {
+    FloatMode before;
+    fegetenv(&before);
+    fesetenv(FE_DFL_ENV);
+    return before;
+}
+
+static inline void leave_kernel_mode(FloatMode before) { fesetenv(&before); }
+#endif
 
 #endif
 

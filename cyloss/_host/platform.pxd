@@ -1,13 +1,16 @@
 # What differs between processors, compilers and systems.
 cdef extern from "_host/platform.h" nogil:
     const bint HAS_OPENMP
+    ctypedef struct FloatMode:
+        pass
     bint runs_avx2()
     bint runs_avx512()
     int omp_get_max_threads()
     int omp_get_num_procs()
     int omp_get_thread_limit()
-    double omp_get_wtime()
+    double seconds_now()
+    int call_in_forked_child(void (*handler)() noexcept nogil)
     Py_ssize_t stack_left()
     bint is_resident(const char* address)
-    unsigned long enter_kernel_mode()
-    void leave_kernel_mode(unsigned long before)
+    FloatMode enter_kernel_mode()
+    void leave_kernel_mode(FloatMode before)

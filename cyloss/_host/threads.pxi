@@ -5,14 +5,13 @@ from libc.stdlib cimport calloc, free, malloc
 
 from cyloss._host.crowding cimport Ledger, Shift, add_task, settle
 from cyloss._host.platform cimport (
-    enter_kernel_mode, leave_kernel_mode, omp_get_max_threads, omp_get_num_procs,
-    omp_get_thread_limit, omp_get_wtime, stack_left,
+    FloatMode, call_in_forked_child, enter_kernel_mode, leave_kernel_mode, omp_get_max_threads,
+    omp_get_num_procs, omp_get_thread_limit, seconds_now, stack_left,
 )
 from cyloss._planning.scalars cimport integer
 from cyloss._problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
 
 
-ctypedef void (*Handler)() noexcept nogil
 ctypedef void (*Destructor)(void* value) noexcept nogil
 ctypedef void* (*ThreadBody)(void* argument) noexcept nogil
 
@@ -22,7 +21,6 @@ cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:
         pass
     ctypedef unsigned pthread_key_t
-    int pthread_atfork(Handler prepare, Handler parent, Handler child)
     int pthread_create(pthread_t* thread, void* attributes, ThreadBody body, void* argument)
     int pthread_join(pthread_t thread, void** result)
     int pthread_key_create(pthread_key_t* key, Destructor destructor)
@@ -60,7 +58,7 @@ def _note_fork():
     note_fork()
 
 
-if pthread_atfork(NULL, NULL, note_fork) or pthread_key_create(&teams, free):
+if call_in_forked_child(note_fork) or pthread_key_create(&teams, free):
     raise MemoryError("cyloss could not set up its threads")
 
 
@@ -85,7 +83,7 @@ cdef inline void choose_threads(
         return
     cdef const Team* team = <Team*>pthread_getspecific(teams)
     if team != NULL:
-        if is_default and omp_get_wtime() < team.ledger.alone_until:
+        if is_default and seconds_now() < team.ledger.alone_until:
             return
         # GNU OpenMP ends the threads that a smaller team leaves over, so a team only grows.
         useful = max(useful, team.last_size)
@@ -158,21 +156,21 @@ cdef void run_tasks(
     cdef Shift shift = Shift(0, 0, 0)
     cdef Shift* own = &shift
     cdef Py_ssize_t index
-    cdef unsigned long mode
+    cdef FloatMode mode
     cdef double task_start, start, end
     threads = 1 if team == NULL else affordable_threads(team, threads_for_stack(threads))
-    start = omp_get_wtime()
+    start = seconds_now()
     # Guided: a thread that starts late holds nobody up, yet most tasks go to the same thread each
     # time, whose cache still holds their data.
     for index in prange(tasks, num_threads=threads, schedule="guided"):
-        task_start = omp_get_wtime() if threadid() == 0 else 0
+        task_start = seconds_now() if threadid() == 0 else 0
         mode = enter_kernel_mode()
         task(job, index, threadid())
         leave_kernel_mode(mode)
         if threadid() == 0:
-            add_task(own, omp_get_wtime() - task_start)
+            add_task(own, seconds_now() - task_start)
     if threads > 1:
-        end, team.last_size = omp_get_wtime(), threads
+        end, team.last_size = seconds_now(), threads
         if keeps_ledger:
             settle(&team.ledger, shift, tasks, threads, start, end)
 

@@ -59,6 +59,7 @@ typedef real unaligned_piece __attribute__((vector_size(16), aligned(CYLOSS_REAL
 #endif
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#define NEON
 #endif
 
 /* AVX-512 has registers for masks, and nearly any instruction can apply one at no cost. */
@@ -170,6 +171,8 @@ PRIMITIVE int any_lane(mask m) {
     return X86(movemask)((vec)m) != 0;
 #elif defined(MASKED)
     return m != 0;
+#elif defined(NEON)
+    return vmaxvq_u32((uint32x4_t)m) != 0;
 #else
     signed_lane found = 0;
     for (int lane = 0; lane < LANES; lane++) found |= m[lane];
@@ -202,7 +205,7 @@ PRIMITIVE vec negated_if(vec flag, vec v) {
 PRIMITIVE vec mul_add(vec a, vec b, vec c) {
 #if defined(X86) && defined(__FMA__)
     return X86(fmadd)(a, b, c);
-#elif defined(__aarch64__)
+#elif defined(NEON)
     return BY_PRECISION(vfmaq_f32, vfmaq_f64)(c, a, b);
 #else
     return a * b + c;
@@ -274,6 +277,8 @@ PRIMITIVE double_vec widened(vec v, int half) {
     return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
 #elif defined(X86)
     return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(v, 1) : _mm512_castps512_ps256(v));
+#elif defined(NEON)
+    return half ? vcvt_high_f64_f32(v) : vcvt_f64_f32(vget_low_f32(v));
 #else
     return (split_wide_vec){__builtin_convertvector(v, wide_vec)}.halves[half];
 #endif
@@ -287,6 +292,8 @@ PRIMITIVE vec narrowed(const double_vec *halves) {
 #elif defined(X86) && CYLOSS_VECTOR_BYTES == 64
     __m512 low = _mm512_castps256_ps512(_mm512_cvtpd_ps(halves[0]));
     return _mm512_insertf32x8(low, _mm512_cvtpd_ps(halves[1]), 1);
+#elif defined(NEON)
+    return vcvt_high_f32_f64(vcvt_f32_f64(halves[0]), halves[1]);
 #else
     return __builtin_convertvector(((split_wide_vec){.halves = {halves[0], halves[1]}}).whole, vec);
 #endif

@@ -16,7 +16,7 @@ typedef uint64_t double_bits __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
 #define wide_mul_add X86_DOUBLE(fmadd)
 #define wide_minimum X86_DOUBLE(min)
 #else
-#ifdef __aarch64__
+#ifdef NEON
 #define wide_mul_add(a, b, c) vfmaq_f64(c, a, b)
 #else
 #define wide_mul_add(a, b, c) ((a) * (b) + (c))

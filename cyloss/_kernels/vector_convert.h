@@ -16,6 +16,8 @@ typedef uint16_t shorts __attribute__((vector_size(2 * LANES), aligned(2)));
 PRIMITIVE words load_shorts(const uint16_t *from) {
 #if defined(HAS_F16C) && LANES == 8
     return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
+#elif defined(NEON) && LANES == 4
+    return vmovl_u16(vld1_u16(from));
 #else
     return __builtin_convertvector(*(const shorts *)from, words);
 #endif
@@ -45,6 +47,8 @@ PRIMITIVE vec load_float16(const uint16_t *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
 #elif defined(HAS_F16C) && LANES == 16
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+#elif defined(NEON) && LANES == 4
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 #else
     words half = load_shorts(from), size = half & 0x7fff;
     words normal = (size << 13) + ((127 - 15) << 23);
@@ -60,6 +64,8 @@ PRIMITIVE void store_float16(uint16_t *to, vec v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(HAS_F16C) && LANES == 16
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(NEON) && LANES == 4
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v)));
 #else
     words w = (words) __builtin_convertvector(v, singles), size = w & 0x7fffffff;
     words normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;

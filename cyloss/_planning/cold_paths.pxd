@@ -4,7 +4,7 @@ from libc.math cimport ldexp
 
 from cyloss._host.bad_input cimport NO_CULPRIT, PREDICTION, Fault, find_fault
 from cyloss._host.from_plan cimport set_problem, set_problem_in_c_order
-from cyloss._host.platform cimport enter_kernel_mode, leave_kernel_mode
+from cyloss._host.platform cimport FloatMode, enter_kernel_mode, leave_kernel_mode
 from cyloss._host.rescaling cimport WideSum, mean_divisor, rescale, write_rescaled
 from cyloss._plan cimport Plan, WideNormalizer
 from cyloss._problem cimport Axis, Problem, is_elementwise
@@ -25,7 +25,7 @@ cdef inline tuple located_fault(Plan plan, tuple inputs):
 cdef inline divisor_as_normalizer(Plan plan):
     cdef Problem problem
     cdef WideSum divisor
-    cdef unsigned long mode
+    cdef FloatMode mode
     cdef Axis* memory = set_problem(&problem, plan, plan.checked_inputs, plan.order)
     with nogil:
         mode = enter_kernel_mode()
@@ -40,7 +40,7 @@ cdef inline divisor_as_normalizer(Plan plan):
 cdef inline rescale_plan(Plan plan, tuple inputs, empty):
     cdef View weights, class_weights = None
     cdef Problem problem
-    cdef unsigned long mode
+    cdef FloatMode mode
     shape = list(plan.prediction.shape)
     if not is_elementwise(&plan.settings):
         shape[plan.axis] = 1

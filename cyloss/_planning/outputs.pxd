@@ -1,5 +1,5 @@
 # The arrays that a call returns.
-from libc.stdlib cimport labs
+from libc.stdlib cimport llabs
 
 from cyloss._plan cimport Plan
 from cyloss._planning.class_axes cimport empty_in_order, line_up_values, steps_evenly
@@ -21,8 +21,8 @@ cdef inline void sort_axes(View prediction, int* order) noexcept:
         if prediction.lengths[axis] > 1:
             if prediction.steps[axis] == 0:
                 return
-            place, step = moving, labs(prediction.steps[axis])
-            while place and labs(prediction.steps[long_axes[place - 1]]) < step:
+            place, step = moving, llabs(prediction.steps[axis])
+            while place and llabs(prediction.steps[long_axes[place - 1]]) < step:
                 long_axes[place] = long_axes[place - 1]
                 place -= 1
             long_axes[place] = axis

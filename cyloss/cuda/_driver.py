@@ -6,11 +6,13 @@ import ctypes
 import functools
 import importlib.util
 import os
+import sys
 from typing import Any
 
 _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 _POINTER_CONTEXT, _POINTER_DEVICE_ORDINAL = 1, 9
-_NO_DRIVER = "NVIDIA's driver (libcuda.so.1) {}; install it, and check that nvidia-smi works"
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_NO_DRIVER = f"NVIDIA's driver ({_LIBRARY}) {{}}; install it, and check that nvidia-smi works"
 _FORKED = (
     "CUDA cannot be used in a process forked after it started; "
     "use multiprocessing's 'spawn' or 'forkserver' start method"
@@ -24,7 +26,7 @@ def _start() -> tuple[Any, ctypes.CDLL, int]:
             "PyCUDA is not installed; install cyloss's cuda extra, or run: pip install pycuda"
         )
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(_LIBRARY)
     except OSError as error:
         raise RuntimeError(_NO_DRIVER.format(f"could not be loaded: {error}")) from None
     # PyCUDA's own initialisation crashes on the toolkit's stub library, so this comes first.

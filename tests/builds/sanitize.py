@@ -12,7 +12,7 @@ from pathlib import Path
 from setuptools import Distribution
 
 from cyloss._cpu import _instruction_sets
-from setup import INSTRUCTION_SETS, BuildWithOpenMP, kernel_variants, translate
+from setup import INSTRUCTION_SETS, BuildForCompiler, kernel_variants, translate
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "build/sanitize"
@@ -63,7 +63,7 @@ def build():
     ignored = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "cyloss", FOLDER / "cyloss", ignore=ignored, dirs_exist_ok=True)
     options = {"build_lib": str(FOLDER), "build_temp": str(FOLDER / "objects"), "parallel": 2}
-    settings = {"ext_modules": extensions, "cmdclass": {"build_ext": BuildWithOpenMP}}
+    settings = {"ext_modules": extensions, "cmdclass": {"build_ext": BuildForCompiler}}
     Distribution({**settings, "options": {"build_ext": options}}).run_command("build_ext")
 
 

@@ -1,5 +1,5 @@
 # Lays part of a class-axis operand out as a panel of rows or of columns, and writes results back.
-from libc.stdlib cimport labs
+from libc.stdlib cimport llabs
 
 from cyloss._kernels.io.conversion cimport (
     Block, Domain, block_at, fill, in_place, is_working_dtype, read_block, read_positions,
@@ -41,7 +41,7 @@ cdef inline real* line_of(Panel panel, Py_ssize_t index) noexcept nogil:
 cdef inline bint lies_in_columns(const Operand* operand) noexcept nogil:
     """Whether a sample's neighbour in memory is another sample, as in NCHW or Fortran order."""
     cdef Axis axis = operand.axes[0]
-    return axis.length >= SHORTEST_COLUMN and 0 < labs(axis.stride) < labs(operand.class_stride)
+    return axis.length >= SHORTEST_COLUMN and 0 < llabs(axis.stride) < llabs(operand.class_stride)
 
 
 cdef inline bint has_plain_rows(const Operand* operand) noexcept nogil:

@@ -4,7 +4,7 @@
 # decide only how many samples an across tile holds, whether it stays resident, who takes which
 # chunk, and how the result is written.
 from libc.stdint cimport int64_t
-from libc.stdlib cimport labs
+from libc.stdlib cimport llabs
 
 from cyloss._host.platform cimport is_resident
 from cyloss._kernels.io.conversion cimport is_working_dtype
@@ -72,7 +72,7 @@ cdef inline bint is_worth_streaming(const Problem* problem) noexcept nogil:
 
 
 cdef inline bint is_matrix_of_rows(const Operand* operand) noexcept nogil:
-    return operand.ndim == 1 and 0 < labs(operand.class_stride) < labs(operand.axes[0].stride)
+    return operand.ndim == 1 and 0 < llabs(operand.class_stride) < llabs(operand.axes[0].stride)
 
 
 cdef inline bint needs_buffer(const Operand* operand, bint across) noexcept nogil:
