@@ -10,10 +10,15 @@ bench_python = .venv-bench/bin/python
 needs = .venv/has-$(1)
 needs_peers = .venv-bench/has-peers
 needs_pycuda = $(1)/has-pycuda
+WINDOWS_PYTHON ?= $(if $(shell command -v micromamba),.venv-windows)
 endif
 
+mingw = x86_64-w64-mingw32-gcc-posix
+python_version = $(shell $(python) -c 'import sysconfig; print(sysconfig.get_python_version())')
+python_tag = $(subst .,,$(python_version))
+
 .PHONY: build demo dist test test-wide test-dist test-cuda check-gpu sanitize torch lint bench
-.PHONY: test-models bench-cuda clean
+.PHONY: dist-windows test-platforms test-models bench-cuda clean
 .PRECIOUS: %/bin/python
 
 build: $(call needs,build)
@@ -28,6 +33,26 @@ dist: $(call needs,dist)
 	$(python) -m build --no-isolation --outdir build/unrepaired
 	$(python) -m auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist
+ifeq ($(and $(WINDOWS_PYTHON),$(shell command -v $(mingw))),)
+	@echo "No wheel for Windows: see docs/platforms.md for what it needs."
+else
+	$(MAKE) dist-windows
+endif
+
+# The modules hold MinGW's runtime libraries. setuptools packs the LICENSE files that it finds.
+dist-windows: $(call needs,dist) $(WINDOWS_PYTHON:%=%/python.exe)
+	$(if $(WINDOWS_PYTHON),,$(error WINDOWS_PYTHON must name the folder of a Python for Windows))
+	rm -rf build/windows
+	$(python) -m build --no-isolation --sdist --outdir build/windows
+	tar -xf build/windows/*.tar.gz -C build/windows --strip-components=1
+	cp /usr/share/doc/mingw-w64-common/copyright build/windows/LICENSE.mingw-w64
+	cat /usr/share/doc/gcc-mingw-w64-base/copyright /usr/share/common-licenses/GPL-3 \
+		> build/windows/LICENSE.gcc
+	CC=$(mingw) CFLAGS="-DNDEBUG -fwrapv -I$(abspath $(WINDOWS_PYTHON))/include" \
+	LDSHARED="$(mingw) -shared -s" LDFLAGS=$(abspath $(WINDOWS_PYTHON))/python$(python_tag).dll \
+	SETUPTOOLS_EXT_SUFFIX=.cp$(python_tag)-win_amd64.pyd \
+	$(python) -m build --no-isolation --wheel -C--build-option=--plat-name=win_amd64 \
+		--outdir dist build/windows
 
 test: build $(call needs,test)
 	$(python) -m pytest -n 2 $(ARGS)
@@ -38,6 +63,9 @@ test-wide: build $(call needs,test)
 
 test-dist: build $(call needs,test) $(call needs,dist)
 	$(python) -m pytest -n 2 --dist loadgroup tests/distribution $(ARGS)
+
+test-platforms: build $(call needs,test) $(call needs,dist)
+	$(python) -m pytest -n 2 --dist loadgroup tests/platforms $(ARGS)
 
 # Downloads two GPT-2 models, 900 MB, from Hugging Face.
 test-models: build $(call needs,test) $(call needs,models)
@@ -69,7 +97,7 @@ bench-cuda: build $(needs_peers) $(call needs_pycuda,.venv-bench)
 
 clean:
 	rm -rf build dist *.egg-info
-	find cyloss -name '*.so' -delete
+	find cyloss \( -name '*.so' -o -name '*.pyd' \) -delete
 
 %/bin/python:
 	python3 -m venv $*
@@ -78,6 +106,10 @@ clean:
 .venv/has-%: pyproject.toml | .venv/bin/python
 	$(python) -m pip install --quiet --no-compile --group $*
 	touch $@
+
+.venv-windows/python.exe: | $(call needs,dist)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
+		--platform win-64 python=$(python_version)
 
 .venv-bench/has-peers: benchmarks/requirements.txt | .venv-bench/bin/python
 	$(bench_python) -m pip install --quiet -r $<

@@ -1,12 +1,14 @@
 """The `device` fixture, the options, the markers and Hypothesis's settings."""
 
 import gc
+import random
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import cuda_option
 
-pytest.register_assert_rewrite("support.checks")
+pytest.register_assert_rewrite("support.checks", "support.contents", "support.environments")
 
 settings.register_profile(
     "seeded",
@@ -19,6 +21,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+if sys.platform != "linux":  # these read /proc, map pages by hand, fork or run Linux's compilers
+    collect_ignore = [
+        *(f"safety/test_{name}.py" for name in ("fork", "guard_pages", "leaks", "memory")),
+        *(f"safety/test_{name}.py" for name in ("neighbours", "thread_count")),
+        *(f"c_api/test_c_{name}.py" for name in ("benchmark", "declarations", "memory")),
+        "test_vector_math.py",
+    ]
 
 MARKERS = [
     "large: over 200,000 elements, too slow for the stand-in driver",
@@ -31,13 +40,18 @@ MARKERS = [
 def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help="test the GPU backend instead of the CPU")
     parser.addoption("--wide", action="store_true", help="add the kernels of wide_kernels.py")
+    parser.addoption(
+        "--thin", action="store_true", help="give each test every parameter, not every combination"
+    )
 
 
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     if config.getoption("cuda"):
-        config.pluginmanager.register(cuda_option.OnGpu(), "cuda")
+        from support.cuda_option import OnGpu
+
+        config.pluginmanager.register(OnGpu(), "cuda")
     if config.getoption("wide"):
         from support.devices import add_kernels
 
@@ -45,8 +59,25 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    is_left_out = collection_path == cuda_option.GPU_TESTS and not config.getoption("cuda")
+    is_left_out = collection_path == Path(__file__).with_name("cuda") and not config.getoption(
+        "cuda"
+    )
     return is_left_out or None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thin"):
+        return
+    seen, left_out = set(), set()
+    for item in random.Random(0).sample(items, len(items)):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {"": None}
+        uses = {(item.function, name, id(value)) for name, value in parameters.items()}
+        if uses <= seen:
+            left_out.add(item)
+        seen |= uses
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():
@@ -77,3 +108,11 @@ def cpu(request):
     """Each instruction set in turn, for what is promised of the CPU alone."""
     with request.param.selected() as selected:
         yield selected
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the checkout, with nothing built."""
+    from support.environments import copy_files, source_files
+
+    return copy_files(source_files(), tmp_path / "source")

@@ -22,6 +22,7 @@ from support.catalog import (
     weights,
 )
 from support.checks import check
+from support.optional import HAS_EXTENDED_PRECISION
 
 REALS = [*FLOATS, np.longdouble, *INTEGERS, np.bool_]
 LABELLED_CLASS_AXIS = [variant for variant in CLASS_AXIS if variant.has_labels]
@@ -47,6 +48,12 @@ def test_integer_predictions_become_float64(device, variant, dtype):
         if variant.prediction in (probabilities, distributions):
             x = (x > np.median(x)) * 1.0
         check(device, case.but(prediction=cast(x, dtype)))
+
+
+@each_variant(VARIANTS)
+def test_the_widest_prediction(device, variant):
+    """Where longdouble is float64 by another name, C's long double may still be wider."""
+    check(device, variant.make((9, 4), np.float64 if HAS_EXTENDED_PRECISION else np.longdouble))
 
 
 @each_variant([each for each in VARIANTS if each.target and not each.has_labels])

@@ -34,6 +34,7 @@ from support.catalog import (
 from support.checks import check, snapshot
 from support.devices import HAS_GPU
 from support.layouts import c_order, fortran, read_only, reversed_axes
+from support.optional import needs_extended_precision
 
 import cyloss
 
@@ -77,7 +78,9 @@ def test_bad_label(device, variant, label):
     for shape, axis in GEOMETRIES:
         good = variant.make(shape, axis=axis)
         at = last(good.target)
-        bad = good.but(target=planted(good.target.astype(type(label)), at, label))
+        bad = good.but(
+            target=planted(good.target.astype("i8" if type(label) is int else "f8"), at, label)
+        )
         for reduction in ("mean", "none"):
             refuses(device, bad.but(reduction=reduction), ValueError, entry("labels", at, label))
         check(device, good)
@@ -393,6 +396,7 @@ def test_arrays_that_are_not_real(device, variant, dtype):
         refuses(device, good.but(sample_weight=np.zeros(4, dtype)), TypeError, "sample_weight")
 
 
+@needs_extended_precision
 @each_variant(VARIANTS)
 def test_predictions_wider_than_float64(device, variant):
     refuses(device, variant.make((4, 3), np.longdouble), TypeError, parameters_of(variant.name)[0])

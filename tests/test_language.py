@@ -19,6 +19,7 @@ from support.catalog import (
     signed,
 )
 from support.checks import check
+from support.optional import needs_extended_precision
 
 import cyloss
 
@@ -62,6 +63,7 @@ def test_a_student_close_to_its_teacher_keeps_its_digits(device, beta, classes):
     assert case.run(device) == pytest.approx(float(exact), rel=2e-3, abs=0)
 
 
+@needs_extended_precision
 @pytest.mark.parametrize("beta", [1e-12, 1e-7, 1e-3, 0.02, 0.98, 1 - 1e-3, 1 - 1e-7])
 @each_dtype(PRECISIONS)
 @pytest.mark.parametrize("spread", [0.3, 3, 10])

@@ -22,6 +22,7 @@ from support.catalog import (
 )
 from support.checks import assert_between, assert_same_bits, permitted
 from support.layouts import LAYOUTS, WRITABLE, poisoned, read_only
+from support.optional import needs_extended_precision
 
 import cyloss
 from cyloss import _linear, _linear_gradients, linear_cross_entropy
@@ -231,6 +232,7 @@ def test_a_zero_normalizer_gives_zero(reduction):
     assert not any(np.any(result) for result in (value, *gradients))
 
 
+@needs_extended_precision
 @pytest.mark.parametrize(
     ("dtype", "scales"),
     [(np.float32, [1e-300, 1e-42, 1, 1e38]), (np.float64, [1e-320, 1e-40, 1, 5e307])],
@@ -320,7 +322,12 @@ ARRAYS = ["hidden", "weight", "labels", "bias", "class_weight", "sample_weight"]
         *[({name: OnGpu()}, TypeError, f"{name} is on a GPU") for name in ARRAYS],
         *[({name: np.ma.ones(2)}, TypeError, f"{name} is a masked array") for name in ARRAYS],
         *[({name: np.ones(2, complex)}, TypeError, f"{name} has dtype") for name in ARRAYS],
-        ({"weight": np.ones((4, 3), np.longdouble)}, TypeError, "weight has dtype"),
+        pytest.param(
+            {"weight": np.ones((4, 3), np.longdouble)},
+            TypeError,
+            "weight has dtype",
+            marks=needs_extended_precision,
+        ),
         ({"device": "cuda"}, ValueError, "device is 'cuda'"),
         ({"device": 0}, TypeError, "device is 0"),
         ({"hidden": 1.0}, ValueError, "hidden has shape ()"),

@@ -19,6 +19,9 @@ from support.catalog import (
     VARIANTS,
 )
 from support.checks import assert_between, permitted
+from support.optional import needs_extended_precision
+
+pytestmark = needs_extended_precision
 
 # Each formula as documented, with no care for cancellation: 800 digits absorb it.
 

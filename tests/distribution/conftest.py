@@ -3,10 +3,7 @@
 import sys
 
 import pytest
-
-pytest.register_assert_rewrite("contents", "environments")
-
-from environments import TEST_TOOLS, Environment, copy_files, run, source_files  # noqa: E402
+from support.environments import TEST_TOOLS, Environment, copy_files, run, source_files
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -15,11 +12,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "dist" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("dist"))
-
-
-@pytest.fixture
-def source(tmp_path):
-    return copy_files(source_files(), tmp_path / "source")
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +26,7 @@ def dist(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wheel(dist):
-    (only,) = dist.glob("*.whl")
+    (only,) = dist.glob("*linux*.whl")
     return only
 
 

@@ -3,8 +3,8 @@
 import tarfile
 import zipfile
 
-from contents import assert_installed_whole
-from environments import EACH_OPERATION, source_files
+from support.contents import assert_installed_whole
+from support.environments import EACH_OPERATION, source_files
 
 BUILD_FILES = {"LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"}
 METADATA = ("PKG-INFO", "setup.cfg", "cyloss.egg-info/")

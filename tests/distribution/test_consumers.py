@@ -7,9 +7,9 @@ import sysconfig
 
 import numpy as np
 import pytest
-from environments import ROOT, run
 from support.catalog import BCEL, SCE, call
 from support.checks import assert_between, expected
+from support.environments import ROOT, run
 
 import cyloss
 

@@ -9,16 +9,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.special
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from support.optional import HAS_EXTENDED_PRECISION
 
 from cyloss import special
 
 pytestmark = pytest.mark.skipif(
     tuple(map(int, scipy.__version__.split(".")[:2])) < (1, 17), reason="it follows SciPy 1.17"
 )
-FLOATS = [np.float16, np.float32, np.float64, np.longdouble, np.dtype(">f4")]
+WIDEST = np.longdouble if HAS_EXTENDED_PRECISION else np.float64
+FLOATS = [np.float16, np.float32, np.float64, WIDEST, np.dtype(">f4")]
 WHOLE = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint64, np.bool_]
 NUMBERS = st.integers(-480, 480).map(lambda n: n / 16) | st.sampled_from([0, 1, 1, -1000, 1000])
 SPECIAL = st.sampled_from([np.inf, -np.inf, -np.inf, np.nan])
@@ -62,6 +64,7 @@ def assert_agree(ours, theirs, floor=0.0):
 @given(arrays(), st.data())
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_softmax(name, x, data):
+    assume(x.ndim or np.lib.NumpyVersion(np.__version__) >= "2.0.0")  # or SciPy widens a scalar
     axis = data.draw(axes_of(x))
     # SciPy subtracts unsigned integers as they are, which wraps round, and refuses bools.
     exact = x.astype(np.exp(x[None][:0]).dtype) if x.dtype.kind in "bu" else x

@@ -11,6 +11,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from support.optional import linux_only
 
 import cyloss
 
@@ -106,6 +107,7 @@ def compile_library(source):
     return library
 
 
+@linux_only
 def test_a_cython_module_compiled_against_the_release(tmp_path):
     pytest.importorskip("Cython")
     (tmp_path / "consumer.pyx").write_text(CYTHON_CONSUMER)
@@ -119,6 +121,7 @@ def test_a_cython_module_compiled_against_the_release(tmp_path):
     assert list(map(float, printed.split())) == [0, 34, pytest.approx(EXPECTED, rel=1e-14)]
 
 
+@linux_only
 def test_a_c_library_compiled_against_the_release(tmp_path):
     (tmp_path / "consumer.c").write_text(C_CONSUMER)
     run, loss = ctypes.PyDLL(str(compile_library(tmp_path / "consumer.c"))).run, ctypes.c_double()

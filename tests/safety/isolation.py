@@ -37,8 +37,10 @@ def run_script(script, stdin=b"", **variables):
     try:
         output, errors = process.communicate(stdin, timeout=HANG_SECONDS)
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # a child that hangs would outlive it
+        process.kill()
+        if os.name == "posix":
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # a child that hangs would outlive it
     assert (process.returncode, errors) == (0, b""), f"{process.returncode}: {errors.decode()}"
     return ast.literal_eval(output.decode())
 

@@ -4,20 +4,24 @@ import ctypes
 import math
 import mmap
 import os
+import sys
 
 import numpy as np
 
 PROT_NONE, MAP_FIXED, MAP_NORESERVE, MAP_POPULATE = 0, 0x10, 0x4000, 0x8000
 ALIASED_BYTES = 4 << 20
 
-libc = ctypes.CDLL(None)
-libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-libc.mmap.restype = ctypes.c_void_p
+if sys.platform == "linux":
+    libc = ctypes.CDLL(None)
+    libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.mmap.restype = ctypes.c_void_p
 
 
 def untouched(shape, dtype, huge_pages=True):
     """Zeros that take memory only where they are written. Huge pages are far quicker to read."""
+    if sys.platform != "linux":
+        return np.zeros(shape, dtype)
     size = math.prod(shape)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
     memory = mmap.mmap(-1, size * np.dtype(dtype).itemsize, flags)

@@ -1,6 +1,7 @@
 """Counts, indices and offsets that overflow 32 bits, and sums that overwhelm float32."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from pages import sink, untouched
 from support import reference
 from support.catalog import LOSSES, VARIANT, VARIANTS, each_variant
 from support.checks import assert_between, check, expected
+from support.optional import linux_only
 
 import cyloss
 
@@ -21,6 +23,7 @@ def zeros_ending_in(last, rows):
     return array
 
 
+@linux_only
 @pytest.mark.parametrize(("id", "row"), [("bcel", ()), ("sce", (1000,))], ids=str)
 def test_more_than_2_to_the_32_elements(id, row):
     """All rows but the last are alike, so the reference needs two, and weights to count them."""
@@ -36,6 +39,7 @@ def test_more_than_2_to_the_32_elements(id, row):
     assert_between(gradient[-2:], expected(pair)[1], "the last gradients")
 
 
+@linux_only
 def test_more_than_2_to_the_32_elements_with_the_classes_first():
     classes, samples = 64, 2**26 + 2**21  # the last class lies wholly past 2**32
     x = untouched((classes, samples), np.float32)
@@ -44,6 +48,7 @@ def test_more_than_2_to_the_32_elements_with_the_classes_first():
     assert result[-2:] == pytest.approx(np.log([classes, classes - 1 + math.exp(5)]), rel=1e-5)
 
 
+@linux_only
 def test_a_row_of_more_than_2_to_the_31():
     classes, logit = 2**31 + 77, 21.0
     x = zeros_ending_in(np.float32(logit), classes)
@@ -69,9 +74,10 @@ def far_apart(array, axis):
     if array.ndim < 2:
         return array
     rest = np.moveaxis(array, axis, 0)[0].copy()
-    step = 2**32 + 4096
+    # Elsewhere bytes must do, since untouched memory counts against a limit.
+    step = 2**32 // (1 if sys.platform == "linux" else array.itemsize) + 4096
     memory = untouched([array.shape[axis] * step], array.dtype, huge_pages=False)
-    strides = np.insert(rest.strides, axis, step * array.itemsize)
+    strides = np.insert(np.int64(rest.strides), axis, step * array.itemsize)
     view = np.ndarray(array.shape, array.dtype, memory, strides=tuple(strides))
     view[...] = array
     return view

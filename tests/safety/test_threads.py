@@ -1,7 +1,9 @@
 """The thread count changes no bit, and Python threads can call at once."""
 
 import os
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,10 +24,14 @@ from outcomes import (
 from support.catalog import VARIANT, VARIANTS, WITH_OUT, WITH_TARGETS, each_variant
 from support.checks import assert_between, expected
 from support.layouts import c_order, fortran, sliced
+from support.optional import linux_only
 
 import cyloss
 
-SMALL_STACK = max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN"))
+SMALL_STACK = max(
+    52 << 10 if sys.version_info >= (3, 14) else 32 << 10,  # the least that Python allows
+    os.sysconf("SC_THREAD_STACK_MIN") if os.name == "posix" else 0,
+)
 PYTHON_THREADS = 8
 # With more threads, these share each row's chunks, or get smaller tiles, or stop keeping them.
 STRATEGIES = {
@@ -85,7 +91,7 @@ def is_seen_half_done(call, method, like):
     worker = threading.Thread(target=call.run, args=(BEST, method))
     worker.start()
     while np.isnan(outs[0].flat[0]) and worker.is_alive():
-        os.sched_yield()
+        getattr(os, "sched_yield", lambda: time.sleep(0))()
     is_half_done = not np.isnan(outs[0].flat[0]) and np.isnan(outs[0].flat[-1])
     worker.join()
     return is_half_done
@@ -157,6 +163,7 @@ def threads_started_by_each_call(id, sizes):
     return np.diff(counts).tolist()
 
 
+@linux_only
 @pytest.mark.parametrize("id", ["bcel", "sce", "log_softmax"])
 def test_a_call_takes_a_thread_for_each_16384_elements(id):
     assert run_function(threads_started_by_each_call, id, [2047, 2048, 3071, 3072]) == [0, 1, 0, 1]
@@ -176,6 +183,27 @@ def test_eight_python_threads_get_the_reference_while_the_count_changes():
         for part, permitted in zip(first, expected(call)):
             assert_between(part, permitted, call.name)
         assert all(checksum(other) == checksum(first) for other in others)
+
+
+def small_calls():
+    """Nearly all of their time is in the planner. Some need a copy, and some fail."""
+    calls = [weighted(variant, (3, 4), dtype) for variant in VARIANTS for dtype in ("f2", ">f4")]
+    calls += [with_each_array(call, np.ndarray.tolist) for call in calls[::2]]
+    goods = [variant.make((3, 4)) for variant in WITH_TARGETS]
+    return calls + [good.but(target=good.target - 7) for good in goods]
+
+
+def test_small_calls_at_once_share_their_arguments():
+    """Without a GIL, they meet in the planner too."""
+    calls, everyone = small_calls(), threading.Barrier(PYTHON_THREADS)
+
+    def outcomes(_):
+        everyone.wait()
+        return [outcome(call) for call in calls * 20]
+
+    with ThreadPoolExecutor(PYTHON_THREADS) as pool:
+        together = list(pool.map(outcomes, range(PYTHON_THREADS)))
+    assert together == [list(map(outcome, calls)) * 20] * PYTHON_THREADS
 
 
 def test_the_interpreter_exits_while_daemon_threads_are_in_kernels():

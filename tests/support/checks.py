@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from support import reference
+from support import lent_reference, reference
+from support.optional import HAS_EXTENDED_PRECISION
 
 RELATIVE_BOUND = {"float32": 1e-5, "float64": 2e-13}
 
@@ -67,6 +68,9 @@ def expected_hessian(call):
 # Extended precision is most of the suite's time, so devices share it, over all the calls of a test.
 @lru_cache(maxsize=128)
 def expected_of_pickled(pickled):
+    holds_own_format = HAS_EXTENDED_PRECISION and b"f16" in pickled  # NumPy's name for longdouble
+    if lent_reference.ADDRESS and not holds_own_format:
+        return lent_reference.ask(pickled)
     call = pickle.loads(pickled)
     value, *derivatives = reference.evaluate_with_hessian(call.name, *call.arrays, **call.options)
     working = reference.working_dtype(call.prediction)

@@ -4,7 +4,7 @@ import platform
 import re
 from fnmatch import fnmatch
 
-from environments import source_files
+from support.environments import source_files
 
 INSTRUCTION_SETS = (
     ["baseline", "avx2", "avx512"] if platform.machine() == "x86_64" else ["baseline"]
