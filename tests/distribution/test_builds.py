@@ -42,7 +42,7 @@ def test_the_sdist_with_a_compiler_that_has_no_openmp(dist, tmp_path):
     assert_installed_whole(environment, ["baseline"])
     assert "threads: 1 (built without OpenMP)" in environment.printed_by(SHOW_THREADS).splitlines()
     environment.run_tests(
-        EACH_OPERATION, "tests/c_api/test_c_values.py", "-k", "reduction or threads"
+        "--thin", EACH_OPERATION, "tests/c_api/test_c_values.py", "-k", "reduction or threads"
     )
 
 

@@ -84,10 +84,10 @@ class UnderWine(Installation):
         self.site, self.prefix = home / "Lib/site-packages", folder / "wine"
         start = f'WINEPREFIX={self.prefix} WINEDEBUG=-all exec wine {home}/python.exe "$@"'
         super().__init__(folder, script(folder / "python.sh", start))
-        # Otherwise Wine's services would start with a command, and keep its output open.
-        self.run(
-            "sh", "-c", "wineserver -p; wineboot --init >/dev/null 2>&1", WINEPREFIX=self.prefix
-        )
+        self.prefix.mkdir()
+        # Otherwise Wine's services would start with each command, and keep its output open.
+        boot = "exec >/dev/null 2>&1; wineserver --persistent && wineboot --init"
+        self.run("sh", "-c", boot, WINEPREFIX=self.prefix)
 
     def close(self):
         self.run("wineserver", "--kill", WINEPREFIX=self.prefix)

@@ -87,6 +87,8 @@ def test_the_gpu_backend_looks_for_the_driver_of_windows(windows):
 
 
 def test_a_build_without_gcc_says_what_it_needs(checkout, windows):
+    for translated in checkout.glob("build/windows/build/generated/**/*.c"):
+        translated.touch()  # Cython is slow under Wine
     with pytest.raises(AssertionError, match="error: cyloss needs GCC or Clang.*MinGW-w64"):
         run(windows.python, "setup.py", "build_ext", cwd=checkout / "build/windows")
 
