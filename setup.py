@@ -75,7 +75,7 @@ def settle_inlining(source: Path) -> None:
     hint = r"static CYTHON_INLINE(?= [^(]*_6cyloss_\d+_({}))"
     always = "static inline __attribute__((always_inline))"
     settled = re.sub(hint.format("|".join(FORCED_INLINE)), always, text)
-    settled = re.sub(hint.format(r"\w+"), "static CYTHON_UNUSED", settled)
+    settled = re.sub(hint.format(r"\w+"), "static __attribute__((unused))", settled)
     assert always in settled, "Cython's names have changed; mend FORCED_INLINE"
     if settled != text:
         source.write_text(settled, "utf-8")

@@ -1,4 +1,4 @@
-"""What stands in for macOS and the BSDs, and a processor that no code of cyloss's names."""
+"""Other compilers, as on macOS and the BSDs, and a processor that no code of cyloss's names."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 from foreign import Emulated
 from support.contents import extension_modules, files_under
-from support.environments import EACH_OPERATION, HASTIEST, SHOW_THREADS, run, script
+from support.environments import (
+    EACH_OPERATION,
+    HASTIEST,
+    SHOW_THREADS,
+    from_conda_forge,
+    run,
+    script,
+)
 
 from cyloss import _cpu
 
@@ -37,10 +44,11 @@ def test_a_universal_build_with_apples_clang_and_homebrews_libomp(source, tmp_pa
     assert {"instruction set: baseline", "threads: 2"} <= {*shown}
 
 
-def test_x86_kernels_whatever_the_platform_is_called(source, tmp_path):
+def test_a_gcc_that_speaks_c23_on_x86_by_another_name(source, tmp_path):
+    gcc = from_conda_forge(tmp_path / "conda", "gcc>=15") / "bin/gcc"
     modules, shown = build(
         source,
-        script(tmp_path / "hasty-cc", f'exec cc "$@" {HASTIEST}'),
+        script(tmp_path / "hasty-cc", f'exec {gcc} "$@" {HASTIEST}'),
         _PYTHON_HOST_PLATFORM="freebsd-14.1-amd64",
         CYLOSS_INSTRUCTION_SETS="baseline,avx2",
     )

@@ -13,7 +13,7 @@ from support.environments import (
     HASTY,
     TEST_TOOLS,
     Environment,
-    run,
+    from_conda_forge,
     script,
 )
 
@@ -27,9 +27,7 @@ def find_python(version, folder):
     for found in pyenv.glob(f"versions/{version}.*[0-9]/bin/python"):
         return found
     wanted = f"python-freethreading={version[:-1]}" if "t" in version else f"python={version}"
-    create = ["micromamba", "create", "--yes", "--quiet", "--channel=conda-forge"]
-    run(*create, f"--prefix={folder}/conda", wanted, cwd=folder)
-    return folder / "conda/bin/python"
+    return from_conda_forge(folder / "conda", wanted) / "bin/python"
 
 
 def installed_on(version, source, flags, *requirements):

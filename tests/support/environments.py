@@ -40,6 +40,12 @@ def script(path, *lines):
     return path
 
 
+def from_conda_forge(prefix, package):
+    create = ["micromamba", "create", "--yes", "--quiet", "--channel=conda-forge"]
+    run(*create, f"--prefix={prefix}", package, cwd=prefix.parent)
+    return prefix
+
+
 def source_files():
     listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     return {name for name in listed.splitlines() if (ROOT / name).is_file()}
