@@ -73,14 +73,15 @@ def last(array):
 
 
 @each_variant(LABELLED)
-@pytest.mark.parametrize("label", [200, -2, 2**32, -(2**63), 1.5, -0.5, 1e30, INF, NAN])
+@pytest.mark.parametrize(
+    "label",
+    [*np.int64([200, -2, 2**32, -(2**63)]), *np.int32([200, -(2**31)]), 1.5, -0.5, 1e30, INF, NAN],
+)
 def test_bad_label(device, variant, label):
     for shape, axis in GEOMETRIES:
         good = variant.make(shape, axis=axis)
         at = last(good.target)
-        bad = good.but(
-            target=planted(good.target.astype("i8" if type(label) is int else "f8"), at, label)
-        )
+        bad = good.but(target=planted(good.target.astype(type(label)), at, label))
         for reduction in ("mean", "none"):
             refuses(device, bad.but(reduction=reduction), ValueError, entry("labels", at, label))
         check(device, good)

@@ -54,26 +54,41 @@ cdef inline void check_integer_labels(
         labels[i] = integer_label(labels[i], highest, ignores, ignore_index)
 
 
-cdef inline bint copy_plain_labels(
-    const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
-) noexcept nogil:
-    """The usual case, in few operations: contiguous int64 labels, all of them classes.
+ctypedef fused DefaultInteger:  # of NumPy; before 2.0, it has 32 bits on Windows
+    int32_t
+    int64_t
 
-    Without `labels`, it only tells whether they are.
-    """
-    cdef Block block = block_at(&problem.target, first, count)
-    cdef const int64_t* source = <const int64_t*>block.data
-    cdef uint64_t highest = highest_label(&problem.settings, problem.classes), signs = 0
+
+cdef inline bint copy_classes(
+    const DefaultInteger* source, Py_ssize_t count, uint64_t highest, int64_t* labels
+) noexcept nogil:
+    cdef uint64_t signs = 0
     cdef Py_ssize_t i
-    if block.dtype != INT64 or block.stride != sizeof(int64_t) or block.length < count or (
-        problem.settings.has_ignore_index and <uint64_t>problem.settings.ignore_index <= highest
-    ):
-        return False
     for i in range(count):
         if labels != NULL:
             labels[i] = source[i]
         signs |= <uint64_t>source[i] | (highest - <uint64_t>source[i])
     return signs >> 63 == 0
+
+
+cdef inline bint copy_plain_labels(
+    const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
+) noexcept nogil:
+    """The usual case, in few operations: contiguous default integers, all of them classes.
+
+    Without `labels`, it only tells whether they are.
+    """
+    cdef Block block = block_at(&problem.target, first, count)
+    cdef uint64_t highest = highest_label(&problem.settings, problem.classes)
+    if block.length < count or (
+        problem.settings.has_ignore_index and <uint64_t>problem.settings.ignore_index <= highest
+    ):
+        return False
+    if block.dtype == INT32 and block.stride == sizeof(int32_t):
+        return copy_classes(<const int32_t*>block.data, count, highest, labels)
+    return block.dtype == INT64 and block.stride == sizeof(int64_t) and copy_classes(
+        <const int64_t*>block.data, count, highest, labels
+    )
 
 
 cdef inline bint read_labels(
