@@ -79,6 +79,7 @@ cdef extern from "vector_cap.h" nogil:
 
 
 cdef extern from "vector_convert.h" nogil:
+    const bint STREAMING_PAYS
     vec load_float16(const uint16_t* source)
     vec load_bfloat16(const uint16_t* source)
     void store_float16(uint16_t* target, vec v)

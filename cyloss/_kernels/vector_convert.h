@@ -138,6 +138,7 @@ PRIMITIVE void store_last(real *to, ptrdiff_t count, vec v) {
 
 /* Copies past the caches, which spares reading each line first. Another thread may not see the
  * items until `end_streaming`. The loose ends go the same way, since a mixed line is slow. */
+#define STREAMING_PAYS (CYLOSS_VECTOR_BYTES == 64) /* in half lines, it is slower on Zen 3 */
 #ifdef __SSE2__
 PRIMITIVE void stream_loose_items(real *to, const real *from, ptrdiff_t count) {
     for (ptrdiff_t word = 0, bits; word < count * CYLOSS_REAL_BYTES / 4;) {

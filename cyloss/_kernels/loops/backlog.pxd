@@ -1,6 +1,6 @@
 # A tile's result on its way to memory, past the caches. The loop that adds up the next tile's
 # terms sends it a little at a time, so that the stores and the arithmetic overlap.
-from cyloss._kernels.vector cimport LANES, real, stream_items, stream_vector, vec
+from cyloss._kernels.vector cimport LANES, STREAMING_PAYS, real, stream_items, stream_vector, vec
 
 
 ctypedef struct Backlog:
@@ -11,7 +11,7 @@ ctypedef struct Backlog:
 
 cdef inline void send_vectors(Backlog* backlog, int vectors) noexcept nogil:
     cdef int i
-    if backlog.count >= vectors * LANES:
+    if STREAMING_PAYS and backlog.count >= vectors * LANES:
         for i in range(vectors):
             stream_vector(backlog.target + i * LANES, backlog.source + i * LANES)
         backlog.source += vectors * LANES

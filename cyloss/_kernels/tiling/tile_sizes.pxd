@@ -14,7 +14,9 @@ from cyloss._kernels.loops.class_formulas cimport Traits
 from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport STATE_ROWS
 from cyloss._kernels.tiling.tasks cimport task_size_for
-from cyloss._kernels.vector cimport BATCH, CACHE_LINE, LANES, divide_up, real, round_up
+from cyloss._kernels.vector cimport (
+    BATCH, CACHE_LINE, LANES, STREAMING_PAYS, divide_up, real, round_up,
+)
 from cyloss._problem cimport Axis, Operand, Problem, address_of, is_elementwise
 
 
@@ -60,7 +62,9 @@ cdef inline bint is_worth_streaming(const Problem* problem) noexcept nogil:
     prediction's, or because the system has just cleared them."""
     cdef const Operand* result = &problem.result
     cdef Py_ssize_t run = sizeof(real)
-    if not is_huge(problem) or result.data == NULL or result.data == problem.prediction.data:
+    if not (STREAMING_PAYS and is_huge(problem)):
+        return False
+    if result.data == NULL or result.data == problem.prediction.data:
         return False
     cdef Axis axis = result.axes[0]
     if result.class_stride == run:
