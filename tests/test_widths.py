@@ -75,6 +75,14 @@ def test_narrow_rows(device, variant, dtype):
         check(device, variant.make((19 if classes < 100 else 5, classes), dtype))
 
 
+@each_variant([VARIANT[id] for id in ("sce", "log_softmax", "softmax_grad")])
+@each_dtype(PRECISIONS)
+def test_the_widest_rows_that_are_transposed(device, variant, dtype):
+    """It takes half a batch of samples, and the limit depends on the vector's length."""
+    for classes in around(32, 40, 48, 64):
+        check(device, variant.make((67, classes), dtype))
+
+
 @each_variant(KERNELS)
 @each_dtype(PRECISIONS)
 @pytest.mark.parametrize("boundary", [2**power for power in range(9, 16)])

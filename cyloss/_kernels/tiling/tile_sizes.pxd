@@ -23,6 +23,7 @@ from cyloss._problem cimport Axis, Operand, Problem, address_of, is_elementwise
 cdef enum:
     NARROW_CLASSES = 32  # shorter rows are transposed, as are those of few vectors
     NARROW_VECTORS = 5
+    WIDE_CLASSES = 64  # from here on, transposing is the slower way on a Xeon
     ALONG_CHUNK_BYTES = 8192
     ACROSS_CHUNK = 32
     ACROSS_SPARE = 8  # further classes that the last chunk takes
@@ -144,7 +145,9 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         result_in_columns and count >= SHORTEST_TURNED and is_matrix_of_rows(&problem.prediction)
     )
     cdef Py_ssize_t step, fitting = 1, tile_bytes = TILE_BYTES
-    cdef Py_ssize_t narrow = max(<int>NARROW_CLASSES, NARROW_VECTORS * LANES)
+    cdef Py_ssize_t narrow = min(
+        max(<int>NARROW_CLASSES, NARROW_VECTORS * LANES), <int>WIDE_CLASSES
+    )
     tiling.traits = traits_of(job.kernel.run_phase)
     tiling.across = classes < LANES or (
         2 * count >= BATCH and classes <= (MOST_COLUMNS if columns else narrow - 1)
