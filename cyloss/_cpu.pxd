@@ -16,6 +16,7 @@ cdef enum:
     STATUS_BAD_LABEL = 8
     STATUS_BAD_WEIGHT = 9
     STATUS_BAD_CLASS_WEIGHT = 10
+    STATUS_NOT_IMPORTED = 11  # only from cyloss.h
 
 cdef enum:
     REDUCTION_MEAN = 0
@@ -46,7 +47,7 @@ ctypedef struct Options:
     double softcap  # 0: none
     double z_loss
     double beta
-    double softmax_temperature  # for softmax, log_softmax and their gradients
+    double reserved  # must be 1
 
 
 cdef inline Options default_options() noexcept nogil:
@@ -55,7 +56,7 @@ cdef inline Options default_options() noexcept nogil:
         grad_outputs=NULL, sample_weight=NULL, weight=NULL, pos_weight=NULL, class_weight=NULL,
         ignore_index=-100, has_ignore_index=1, background=-1, log_floor=NAN, shift_floor=-INFINITY,
         alpha=0.25, gamma=2, label_smoothing=0, temperature=1, softcap=0, z_loss=0, beta=0,
-        softmax_temperature=1,
+        reserved=1,
     )
 
 
@@ -280,4 +281,13 @@ cdef int log_sigmoid_f32(
 ) noexcept nogil
 cdef int log_sigmoid_f64(
     const double* x, Py_ssize_t size, const Options* options, double* out
+) noexcept nogil
+
+cdef int logsumexp_grad_f32(
+    const float* x, const float* weights, const float* grad_output, Py_ssize_t outer,
+    Py_ssize_t classes, Py_ssize_t inner, const Options* options, float* out,
+) noexcept nogil
+cdef int logsumexp_grad_f64(
+    const double* x, const double* weights, const double* grad_output, Py_ssize_t outer,
+    Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* out,
 ) noexcept nogil

@@ -1,6 +1,8 @@
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from cyloss._plan import Plan
 
 _instruction_set: str
@@ -14,3 +16,4 @@ def _execute(
     plan: Plan, value: bool = False, gradient: bool = False, hessian: bool = False, /
 ) -> Any: ...
 def _mean_divisor(plan: Plan) -> Any: ...
+def _new_expit_and_log_expit() -> tuple[np.ufunc, np.ufunc]: ...

@@ -3,7 +3,7 @@ from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from cyloss._host.from_plan cimport set_problem
-from cyloss._host.from_pointers cimport Arguments, Call, Scores, read_call, report_fault
+from cyloss._host.from_pointers cimport Arguments, Call, Extras, read_call, report_fault
 from cyloss._host.platform cimport (
     HAS_OPENMP, FloatMode, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
 )
@@ -26,6 +26,7 @@ from cyloss import _cgroup
 
 include "_host/threads.pxi"
 include "_host/exports.pxi"
+include "_host/ufuncs.pxi"
 
 cdef enum:
     GIL_ELEMENTS = 2048  # a smaller call ends sooner than the GIL could change hands
@@ -58,8 +59,8 @@ cdef inline Status run(
     return status
 
 
-cdef inline int call_with_scores(
-    Operation operation, Dtype dtype, const Options* options, Arguments arguments, Scores scores
+cdef inline int call_with_extras(
+    Operation operation, Dtype dtype, const Options* options, Arguments arguments, Extras extras
 ) noexcept nogil:
     """Runs a call from the C-level API."""
     cdef char[STACK_WORKSPACE] workspace
@@ -67,7 +68,7 @@ cdef inline int call_with_scores(
     cdef Status status
     cdef double loss
     cdef Call checked
-    cdef int refusal = read_call(&checked, operation, dtype, options, &arguments, scores)
+    cdef int refusal = read_call(&checked, operation, dtype, options, &arguments, extras)
     if refusal != STATUS_OK:
         return refusal
     choose_threads(&resources, checked.elements, checked.threads)
@@ -84,7 +85,7 @@ cdef inline int call_with_scores(
 cdef inline int call(
     Operation operation, Dtype dtype, const Options* options, Arguments arguments
 ) noexcept nogil:
-    return call_with_scores(operation, dtype, options, arguments, Scores(NULL, NULL))
+    return call_with_extras(operation, dtype, options, arguments, Extras(NULL, NULL, NULL))
 
 
 cdef inline raise_unless_done(Plan plan, Status status):

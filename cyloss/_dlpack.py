@@ -95,7 +95,7 @@ def readable(source: Any) -> np.ndarray:
     is_foreign_bfloat16 = not isinstance(dtype, np.dtype) and str(dtype).endswith("bfloat16")
     if is_foreign_bfloat16 or not hasattr(source, "__array__"):
         return _exported(source)
-    return np.asarray(source)
+    return np.asanyarray(source)
 
 
 def writeable(source: Any) -> np.ndarray:

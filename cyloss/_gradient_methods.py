@@ -7,7 +7,8 @@ import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable, cast
 
-from cyloss._backends import BACKENDS
+from cyloss._backends import BACKENDS, number_on_host
+from cyloss._keywords import refuse_unknown_keywords
 from cyloss._plan import OPERATIONS
 
 if TYPE_CHECKING:
@@ -64,31 +65,34 @@ def with_methods(
     The result is a plain function, so `help`, `inspect` and `pickle` treat it as one.
     """
     name = describe.__name__
-
-    def value(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if "grad_output" in kwargs or "wrt" in kwargs:
-            _refuse_gradient_keywords(name, signature, kwargs)
-        call = describe(*args, **kwargs)
-        return backends[call.on_gpu](call, True, False, False)
-
-    def grad(*args: P.args, **kwargs: P.kwargs) -> Any:
-        call = describe(*args, **kwargs)
-        return backends[call.on_gpu](call, False, True, False)
-
-    def value_and_grad(*args: P.args, **kwargs: P.kwargs) -> Any:
-        call = describe(*args, **kwargs)
-        return backends[call.on_gpu](call, True, True, False)
-
-    def grad_and_hess(*args: P.args, **kwargs: P.kwargs) -> Any:
-        call = describe(*args, **kwargs)
-        return backends[call.on_gpu](call, False, True, True)
-
     signature = inspect.signature(describe).replace(return_annotation=inspect.Signature.empty)
-    for method in [grad, value_and_grad] + [grad_and_hess] * hessian:
-        method.__module__, method.__qualname__ = "cyloss", f"{name}.{method.__name__}"
-        method.__doc__ = _METHOD_DOCS[method.__name__].format(name=name)
-        vars(method)["__signature__"] = signature
-        vars(value)[method.__name__] = method
+
+    def computing(wants_value: bool, wants_gradient: bool, wants_hessian: bool) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if not wants_gradient and ("grad_output" in kwargs or "wrt" in kwargs):
+                _refuse_gradient_keywords(name, signature, kwargs)
+            if "normalizer" in kwargs and kwargs.get("stream") is None:
+                kwargs["normalizer"] = number_on_host("normalizer", kwargs["normalizer"], None)
+            try:
+                call = describe(*args, **kwargs)
+            except TypeError:
+                refuse_unknown_keywords(name, signature, kwargs)
+                raise
+            return backends[call.on_gpu](call, wants_value, wants_gradient, wants_hessian)
+
+        return method
+
+    value = computing(True, False, False)
+    methods = {
+        "grad": computing(False, True, False),
+        "value_and_grad": computing(True, True, False),
+    }
+    if hessian:
+        methods["grad_and_hess"] = computing(False, True, True)
+    for key, method in methods.items():
+        method.__module__, method.__name__, method.__qualname__ = "cyloss", key, f"{name}.{key}"
+        method.__doc__, method.__signature__ = _METHOD_DOCS[key].format(name=name), signature
+    vars(value).update(methods)
     functools.update_wrapper(value, describe, assigned=("__name__", "__qualname__"))
     value.__doc__ = f"{inspect.getdoc(describe)}\n{_keyword_help(signature)}"
     value.__module__ = "cyloss"

@@ -166,7 +166,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     wrt: Collection[str] = ("hidden", "weight", "bias"),
     out: Any = None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from cyloss import _cpu
 from cyloss._plan import OPERATIONS, Plan, class_axis_loss
-from cyloss._view import View, host_array, view_of_input
+from cyloss._view import View, host_array, single_number, view_of_input
 
 
 class Arguments(NamedTuple):
@@ -144,7 +144,7 @@ def _checked_divisor(
         _cpu._execute(plan, True)
     except ValueError as error:  # its hint about soft targets does not hold here
         raise ValueError(str(error).partition(". Soft targets")[0]) from None
-    return options["normalizer"]
+    return single_number("normalizer", options["normalizer"])
 
 
 def _host_array(name: str, source: object) -> np.ndarray:

@@ -30,7 +30,7 @@ def binary_cross_entropy(
     ignore_index: float | None = None,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -68,7 +68,7 @@ def binary_cross_entropy_with_logits(
     ignore_index: float | None = None,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -107,7 +107,7 @@ def sigmoid_focal_loss(
     ignore_index: float | None = None,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -149,7 +149,7 @@ def cross_entropy(
     log_floor: float | None = -1e20,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -159,7 +159,8 @@ def cross_entropy(
 
     For logits, which PyTorch's function of this name takes, use `softmax_cross_entropy`.
     `targets` is a label for each sample, or has the shape of `probabilities`. Classes lie on
-    `axis`, by default the last. Each log is at least `log_floor`.
+    `axis`, by default the last. Each log is at least `log_floor`, and the gradient divides by at
+    least `exp(log_floor)`.
 
     >>> import cyloss
     >>> round(cyloss.cross_entropy([[0.25, 0.75], [0.5, 0.5]], [1, 0]), 6)
@@ -183,7 +184,7 @@ def nll_loss(
     class_weight: Array | None = None,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -219,7 +220,7 @@ def softmax_cross_entropy(
     z_loss: float = 0.0,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -260,7 +261,7 @@ def softmax_focal_loss(
     gamma: float = 2.0,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -291,7 +292,7 @@ def softmax_kl_divergence(
     temperature: float = 1.0,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -324,7 +325,7 @@ def distillation_loss(
     temperature: float = 1.0,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
@@ -335,6 +336,7 @@ def distillation_loss(
     `beta=0` gives `KL(q, p)`, and `beta=1` gives `KL(p, q)`. Between them it is
     `beta KL(q, m) + (1 - beta) KL(p, m)`, with `m = beta q + (1 - beta) p`. Either argument may
     hold log-probabilities. There is no factor `temperature**2`, and no gradient for the teacher.
+    Logits with four or more axes need `axis`.
 
     >>> import cyloss
     >>> round(cyloss.distillation_loss([[0.0, 1.0, 3.0]], [[2.0, 0.0, 1.0]]), 6)
@@ -356,13 +358,15 @@ def softmax_entropy(
     temperature: float = 1.0,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
-    normalizer: float | None = None,
+    normalizer: Array | None = None,
     grad_output: Array | None = None,
     out: Any = None,
     device: str | None = None,
     stream: Any = None,
 ) -> Plan:
     """The entropy of `p = softmax(logits / temperature)`, in nats: `-sum_c p_c log(p_c)`.
+
+    Logits with four or more axes need `axis`.
 
     >>> import cyloss
     >>> round(cyloss.softmax_entropy([[0.0, 0.0, float("-inf")]]), 6)

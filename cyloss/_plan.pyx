@@ -11,7 +11,9 @@ from cyloss._operations cimport (
     NORMALIZER, OPERATION_COUNT, OPTION_COUNT, RANKS, REVERSED, TEACHER_LOGITS, TEMPERED, WEIGHTED,
     Description, Operation, Option, Rule, description_of, rule_of,
 )
-from cyloss._planning.class_axes cimport evenly_stepped, set_class_axes, summary_shape
+from cyloss._planning.class_axes cimport (
+    evenly_stepped, line_up_values, set_class_axes, summary_shape,
+)
 from cyloss._planning.cold_paths cimport divisor_as_normalizer, located_fault, rescale_plan
 from cyloss._planning.outputs cimport new_output, new_ranks, require_apart, returned, sort_axes
 from cyloss._planning.scalars cimport (
@@ -22,7 +24,7 @@ from cyloss._planning.shapes cimport (
     broadcast_argument, class_axis_of, element_sample_weight, line_up_class_target,
     line_up_dense_elements, line_up_focal_labels, mismatch, require_class_axis,
     require_target_form, same_shape, set_class_sample_weight, set_grad_output, teacher_of,
-    weights_of_classes, without_axis,
+    unlabelled_axis_of, weights_of_classes, without_axis,
 )
 from cyloss._problem cimport (
     FLOAT32, LONGDOUBLE, NONE, Settings, highest_label, is_elementwise, is_loss,
@@ -148,7 +150,7 @@ cdef class Plan:
                 self, empty, not is_elementwise(&self.settings),
                 None if self.wants_result else self.out,
             )
-        if self.settings.features & RANKS or self.settings.returns_sign:
+        if self.settings.features & RANKS or self.settings.returns_sign and self.wants_value:
             self.second = new_output(self, empty, True, None)
         if self.settings.features & RANKS:
             self.rank = new_ranks(self, empty)
@@ -341,8 +343,7 @@ def unlabelled_loss(
 ):
     """Of logits alone, or beside a teacher's."""
     cdef Plan plan = new_plan(name, prediction, out, options)
-    require_class_axis(plan.prediction)
-    plan.axis = axis_of(-1 if axis is None else axis, plan.prediction)
+    plan.axis = unlabelled_axis_of(axis, plan.prediction)
     plan.values_shape = without_axis(plan.prediction.own_shape, plan.axis)
     if plan.settings.features & TEACHER_LOGITS:
         plan.target = teacher_of(teacher_logits, plan.prediction, plan.axis)
@@ -380,7 +381,12 @@ def plain_function(
         plan.target = broadcast_argument("weights", weights, plan.prediction)
         plan.settings.has_term_weights = plan.target is not None
         plan.settings.returns_sign = flag("return_sign", return_sign)
-        plan.wants_value, plan.values_shape = True, summary_shape(plan, flag("keepdims", keepdims))
+        plan.values_shape = summary_shape(plan, flag("keepdims", keepdims))
+        plan.wants_value, plan.wants_result = grad_output is None, grad_output is not None
+        if grad_output is not None:
+            plan.grad_output = view_of_input("grad_output", grad_output)
+            assert plan.grad_output.own_shape == plan.values_shape
+            line_up_values(plan, plan.grad_output)
     else:
         plan.wants_result = True
     set_device(plan, device, stream)

@@ -25,6 +25,10 @@ cdef enum Dtype:
     UINT32
     UINT64
 
+cdef extern from *:
+    # An elementwise target this far outside [0, 1] counts as the nearer end, as after resizing.
+    const double TARGET_SLACK "(1e-5)"
+
 # The C-level API has the same values.
 cdef enum Reduction:
     MEAN

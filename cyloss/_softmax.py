@@ -108,8 +108,8 @@ def softmax_grad(
 
 
 def _with_optional_sign(function: Callable[P, Any]) -> LogSumExp[P]:
-    """For type checkers."""
-    return cast("LogSumExp[P]", function)
+    """As `on_either_device`, with the pair that `return_sign` gives for type checkers."""
+    return cast("LogSumExp[P]", on_either_device(function))
 
 
 @_with_optional_sign
@@ -138,5 +138,25 @@ def logsumexp(
     plan = plain_function(
         "logsumexp", x, axis, out, device, stream, (),
         weights=weights, keepdims=keepdims, return_sign=return_sign,
+    )  # fmt: skip
+    return BACKENDS[plan.on_gpu](plan)
+
+
+def logsumexp_grad(
+    x: Array,
+    grad_output: Array,
+    axis: Axes = -1,
+    *,
+    weights: Array | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+    out: Any = None,
+    device: str | None = None,
+    stream: Any = None,
+) -> Any:
+    """The gradient through `logsumexp`, for `cyloss.torch`. `grad_output` has its value's shape."""
+    plan = plain_function(
+        "logsumexp", x, axis, out, device, stream, (),
+        grad_output=grad_output, weights=weights, keepdims=keepdims, return_sign=return_sign,
     )  # fmt: skip
     return BACKENDS[plan.on_gpu](plan)

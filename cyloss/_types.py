@@ -46,7 +46,7 @@ class LossKeywords(TypedDict, total=False):
     ignore_index: Optional[float]
     label_smoothing: float
     log_floor: Optional[float]
-    normalizer: Optional[float]
+    normalizer: Optional[Array]
     out: Any
     pos_weight: Optional[Array]
     sample_weight: Optional[Array]

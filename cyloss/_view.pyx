@@ -6,7 +6,7 @@ from libc.stdlib cimport llabs
 
 from cyloss._problem cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT8, UINT16,
-    UINT32, UINT64, Dtype,
+    UINT32, UINT64, Dtype, read_scalar,
 )
 
 import numbers
@@ -173,7 +173,7 @@ cdef unreadable(str name, error):
     return kind(f"{name} cannot be made into an array: {error}")
 
 
-cdef object cuda_interface(str name, source):
+cpdef object cuda_interface(str name, source):
     try:
         return getattr(source, "__cuda_array_interface__", None)
     except Exception as error:  # as from a tensor that requires grad
@@ -265,26 +265,40 @@ cdef inline bint is_masked(source) except -1:
     )
 
 
-cdef bint holds_masked_rows(source) except -1:
-    if isinstance(source, (list, tuple)):
-        for row in source:
-            if is_masked(row):
-                return True
+cdef bint holds_a_mask(source, int depth) except -1:
+    """Whether it is a masked array, or has one in its nested lists or as its Dask blocks."""
+    if not isinstance(source, (list, tuple)):
+        return is_masked(source) or (
+            hasattr(type(source), "__dask_graph__") and is_masked(getattr(source, "_meta", None))
+        )
+    for item in source if depth < MAX_DIMS else ():
+        if type(item) is not float and type(item) is not int and holds_a_mask(item, depth + 1):
+            return True
     return False
 
 
-cdef object as_array(str name, source):
-    if is_masked(source) or holds_masked_rows(source):
-        raise TypeError(
-            f"{name} is a masked array, whose mask would be lost; pass its .data, and "
-            "sample_weight=~mask to leave the masked entries out"
+cpdef refuse_masks(str name, source):
+    if holds_a_mask(source, 0):
+        remedy = (
+            f"pass {name}.filled(-np.inf)" if name in ("x", "a")
+            else "pass its .data, and sample_weight=~mask"
         )
+        raise TypeError(
+            f"{name} is a masked array, whose mask would be lost; {remedy} to leave the masked "
+            "entries out"
+        )
+
+
+cpdef object as_array(str name, source):
+    refuse_masks(name, source)
     if hasattr(type(source), "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray(), or class labels")
     try:
-        return _dlpack.readable(source) if hasattr(source, "__dlpack__") else np.asarray(source)
+        array = _dlpack.readable(source) if hasattr(source, "__dlpack__") else np.asanyarray(source)
     except Exception as error:
         raise unreadable(name, error)
+    refuse_masks(name, array)  # which an object's own conversion may give, as a netCDF file's does
+    return np.asarray(array)
 
 
 cdef object in_native_order(dtype):
@@ -373,6 +387,22 @@ def host_array(str name, source, str remedy=""):
         )
     require_known_dtype(view, "convert it to float32")
     return view.array
+
+
+cpdef single_number(str name, source):
+    """The number in a host array of one element. Anything that is not an array stays as it is."""
+    if not (
+        isinstance(source, (list, tuple)) or hasattr(source, "__dlpack__")
+        or hasattr(source, "shape") and not isinstance(source, np.generic)
+        or cuda_interface(name, source) is not None
+    ):
+        return source
+    cdef View view = view_of_input(name, source)
+    if view.size() != 1:
+        raise ValueError(
+            f"{name} has shape {view.own_shape}; expected a number, or one in an array"
+        )
+    return source if view.on_device else read_scalar(view.data, view.code)
 
 
 cpdef View checked_out(str name, out, View prediction, tuple shape, dtype):

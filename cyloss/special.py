@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from cyloss import _sigmoid, _softmax
+from cyloss import _cpu, _softmax
+from cyloss._keywords import with_keyword_hints
+from cyloss._view import as_array
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -22,9 +24,12 @@ if TYPE_CHECKING:
 
 __all__ = ["expit", "log_expit", "log_softmax", "logsumexp", "softmax"]
 
+# By item size. In a smaller logsumexp, the subnormal terms that the kernels flush may show.
+_TINY_LOGARITHMS = {4: 1e-20, 8: 1e-160}
+
 
 def _real(name: str, source: object) -> np.ndarray:
-    array = np.asarray(source)
+    array = source if type(source) is np.ndarray else as_array(name, source)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers or bools")
     return array
@@ -68,15 +73,33 @@ def _direct_log_softmax(x: np.ndarray, axis: Axes) -> Any:
     return z - np.log(np.exp(z).sum(axis, keepdims=True))
 
 
+def _restore_subnormals(result: np.ndarray, x: np.ndarray, axis: Axes) -> None:
+    """Computes again those probabilities of 0 that the kernels flushed from a subnormal number."""
+    least = np.log(np.nextafter(0, 1, dtype=result.dtype)) - 1
+    with np.errstate(all="ignore"):
+        level = _softmax.logsumexp(x, axis, keepdims=True)
+        is_flushed = (result == 0) & (x >= level + least)
+        if is_flushed.any():
+            top, peak = (each.max(axis, keepdims=True) for each in (x, result))
+            x, top, peak = (np.broadcast_to(each, x.shape)[is_flushed] for each in (x, top, peak))
+            result[is_flushed] = np.exp(x.astype(float) - top) * peak
+
+
+@with_keyword_hints
 def softmax(x: ArrayLike, axis: Axes = None) -> Floats:
     """`exp(x) / sum(exp(x))` over `axis`, by default the whole array."""
     array, dtype = _softmax_input(x, axis)
     if not _has_kernels(array):
         odds = np.exp(array - array.max(axis, keepdims=True))
         return odds / odds.sum(axis, keepdims=True)
-    return _softmax.softmax(array, _axes_of(array, axis)).astype(dtype.type, copy=False)
+    result = _softmax.softmax(array, _axes_of(array, axis))
+    flat = result.ravel("K")  # whose argmin is quicker than min() or all()
+    if flat.size and flat.itemsize > 2 and not flat[flat.argmin()] > 0:
+        _restore_subnormals(result, array, _axes_of(array, axis))
+    return result.astype(dtype.type, copy=False)
 
 
+@with_keyword_hints
 def log_softmax(x: ArrayLike, axis: Axes = None) -> Floats:
     """The logarithm of `softmax`."""
     array, dtype = _softmax_input(x, axis)
@@ -96,6 +119,14 @@ def log_softmax(x: ArrayLike, axis: Axes = None) -> Floats:
 
 def _direct_sum(a: np.ndarray, b: np.ndarray, axis: Axes) -> Any:
     return (b * np.exp(a)).sum(axis, keepdims=True)
+
+
+def _tiny_logsumexp(a: np.ndarray, b: np.ndarray, size: np.ndarray, axis: Axes) -> Any:
+    """Of a sum that is 1 but for tiny terms, the logarithm is their sum. Otherwise it is `size`."""
+    top = np.where(b == 0, -np.inf, a).max(axis, keepdims=True)
+    rest = _direct_sum(np.where(a < top, a, -np.inf), b, axis)
+    tail = top + rest * np.sign(np.where(a == top, b, 0).sum(axis, keepdims=True))
+    return np.where(abs(tail) < _TINY_LOGARITHMS[size.itemsize], tail, size)
 
 
 def _wide_logsumexp(a: np.ndarray, b: np.ndarray, axis: Axes) -> tuple[Any, Any]:
@@ -134,7 +165,8 @@ def logsumexp(
 def logsumexp(a: ArrayLike, axis: Axes = None, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def logsumexp(  # type: ignore[misc]
+@with_keyword_hints  # type: ignore[misc]
+def logsumexp(
     a: ArrayLike,
     axis: Axes = None,
     b: ArrayLike | None = None,
@@ -156,6 +188,18 @@ def logsumexp(  # type: ignore[misc]
         size, sign = _softmax.logsumexp(x, axis, weights=weights, keepdims=True, return_sign=True)
     else:
         size, sign = _wide_logsumexp(x, factors, axis)
+    if size.itemsize <= 8 and x.size:
+        is_tiny = abs(size) < _TINY_LOGARITHMS[size.itemsize]
+        if np.count_nonzero(is_tiny):
+            _redo(
+                size,
+                is_tiny,
+                axis,
+                _tiny_logsumexp,
+                x.astype(size.dtype, copy=False),
+                factors,
+                size,
+            )
     # Where that is not finite, SciPy gives what the formula does as it is written.
     is_special = ~np.isfinite(size)
     if weights is not None and not return_sign:
@@ -176,44 +220,4 @@ def logsumexp(  # type: ignore[misc]
     return tuple(results) if return_sign else results[0]
 
 
-def _like_a_ufunc(function: Any, x: Any, out: Any, where: Any, dtype: Any) -> Any:
-    kernel = _sigmoid.sigmoid if function is expit else _sigmoid.log_sigmoid
-    is_plain = x.dtype.char in "fd" if type(x) is np.ndarray else isinstance(x, float)
-    if is_plain and out is None and where is True and dtype is None:
-        return kernel(x)
-    handler = getattr(type(x), "__array_ufunc__", None)
-    if handler not in (None, np.ndarray.__array_ufunc__) and out is None and where is True:
-        options = {} if dtype is None else {"dtype": dtype}
-        return x.__array_ufunc__(function, "__call__", x, **options)  # a Series keeps its index
-    array, (out,) = _real("x", x), out if isinstance(out, tuple) else (out,)
-    if dtype is None:
-        is_single = array.dtype.type is np.float32 or array.dtype.name == "bfloat16"
-        dtype = np.float32 if is_single else np.promote_types(array.dtype, np.float64)
-    if array.dtype.kind not in "biu" or dtype != np.float64:
-        array = array.astype(dtype, copy=False)
-    fits = type(out) is np.ndarray and (out.shape, out.dtype) == (array.shape, dtype)
-    if not _has_kernels(array):
-        with np.errstate(all="ignore"):
-            result = 1 / (1 + np.exp(-array)) if function is expit else -np.logaddexp(0, -array)
-    elif fits and where is True:
-        return kernel(array, out=out)
-    else:
-        result = kernel(array)
-    if out is not None or where is not True:
-        return np.positive(result, out=out, where=where)
-    is_subclass = isinstance(x, np.ndarray) and type(x) is not np.ndarray
-    return x.__array_wrap__(np.asarray(result), (function, (x,), 0)) if is_subclass else result
-
-
-def expit(x: ArrayLike, /, out: Any = None, *, where: Any = True, dtype: Any = None) -> Floats:
-    """`1 / (1 + exp(-x))` of each element. It is no ufunc, but takes these keywords as one does."""
-    return _like_a_ufunc(expit, x, out, where, dtype)
-
-
-def log_expit(x: ArrayLike, /, out: Any = None, *, where: Any = True, dtype: Any = None) -> Floats:
-    """The logarithm of `expit`, with the same keywords."""
-    return _like_a_ufunc(log_expit, x, out, where, dtype)
-
-
-for _function in expit, log_expit:  # what pandas, xarray and Dask ask of a ufunc
-    vars(_function).update(nin=1, nout=1, signature=None)
+expit, log_expit = _cpu._new_expit_and_log_expit()

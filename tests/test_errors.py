@@ -131,7 +131,7 @@ def test_bad_dense_target(device, variant, dtype):
 @pytest.mark.parametrize(
     ("id", "value"),
     [
-        *[(each.id, value) for each in DENSE_ELEMENTWISE for value in (1 + 2**-40, -1e-60, 2)],
+        *[(each.id, value) for each in DENSE_ELEMENTWISE for value in (1.00002, -2e-5, 1e60, 2)],
         *[(id, value) for id in ("nll_dense", "sce_dense") for value in (-1e-60, 1e60, -1)],
     ],
 )

@@ -99,7 +99,7 @@ def test_an_ignored_target_is_masked_and_leaves_the_divisor(device, variant, ign
 
 @each_dtype(PRECISIONS)
 def test_only_the_ignored_value_is_let_through(device, dtype):
-    for ignored, bad in [(255, 254), (255, np.nan), (np.nan, -1), (1, 1 + 1e-12), (0, -1e-60)]:
+    for ignored, bad in [(255, 254), (255, np.nan), (np.nan, -1), (1, 1.00002), (0, -2e-5)]:
         made = call(BCEL, np.zeros(3, dtype), np.array([ignored, 0.5, bad]), ignore_index=ignored)
         refused(device, made, f"[0, 1], or ignore_index ({ignored})")
         refused(device, made, "targets[2] is")

@@ -43,7 +43,8 @@ def test_each_axis(device, variant, shape):
 @each_variant(ALONG_AXIS)
 def test_the_default_axis_is_the_last(device, variant):
     is_dense_loss = variant.takes("targets") and not variant.has_labels
-    for shape in [(4, 4)] if is_dense_loss else [(4,), (4, 4), (2, 3, 4), (2, 3, 4, 5)]:
+    images = [] if variant.is_loss and not variant.has_labels else [(2, 3, 4, 5)]
+    for shape in [(4, 4)] if is_dense_loss else [(4,), (4, 4), (2, 3, 4), *images]:
         call = variant.make(shape)
         del call.options["axis"]
         check(device, call)

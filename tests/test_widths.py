@@ -59,10 +59,10 @@ def test_elementwise_rows_that_straddle_tiles(device, variant, shape):
 @pytest.mark.parametrize("at", [0, 31, 32, 511, 512, 1099])
 def test_one_soft_target_among_hard_ones(device, variant, dtype, at):
     call = variant.make((1100,), dtype, reduction="none")
-    for target in (0.5, 1e-3, 1 - 2**-24):
+    for target in (0.5, 1e-3, 1 - 2**-24, -1e-45, 1 + 2**-23):
         call.target[at] = target
         check(device, call)
-    for target in (-1e-45, -1, 1 + 2**-23, 2, np.inf, np.nan):
+    for target in (-1.1e-5, -1, 1 + 1.1e-5, 2, np.inf, np.nan):
         call.target[at] = target
         with pytest.raises(ValueError, match="targets"):
             call.run(device)

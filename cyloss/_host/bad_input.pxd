@@ -5,8 +5,9 @@ from libc.stdint cimport int64_t
 
 from cyloss._operations cimport DENSE_TARGETS, PROBABILITIES
 from cyloss._problem cimport (
-    BAD_LABEL, FLOAT32, INT64, LONGDOUBLE, UINT64, Operand, Problem, Settings, address_of,
-    float_label, highest_label, integer_label, is_elementwise, read_scalar, stored_weight,
+    BAD_LABEL, FLOAT32, INT64, LONGDOUBLE, TARGET_SLACK, UINT64, Operand, Problem, Settings,
+    address_of, float_label, highest_label, integer_label, is_elementwise, read_scalar,
+    stored_weight,
 )
 
 
@@ -55,14 +56,14 @@ cdef inline int64_t label_at(const Problem* problem, Py_ssize_t sample) noexcept
 
 
 cdef inline bint is_ignored_target(const Problem* problem, Py_ssize_t element) noexcept nogil:
-    """They are compared in the working precision, into whose range nothing is rounded."""
+    """Whether the target equals `ignore_index`, in the working precision."""
     if not problem.settings.has_ignored_target:
         return False
     cdef long double target = exact_value(&problem.target, element, 0)
     cdef double ignored = rounded(problem, problem.settings.ignored_target)
     if isnan(ignored):
         return target != target
-    return rounded(problem, target) == ignored and (0 <= target <= 1) == (0 <= ignored <= 1)
+    return rounded(problem, target) == ignored
 
 
 cdef inline bint has_weight(const Problem* problem, Py_ssize_t position) noexcept nogil:
@@ -84,7 +85,8 @@ cdef inline bint is_bad_element(
         return value < 0 or value > 1
     if problem.settings.has_labels:
         return label_at(problem, sample_of(problem, element)) == BAD_LABEL
-    return not 0 <= exact_value(&problem.target, element, 0) <= 1
+    value = rounded(problem, exact_value(&problem.target, element, 0))
+    return not rounded(problem, -TARGET_SLACK) <= value <= rounded(problem, 1 + TARGET_SLACK)
 
 
 cdef inline bint is_bad_entry(

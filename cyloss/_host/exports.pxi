@@ -1,7 +1,7 @@
 # The functions that _cpu.pxd exports. Included, since they must be defined in its own module.
 from libc.stdint cimport int64_t
 
-from cyloss._host.from_pointers cimport Arguments, Scores
+from cyloss._host.from_pointers cimport Arguments, Extras
 from cyloss._operations cimport (
     BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, CROSS_ENTROPY, DISTILLATION_LOSS,
     LABEL_SCORES, LOGSUMEXP, LOG_SIGMOID, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, NLL_LOSS, SIGMOID,
@@ -37,6 +37,8 @@ cdef const char* status_message(int status) noexcept nogil:
         return "a weight or sample_weight is negative or not finite"
     if status == STATUS_BAD_CLASS_WEIGHT:
         return "a class_weight or pos_weight is negative or not finite"
+    if status == STATUS_NOT_IMPORTED:
+        return "cyloss_import() has not been called in this source file"
     return "unknown status"
 
 
@@ -405,9 +407,9 @@ cdef int label_scores_f32(
     Py_ssize_t inner, const Options* options, float* log_prob, float* entropy, int64_t* rank,
     Py_ssize_t* bad_index,
 ) noexcept nogil:
-    return call_with_scores(LABEL_SCORES, FLOAT32, options, Arguments(
+    return call_with_extras(LABEL_SCORES, FLOAT32, options, Arguments(
         logits, NULL, labels, outer, classes, inner, NULL, log_prob, NULL, NULL, bad_index,
-    ), Scores(entropy, rank))
+    ), Extras(entropy, rank, NULL))
 
 
 cdef int label_scores_f64(
@@ -415,27 +417,27 @@ cdef int label_scores_f64(
     Py_ssize_t inner, const Options* options, double* log_prob, double* entropy, int64_t* rank,
     Py_ssize_t* bad_index,
 ) noexcept nogil:
-    return call_with_scores(LABEL_SCORES, FLOAT64, options, Arguments(
+    return call_with_extras(LABEL_SCORES, FLOAT64, options, Arguments(
         logits, NULL, labels, outer, classes, inner, NULL, log_prob, NULL, NULL, bad_index,
-    ), Scores(entropy, rank))
+    ), Extras(entropy, rank, NULL))
 
 
 cdef int weighted_logsumexp_f32(
     const float* x, const float* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
     const Options* options, float* out, float* sign,
 ) noexcept nogil:
-    return call_with_scores(LOGSUMEXP, FLOAT32, options, Arguments(
+    return call_with_extras(LOGSUMEXP, FLOAT32, options, Arguments(
         x, weights, NULL, outer, classes, inner, NULL, out, NULL, NULL, NULL,
-    ), Scores(sign, NULL))
+    ), Extras(sign, NULL, NULL))
 
 
 cdef int weighted_logsumexp_f64(
     const double* x, const double* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
     const Options* options, double* out, double* sign,
 ) noexcept nogil:
-    return call_with_scores(LOGSUMEXP, FLOAT64, options, Arguments(
+    return call_with_extras(LOGSUMEXP, FLOAT64, options, Arguments(
         x, weights, NULL, outer, classes, inner, NULL, out, NULL, NULL, NULL,
-    ), Scores(sign, NULL))
+    ), Extras(sign, NULL, NULL))
 
 
 cdef int sigmoid_f32(
@@ -468,3 +470,21 @@ cdef int log_sigmoid_f64(
     return call(LOG_SIGMOID, FLOAT64, options, Arguments(
         x, NULL, NULL, size, 1, 1, NULL, NULL, out, NULL, NULL,
     ))
+
+
+cdef int logsumexp_grad_f32(
+    const float* x, const float* weights, const float* grad_output, Py_ssize_t outer,
+    Py_ssize_t classes, Py_ssize_t inner, const Options* options, float* out,
+) noexcept nogil:
+    return call_with_extras(LOGSUMEXP, FLOAT32, options, Arguments(
+        x, weights, NULL, outer, classes, inner, NULL, NULL, out, NULL, NULL,
+    ), Extras(NULL, NULL, grad_output))
+
+
+cdef int logsumexp_grad_f64(
+    const double* x, const double* weights, const double* grad_output, Py_ssize_t outer,
+    Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* out,
+) noexcept nogil:
+    return call_with_extras(LOGSUMEXP, FLOAT64, options, Arguments(
+        x, weights, NULL, outer, classes, inner, NULL, NULL, out, NULL, NULL,
+    ), Extras(NULL, NULL, grad_output))

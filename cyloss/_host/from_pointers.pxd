@@ -1,6 +1,6 @@
 # Checks a call from the C-level API, and makes it a problem.
 from cpython.pyport cimport PY_SSIZE_T_MAX
-from libc.math cimport isnan
+from libc.math cimport INFINITY, isnan
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
@@ -14,9 +14,9 @@ from cyloss._lowering cimport (
     allows_hessian, allows_ignore_index, set_background, set_defaults, set_option,
 )
 from cyloss._operations cimport (
-    ALPHA, BETA, CLASS_AXIS_MAP, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING,
-    LOG_FLOOR, NORMALIZER, POS_WEIGHTS, RANKS, SHIFT_FLOOR, SOFTCAP, TEACHER_LOGITS, TEMPERATURE,
-    TERM_WEIGHTS, Z_LOSS, Operation, Option, Rule, rule_of,
+    ALPHA, BETA, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING, LOGSUMEXP, LOG_FLOOR,
+    NORMALIZER, POS_WEIGHTS, RANKS, SHIFT_FLOOR, SOFTCAP, SOFTMAX, SOFTMAX_FOCAL_LOSS,
+    TEACHER_LOGITS, TEMPERATURE, TERM_WEIGHTS, Z_LOSS, Operation, Option, Rule, rule_of,
 )
 from cyloss._problem cimport (
     FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
@@ -38,10 +38,11 @@ ctypedef struct Arguments:
     void* hess
     Py_ssize_t* bad_index
 
-# The outputs beside the values, as in Problem.
-ctypedef struct Scores:
+# The arrays that only a summary of each sample has, named as in Problem.
+ctypedef struct Extras:
     void* second
     int64_t* rank
+    const void* grad_output
 
 # How contiguous operands are walked, by element, by sample, or not at all.
 ctypedef struct Walks:
@@ -63,32 +64,42 @@ cdef inline bint offer(Settings* settings, Option option, double value) noexcept
 
 
 cdef inline bint demand(Settings* settings, Option option, double value) noexcept nogil:
-    """A loss that lacks the option refuses it, unless it changes nothing."""
+    """An operation that lacks the option refuses it, unless it changes nothing."""
     cdef Rule rule = rule_of(option, settings.operation, &settings.numbers)
     if value == rule.neutral:
         rule.field[0] = value
         return True
-    return set_option(rule, value) if settings.options & option else not is_loss(settings)
+    return settings.options & option != 0 and set_option(rule, value)
+
+
+cdef inline bint set_alpha(Settings* settings, double alpha) noexcept nogil:
+    """NaN is none. The softmax focal loss, which has no alpha, takes only that or the default."""
+    cdef Rule rule = rule_of(ALPHA, settings.operation, &settings.numbers)
+    if isnan(alpha):
+        rule.field[0] = rule.neutral
+        return True
+    if settings.operation == SOFTMAX_FOCAL_LOSS:
+        return alpha == rule.by_default
+    return offer(settings, ALPHA, alpha)
 
 
 cdef inline bint set_numbers(Settings* settings, const Options* options) noexcept nogil:
-    # Released callers may hand the softmax family the options of a tempered loss.
-    cdef bint is_map = settings.kind == CLASS_AXIS_MAP
-    cdef double temperature = options.softmax_temperature if is_map else options.temperature
-    if settings.options & ALPHA and isnan(options.alpha):
-        settings.numbers.alpha = rule_of(ALPHA, settings.operation, &settings.numbers).neutral
-    elif not offer(settings, ALPHA, options.alpha):
+    """Refuses a number that would change the result, were it implemented for this operation."""
+    if settings.operation in (SOFTMAX, LOGSUMEXP) and options.shift_floor != -INFINITY:
         return False
     return (
-        (options.normalizer == 0 or offer(settings, NORMALIZER, options.normalizer))
+        options.reserved == 1 and set_alpha(settings, options.alpha)
+        and (options.normalizer == 0 or offer(settings, NORMALIZER, options.normalizer))
         and (isnan(options.log_floor) or offer(settings, LOG_FLOOR, options.log_floor))
         and offer(settings, SHIFT_FLOOR, options.shift_floor)
         and offer(settings, GAMMA, options.gamma)
         and offer(settings, BETA, options.beta)
-        and demand(settings, LABEL_SMOOTHING, options.label_smoothing)
-        and demand(settings, TEMPERATURE, temperature)
+        and demand(settings, TEMPERATURE, options.temperature)
         and demand(settings, SOFTCAP, options.softcap)
-        and demand(settings, Z_LOSS, options.z_loss)
+        and (not is_loss(settings) or (
+            demand(settings, LABEL_SMOOTHING, options.label_smoothing)
+            and demand(settings, Z_LOSS, options.z_loss)
+        ))
     )
 
 
@@ -112,9 +123,16 @@ cdef inline bint set_labels(
 ) noexcept nogil:
     settings.has_labels = arguments.labels != NULL
     if is_elementwise(settings):
-        return not settings.has_labels or set_background(
+        if settings.has_labels and not set_background(
             settings, options.background, arguments.classes
-        )
+        ):
+            return False
+        # The struct's default is the class-axis losses'. Here it stands for Python's None.
+        if options.has_ignore_index and options.ignore_index != default_options().ignore_index:
+            settings.ignore_index = options.ignore_index
+            settings.ignored_target = options.ignore_index
+            settings.has_ignored_target = is_loss(settings) and not settings.has_labels
+        return True
     if not (settings.features & LABELS and options.has_ignore_index):
         return True
     settings.has_ignore_index, settings.ignore_index = True, options.ignore_index
@@ -128,7 +146,7 @@ cdef inline bint set_settings(
     if not set_numbers(settings, options):
         return False
     if not is_loss(settings):
-        return set_labels(settings, options, arguments)
+        return options.weight == NULL and set_labels(settings, options, arguments)
     settings.reduction, settings.grad_output = <Reduction>options.reduction, options.grad_output
     settings.weight_counts = options.sample_weight != NULL
     return (
@@ -231,7 +249,7 @@ cdef inline int report_fault(const Problem* problem, Py_ssize_t* bad_index) noex
 
 cdef inline int read_call(
     Call* call, Operation operation, Dtype dtype, const Options* given, const Arguments* arguments,
-    Scores scores,
+    Extras extras,
 ) noexcept nogil:
     """Returns a status."""
     cdef Problem* problem = &call.problem
@@ -242,7 +260,8 @@ cdef inline int read_call(
     takes_target = problem.settings.features & (DENSE_TARGETS | LABELS | TEACHER_LOGITS)
     if problem.settings.features & TERM_WEIGHTS:
         problem.settings.has_term_weights = arguments.targets != NULL
-        problem.settings.returns_sign = scores.second != NULL
+        # The gradient is that of the logarithm of the sum's size, whatever its sign.
+        problem.settings.returns_sign = extras.second != NULL or arguments.grad != NULL
     if arguments.bad_index != NULL:
         arguments.bad_index[0] = -1
     if given != NULL:
@@ -271,12 +290,12 @@ cdef inline int read_call(
     ):
         return STATUS_BAD_OPTION
     if not is_loss(&problem.settings):
-        options.sample_weight = options.weight = options.grad_outputs = NULL
-        options.class_weight = options.pos_weight = NULL
+        options.sample_weight = options.class_weight = options.pos_weight = NULL
+        options.grad_outputs = extras.grad_output
     set_operands(problem, dtype, &options, arguments, &call.walks)
     whole, each = elements * call.walks.each.stride, problem.count * call.walks.each.stride
-    problem.second = contiguous(scores.second, dtype, &call.walks.each)
-    problem.rank = contiguous(scores.rank, INT64, &call.walks.label)
+    problem.second = contiguous(extras.second, dtype, &call.walks.each)
+    problem.rank = contiguous(extras.rank, INT64, &call.walks.label)
     if (
         (problem.settings.features & (RANKS | TERM_WEIGHTS)
          and scores_overlap(problem, whole, each))

@@ -13,7 +13,11 @@
 #define omp_get_max_threads() 1
 #define omp_get_num_procs() 1
 #define omp_get_thread_limit() 1
+#define omp_pause_resource_all(kind) 0
 #endif
+
+/* Ends the threads that OpenMP keeps for this one. It cannot inside a parallel region. */
+#define end_helpers() (omp_pause_resource_all(omp_pause_soft) == 0)
 
 /* OpenMP's own clock ticks only every 16 ms on Windows. */
 static inline double seconds_now(void) {
@@ -23,13 +27,13 @@ static inline double seconds_now(void) {
 }
 
 #ifdef _WIN32
-#define call_in_forked_child(handler) 0
+#define call_around_fork(before, in_child) 0
 
 /* OpenMP deletes its key as the process ends, when Windows has already killed the other threads.
  * It would wait for ever if one of them held a lock, so setup.py links this in its place. */
 int __wrap_pthread_key_delete(pthread_key_t key) { return 0; }
 #else
-#define call_in_forked_child(handler) pthread_atfork(NULL, NULL, handler)
+#define call_around_fork(before, in_child) pthread_atfork(before, NULL, in_child)
 #endif
 
 #ifdef __linux__

@@ -1,12 +1,12 @@
 # The one parallel loop, and how many threads it gets. Included, since only a .pyx holds variables.
-from cython.parallel cimport prange, threadid
+from cython.parallel cimport parallel, prange, threadid
 from libc.limits cimport INT_MAX
 from libc.stdlib cimport calloc, free, malloc
 
 from cyloss._host.crowding cimport Ledger, Shift, add_task, settle
 from cyloss._host.platform cimport (
-    FloatMode, call_in_forked_child, enter_kernel_mode, leave_kernel_mode, omp_get_max_threads,
-    omp_get_num_procs, omp_get_thread_limit, seconds_now, stack_left,
+    FloatMode, call_around_fork, end_helpers, enter_kernel_mode, leave_kernel_mode,
+    omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit, seconds_now, stack_left,
 )
 from cyloss._planning.scalars cimport integer
 from cyloss._problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
@@ -34,6 +34,7 @@ cdef extern from "<pthread.h>" nogil:
 # Of a calling thread, for which OpenMP keeps helpers.
 ctypedef struct Team:
     int most_helpers, last_size
+    bint ended_for_fork  # whether the latest fork found no helpers left
     Ledger ledger
 
 cdef enum:
@@ -44,27 +45,41 @@ cdef int requested_threads = 0  # by set_num_threads
 cdef int quota_threads = _cgroup.cpu_quota() or INT_MAX
 cdef bint environment_decides = bool(os.environ.get("OMP_NUM_THREADS"))
 cdef bint is_forked = False
+cdef bint may_have_lost_helpers = False  # to a fork, while OpenMP still counts on them
 cdef int thread_ceiling = MAX_THREADS  # lower once the system has refused a thread
 cdef pthread_key_t teams
 
 
+# A fork copies only the thread that calls it. In the child, GNU OpenMP would wait for ever on the
+# helpers that it kept for that thread, whichever library began them and whichever needs them next.
+
+cdef void before_fork() noexcept nogil:
+    """Ends the helpers, if cyloss has used them. The parent's next call starts new ones."""
+    cdef Team* team = <Team*>pthread_getspecific(teams)
+    if team != NULL:
+        team.ended_for_fork = not may_have_lost_helpers and end_helpers()
+
+
 cdef void note_fork() noexcept nogil:
-    # GNU OpenMP waits for ever on the threads that the parent had, whichever library began them.
-    global is_forked
-    is_forked = True
+    global is_forked, may_have_lost_helpers, requested_threads
+    cdef Team* team = <Team*>pthread_getspecific(teams)
+    is_forked, requested_threads = True, 0
+    may_have_lost_helpers = team == NULL or not team.ended_for_fork
+    if team != NULL:
+        team.most_helpers = team.last_size = 0
 
 
 def _note_fork():
     note_fork()
 
 
-if call_in_forked_child(note_fork) or pthread_key_create(&teams, free):
+if pthread_key_create(&teams, free) or call_around_fork(before_fork, note_fork):
     raise MemoryError("cyloss could not set up its threads")
 
 
 cdef int available_threads(int requested) noexcept nogil:
     cdef int threads = requested or requested_threads
-    if is_forked:
+    if threads == 0 and is_forked:
         return 1
     if threads == 0:
         threads = omp_get_max_threads()
@@ -176,7 +191,12 @@ cdef void run_tasks(
 
 
 cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
-    run_tasks(task, job, tasks, threads, False)
+    if may_have_lost_helpers:
+        # For a nested region, GNU OpenMP starts new threads and leaves the kept ones alone.
+        with parallel(num_threads=1):
+            run_tasks(task, job, tasks, threads, False)
+    else:
+        run_tasks(task, job, tasks, threads, False)
 
 
 cdef void spread_if_it_pays(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
@@ -187,7 +207,7 @@ def set_num_threads(n):
     """Set how many threads cyloss may use; `None` restores the default.
 
     It holds for the whole process, and changes no other library's count. Results do not depend
-    on it.
+    on it. A forked child starts again from its own default, which is 1.
     """
     global requested_threads, thread_ceiling
     if isinstance(n, bool):

@@ -60,7 +60,9 @@ cdef extern from "vector.h" nogil:
 
 
 cdef extern from "vector_math.h" nogil:
+    const real FLUSH_EDGE
     vec exp_nonpositive(vec x)
+    vec exp_subnormal(vec x)
     vec exp_below(vec x, vec top, vec* z)
     vec exp2_of_product(vec x, vec high, vec low)
     vec expm1_nonpositive(vec x)

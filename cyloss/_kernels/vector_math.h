@@ -1,6 +1,7 @@
 /* exp, log and pow on vectors. Polynomials are minimax fits, lowest power first.
  *
- * Every function passes NaN through. A result below the smallest normal number may be 0.
+ * Every function passes NaN through. A result below the smallest normal number may be 0, except in
+ * exp_subnormal.
  * tests/test_vector_math.py sweeps each range against the error stated here.
  */
 #ifndef CYLOSS_VECTOR_MATH_H
@@ -12,6 +13,7 @@
 #define LOG2_E 0x1.71547652b82fep0
 #define LN_2 0x1.62e42fefa39efp-1
 #define EXP_FLOOR (-EXPONENT_BIAS * LN_2) /* whose exp is exactly 0 */
+#define FLUSH_EDGE ((real)BY_PRECISION(-87, -708)) /* a little above log(REAL_MIN) */
 /* ln 2 in two parts; an exponent times the first is exact. */
 #define LN_2_HIGH BY_PRECISION(0x1.62e4p-1, 0x1.62e42fefa38p-1)
 #define LN_2_LOW BY_PRECISION(0x1.7f7d1cp-20, 0x1.ef35793c7673p-45)
@@ -82,6 +84,14 @@ PRIMITIVE vec reduce_exponent(vec x, vec *rounded) {
 PRIMITIVE vec exp_nonpositive(vec x) {
     vec rounded, r = reduce_exponent(x, &rounded);
     return scaled_exp(r, rounded);
+}
+
+/* exp(x) for x <= FLUSH_EDGE. Arithmetic would flush a subnormal result, so its bits are taken from
+ * the mantissa of 1 + exp(x) / REAL_MIN. Within 3 ULP. */
+PRIMITIVE vec exp_subnormal(vec x) {
+    vec scaled = exp_nonpositive(less_multiple(x, splat(1 - EXPONENT_BIAS)));
+    vec subnormal = (vec)((bits)(splat(1) + scaled) - (bits)splat(1));
+    return choose(less(scaled, splat(1)), subnormal, scaled * splat(REAL_MIN));
 }
 
 /* exp(x - top) for x <= top. `z` gets that difference's sign, and is +0 for a tie, whose result is

@@ -8,7 +8,7 @@ from cyloss._lowering cimport set_option
 from cyloss._operations cimport NORMALIZER, OPTION_COUNT, Option, Rule, bounds_of, rule_of
 from cyloss._plan cimport Plan, WideNormalizer
 from cyloss._problem cimport MEAN, SUM, UINT64, Settings
-from cyloss._view cimport View, is_real_scalar, view_of_input
+from cyloss._view cimport View, is_real_scalar, single_number
 
 
 cdef inline double converted(str name, value, str accepted) except? -1:
@@ -89,8 +89,10 @@ cdef inline set_reduction(Settings* settings, reduction, normalizer):
     if isinstance(normalizer, WideNormalizer):
         settings.numbers.normalizer = (<WideNormalizer>normalizer).fraction
         settings.normalizer_exponent = (<WideNormalizer>normalizer).exponent
-    else:
+    elif isinstance(normalizer, (float, int)):
         set_number(settings, NORMALIZER, normalizer)
+    else:
+        set_number(settings, NORMALIZER, single_number("normalizer", normalizer))
 
 
 cdef inline set_ignore_index(Plan plan, ignore_index):
@@ -107,12 +109,7 @@ cdef inline set_ignore_index(Plan plan, ignore_index):
 
 
 cdef inline object normalizer_from_fg_num(fg_num):
-    cdef View view = view_of_input("fg_num", fg_num)
-    if view.size() != 1:
-        raise ValueError(
-            f"fg_num has shape {view.own_shape}; expected a number, or one in an array"
-        )
-    count = view.array.item()
+    count = single_number("fg_num", fg_num)
     if not isfinite(converted("fg_num", count, "a finite number")):
         raise ValueError(f"fg_num is {count!r}; expected a finite number")
     return max(float(count), 1.0)

@@ -176,15 +176,30 @@ cdef inline int class_axis_of(axis, View prediction, View target) except -1:
     return last
 
 
+cdef inline int unlabelled_axis_of(axis, View prediction) except -1:
+    """The class axis of a loss with no labels to show it. Four or more axes are usually images."""
+    require_class_axis(prediction)
+    if axis is None and prediction.ndim >= 4:
+        raise ValueError(
+            f"{prediction.name} of shape {prediction.own_shape} needs an explicit axis: "
+            "pass axis=1 for (N, C, ...) or axis=-1 for (..., C)"
+        )
+    return axis_of(-1 if axis is None else axis, prediction)
+
+
+cdef inline require_several_classes(View target, View prediction, int axis):
+    if prediction.lengths[axis] == 1:
+        raise ValueError(
+            f"{prediction.name} and {target.name} have shape {target.own_shape}, which is one "
+            f"class on axis {axis}; for binary data, use binary_cross_entropy_with_logits or "
+            "binary_cross_entropy"
+        )
+
+
 cdef inline line_up_class_target(Plan plan):
     cdef View target = plan.target, prediction = plan.prediction
     if same_shape(target, prediction):
-        if prediction.lengths[plan.axis] == 1:
-            raise ValueError(
-                f"{prediction.name} and targets have shape {target.own_shape}, which is one class "
-                f"on axis {plan.axis}; for binary data, use binary_cross_entropy_with_logits or "
-                "binary_cross_entropy"
-            )
+        require_several_classes(target, prediction, plan.axis)
         plan.values_shape = without_axis(target.own_shape, plan.axis)
         return
     if fits_samples(target, prediction, plan.axis):
@@ -221,6 +236,7 @@ cdef inline require_target_form(Plan plan):
 cdef inline View teacher_of(source, View prediction, int axis):
     cdef View view = view_of_input("teacher_logits", source)
     if same_shape(view, prediction):
+        require_several_classes(view, prediction, axis)
         return view
     hint = ""
     if fits_samples(view, prediction, axis):

@@ -154,7 +154,7 @@ class _Call:
         if p.has_labels:
             p.target = packer.operand(arrays.target, self.samples, Conversion.TO_LABEL, whole=True)
         elif row["is_elementwise"]:
-            p.target = packer.operand(arrays.target, self.elements, Conversion.TO_UNIT_INTERVAL)
+            p.target = packer.operand(arrays.target, self.elements, Conversion.TO_ANY_NUMBER)
         else:
             is_checked = row["has_checked_targets"]
             valid = Conversion.TO_NONNEGATIVE if is_checked else Conversion.TO_ANY_NUMBER

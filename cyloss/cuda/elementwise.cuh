@@ -4,6 +4,8 @@
 #include "packs.cuh"
 #include "reduce.cuh"
 
+constexpr double TARGET_SLACK = 1e-5;  // as in _problem.pxd
+
 struct Element {
     real value, gradient, hessian;
 };
@@ -103,7 +105,8 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
         real values[PACK], gradients[PACK], hessians[PACK];
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
-            if (Loss::refuses(x[i]) || t[i] < 0 || t[i] > 1) t[i] = NAN;
+            const bool is_bad = Loss::refuses(x[i]) || outside(t[i], -TARGET_SLACK, 1 + TARGET_SLACK);
+            t[i] = is_bad ? real(NAN) : fmin(fmax(t[i], real(0)), real(1));
             const Element element = Loss::evaluate(k, x[i], t[i], weighted ? pos_weights[i] : 1);
             if (!weighted || weights[i] != 0) witness += t[i];
             if constexpr (weighted) {

@@ -22,7 +22,8 @@ enum {
     CYLOSS_STATUS_BAD_TARGET = 7,
     CYLOSS_STATUS_BAD_LABEL = 8,
     CYLOSS_STATUS_BAD_WEIGHT = 9,
-    CYLOSS_STATUS_BAD_CLASS_WEIGHT = 10
+    CYLOSS_STATUS_BAD_CLASS_WEIGHT = 10,
+    CYLOSS_STATUS_NOT_IMPORTED = 11
 };
 
 enum { CYLOSS_REDUCTION_MEAN = 0, CYLOSS_REDUCTION_SUM = 1, CYLOSS_REDUCTION_NONE = 2 };
@@ -51,7 +52,7 @@ typedef struct {
     double softcap; /* 0: none */
     double z_loss;
     double beta;
-    double softmax_temperature; /* for softmax, log_softmax and their gradients */
+    double reserved; /* must be 1 */
 } cyloss_options;
 
 static inline cyloss_options cyloss_default_options(void) {
@@ -78,7 +79,7 @@ static inline cyloss_options cyloss_default_options(void) {
     options.softcap = 0;
     options.z_loss = 0;
     options.beta = 0;
-    options.softmax_temperature = 1;
+    options.reserved = 1;
     return options;
 }
 
@@ -161,18 +162,31 @@ static inline cyloss_options cyloss_default_options(void) {
        const cyloss_options *options, real *out, real *sign)) \
     X(sigmoid##suffix, (const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
     X(log_sigmoid##suffix, \
-      (const real *x, Py_ssize_t size, const cyloss_options *options, real *out))
+      (const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
+    X(logsumexp_grad##suffix, \
+      (const real *x, const real *weights, const real *grad_output, Py_ssize_t outer, \
+       Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, real *out))
 
-#define CYLOSS_DECLARE(name, parameters) static int(*cyloss_##name) parameters;
+/* Until cyloss_import() succeeds, each function only says that it has not. */
+#define CYLOSS_DECLARE(name, parameters) \
+    static int cyloss_unbound_##name parameters { return CYLOSS_STATUS_NOT_IMPORTED; } \
+    static int(*cyloss_##name) parameters = cyloss_unbound_##name;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
 CYLOSS_FUNCTIONS(CYLOSS_DECLARE, float, _f32)
 CYLOSS_FUNCTIONS(CYLOSS_DECLARE, double, _f64)
-static const char *(*cyloss_status_message)(int status);
+
+static const char *cyloss_unbound_status_message(int status) {
+    return "cyloss_import() has not been called in this source file";
+}
+static const char *(*cyloss_status_message)(int status) = cyloss_unbound_status_message;
+#pragma GCC diagnostic pop
 
 static inline int cyloss_bind_(PyObject *exports, const char *name, void *function_pointer) {
     PyObject *capsule = PyMapping_GetItemString(exports, name);
     void *address = capsule ? PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)) : NULL;
     Py_XDECREF(capsule);
-    memcpy(function_pointer, &address, sizeof address);
+    if (address) memcpy(function_pointer, &address, sizeof address);
     return address != NULL;
 }
 

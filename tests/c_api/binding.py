@@ -68,8 +68,6 @@ def raw(value):
 def fields_for(call, loss_shape):
     """The options that mean what the keywords do. C broadcasts nothing, and has no None."""
     fields = {key: value for key, value in call.options.items() if key != "axis"}
-    if "temperature" in fields and call.name in reference.PLAIN and call.name != "label_scores":
-        fields["softmax_temperature"] = fields.pop("temperature")
     if "reduction" in fields:
         fields["reduction"] = pins.CONSTANTS[f"REDUCTION_{fields['reduction'].upper()}"]
     if np.ndim(fields.get("grad_output")):

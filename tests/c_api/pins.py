@@ -12,6 +12,7 @@ CONSTANTS = {
     "STATUS_BAD_LABEL": 8,
     "STATUS_BAD_WEIGHT": 9,
     "STATUS_BAD_CLASS_WEIGHT": 10,
+    "STATUS_NOT_IMPORTED": 11,
     "REDUCTION_MEAN": 0,
     "REDUCTION_SUM": 1,
     "REDUCTION_NONE": 2,
@@ -41,7 +42,7 @@ OPTIONS = [
     (144, "double", "softcap", "0"),
     (152, "double", "z_loss", "0"),
     (160, "double", "beta", "0"),
-    (168, "double", "softmax_temperature", "1"),
+    (168, "double", "reserved", "1"),
 ]
 
 DENSE = "const real* targets"
@@ -79,6 +80,7 @@ OPERATIONS = {
     "weighted_logsumexp": f"const real* x, const real* weights, {ALONG_AXIS}, {PLAIN}, real* sign",
     "sigmoid": f"const real* x, {FLAT}, {PLAIN}",
     "log_sigmoid": f"const real* x, {FLAT}, {PLAIN}",
+    "logsumexp_grad": f"const real* x, const real* weights, {UPSTREAM}, {ALONG_AXIS}, {PLAIN}",
 }
 for name in [
     "binary_cross_entropy_with_logits",

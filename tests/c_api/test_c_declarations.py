@@ -24,6 +24,7 @@ CONSUMER = """
 
 int start(void) { return cyloss_import(); }
 int row(const float *x, float *out) { return cyloss_softmax_f32(x, 1, 3, 1, NULL, out); }
+const char *message(int status) { return cyloss_status_message(status); }
 void get_defaults(cyloss_options *options) { *options = cyloss_default_options(); }
 """
 
@@ -76,7 +77,7 @@ def test_the_pxd():
 
 def test_the_header():
     header = compile_c("cc -xc", "#include <cyloss.h>", "-E", "-P")
-    functions = re.findall(r"static ([\w *]+)\(\*cyloss_(\w+)\) *\(([^)]*)\);", header)
+    functions = re.findall(r"static ([\w *]+)\(\*cyloss_(\w+)\) *\(([^)]*)\) =", header)
     assert {name: (tidy(result), tidy(rest)) for result, name, rest in functions} == pins.FUNCTIONS
     assert set(re.findall(r'cyloss_bind_\(exports, "(\w+)", &cyloss_\1\)', header)) == {
         *pins.FUNCTIONS
@@ -94,6 +95,10 @@ def test_a_library_needs_no_link_flags_and_gets_the_pinned_defaults(tmp_path):
     assert bytes(options) == bytes(default_options())
 
     row = (ctypes.c_float * 3)(5, float("-inf"), 5)
+    consumer.message.restype = ctypes.c_char_p
+    status = consumer.row(row, row)
+    assert (status, row[0]) == (pins.CONSTANTS["STATUS_NOT_IMPORTED"], 5)
+    assert b"cyloss_import()" in consumer.message(status)
     assert (consumer.start(), consumer.row(row, row), list(row)) == (0, 0, [0.5, 0, 0.5])
 
 

@@ -30,6 +30,7 @@ KEY_WORDS = {
     "BAD_LABEL": "label",
     "BAD_WEIGHT": "sample_weight",
     "BAD_CLASS_WEIGHT": "class_weight",
+    "NOT_IMPORTED": "cyloss_import",
 }
 SHAPE = (6, 5)
 NAN, INF = math.nan, math.inf
@@ -101,7 +102,7 @@ BAD_OPTIONS = [
     *[("sce", {"z_loss": z_loss}) for z_loss in (-1, INF, NAN)],
     ("softmax_focal", {"gamma": -1}),
     *[("distil", {"beta": beta}) for beta in (-0.1, 1.1, NAN)],
-    ("softmax", {"softmax_temperature": 0}),
+    ("softmax", {"temperature": 0}),
     ("scores", {"softcap": -1}),
     ("sce_dense", {"ignore_index": 0}),
     # Options that the loss does not have.

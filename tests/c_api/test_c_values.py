@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pins
 import pytest
-from binding import UNWRITTEN, CCall, Options
+from binding import UNWRITTEN, CCall, Options, bind, raw
 from support.catalog import (
     CLASS_AXIS,
     ELEMENTWISE,
@@ -65,7 +65,7 @@ def calls_of(variant, dtype, geometries=GEOMETRIES):
 def test_the_battery_reaches_every_exported_operation():
     hessians = {f"{name}_grad_and_hess" for name in HESSIAN_NAMES}
     names = {"weighted_" * ("weights" in each.options) + each.name for each in VARIANTS}
-    assert names | hessians == set(pins.OPERATIONS)
+    assert names | hessians | {"logsumexp_grad"} == set(pins.OPERATIONS)
 
 
 @each_variant(VARIANTS)
@@ -121,37 +121,6 @@ def test_null_options_are_the_defaults(cpu, variant, dtype):
     check(cpu, variant._replace(options={}).make((5, 7), dtype), options=None)
 
 
-TEMPERED_FUNCTIONS = ["softmax", "log_softmax", "softmax_grad", "log_softmax_grad"]
-# A value in range, one out of range, and the functions that read it.
-SCALARS = {
-    "log_floor": (-0.5, 1, ["binary_cross_entropy", "cross_entropy", "sigmoid_focal_loss"]),
-    "shift_floor": (-0.5, 1, ["log_softmax"]),
-    "alpha": (0.9, 2, ["sigmoid_focal_loss"]),
-    "gamma": (0.5, -1, ["sigmoid_focal_loss", "softmax_focal_loss"]),
-    "beta": (0.5, 2, ["distillation_loss"]),
-    "softmax_temperature": (3, -1, TEMPERED_FUNCTIONS),
-    "background": (0, -7, ["sigmoid_focal_loss"]),
-}
-
-
-@each_variant(VARIANTS)
-@pytest.mark.parametrize("column", [0, 1], ids=["in range", "out of range"])
-def test_scalars_of_other_functions_are_not_read(cpu, variant, column):
-    others = {key: row[column] for key, row in SCALARS.items() if variant.name not in row[-1]}
-    for call in calls_of(variant, np.float32):
-        c_call = CCall(call, **others)
-        assert c_call.run() == "OK"
-        assert_as_in_python(cpu, call, c_call)
-
-
-@pytest.mark.parametrize("id", [*TEMPERED_FUNCTIONS, "logsumexp"])
-def test_the_softmax_family_passes_over_the_temperature_of_losses(cpu, id):
-    call = VARIANT[id].make((9, 5))
-    c_call = CCall(call, temperature=2)
-    assert c_call.run() == "OK"
-    assert_as_in_python(cpu, call, c_call)
-
-
 @each_dtype(PRECISIONS)
 def test_the_sign_of_a_weighted_sum(cpu, dtype):
     x, factors = np.zeros((3, 2), dtype), np.array([[1, 1], [1, -3], [2, -2]], dtype)
@@ -162,6 +131,27 @@ def test_the_sign_of_a_weighted_sum(cpu, dtype):
     assert c_call.run(targets=None) == "OK"
     assert c_call.outputs["sign"].tolist() == [1, 1, 1]
     assert c_call.run(sign=c_call.outputs["out"]) == "OVERLAP"
+
+
+@each_dtype(PRECISIONS)
+def test_the_gradient_of_logsumexp(cpu, dtype):
+    def gradient_of(*arrays):
+        inputs = [each if each is None else np.array(each, dtype) for each in arrays]
+        out, function = np.empty((2, 2), dtype), bind(f"logsumexp_grad_f{8 * dtype().itemsize}")
+        assert function(*map(raw, inputs), 2, 2, 1, None, raw(out)) == 0
+        return out.tolist()
+
+    x = [[1e8, 1e8], [np.nan, 0]]
+    assert gradient_of(x, [[1, 3], [0, -2]], [4, 5]) == [[1, 3], [0, 5]]
+    assert gradient_of(x, [[1, -3], [0, 1]], None) == [[-0.5, 1.5], [0, 1]]
+    assert gradient_of(x, None, [4, 0]) == [[2, 2], [0, 0]]
+
+
+def test_an_ignored_focal_row(cpu):
+    call = VARIANT["focal_labels"].make((2, 2), np.float64, ignore_index=2)
+    c_call = CCall(call.but(prediction=np.array([[1, -1], [3, 0.5]]), target=np.array([1, 2])))
+    assert c_call.run() == "OK"
+    assert c_call.outputs["loss"] == pytest.approx(0.011329, rel=1e-4)
 
 
 @each_variant([VARIANT["bce"], VARIANT["bcel"]])

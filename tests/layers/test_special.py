@@ -1,6 +1,7 @@
 """cyloss.special gives what scipy.special does."""
 
 import inspect
+import pickle
 import subprocess
 import sys
 import warnings
@@ -57,7 +58,9 @@ def assert_agree(ours, theirs, floor=0.0):
     info = np.finfo(ours.dtype)
     unit = info.eps * (8 if info.bits == 16 else 100)
     ours, theirs = np.longdouble(ours), np.longdouble(theirs)
-    np.testing.assert_allclose(ours, theirs, unit, unit * floor + 2 * info.tiny)
+    np.testing.assert_allclose(
+        ours, theirs, unit, unit * floor + 2 * np.longdouble(info.tiny) * info.eps
+    )
 
 
 @settings(max_examples=400)
@@ -131,9 +134,84 @@ def test_what_a_ufunc_does(name):
     assert_agree(x, expected)
 
 
+@pytest.mark.parametrize("name", ["expit", "log_expit"])
+def test_it_is_a_ufunc_like_scipys(name):
+    ours, theirs = getattr(special, name), getattr(scipy.special, name)
+    assert (type(ours), ours.__name__, ours.types) == (np.ufunc, name, theirs.types)
+    assert pickle.loads(pickle.dumps(ours)) is ours
+    masked = np.ma.array([0.0, 9.0], mask=[0, 1])
+    assert ours(masked, out=masked).mask.tolist() == [False, True]
+    x = np.ones(3)
+    ours.at(x, [0, 0])
+    assert_agree(x, np.array([theirs(theirs(1.0)), 1, 1]))
+    with np.errstate(all="raise"):
+        for dtype in FLOATS:
+            ours(np.array([-np.inf, -6e4, -710, -90, 90, 710, 6e4, np.inf, np.nan], dtype))
+
+
+@pytest.mark.parametrize("name", ["expit", "log_expit"])
+@pytest.mark.parametrize(("library", "container"), [("polars", "Series"), ("torch", "tensor")])
+@pytest.mark.filterwarnings("ignore:__array_wrap__:DeprecationWarning")  # PyTorch's own
+def test_other_libraries_get_their_own_type_back(name, library, container):
+    x = getattr(pytest.importorskip(library), container)([-1.0, 2.0])
+    ours, theirs = getattr(special, name)(x), getattr(scipy.special, name)(x)
+    assert type(ours) is type(x)
+    assert_agree(np.asarray(ours), np.asarray(theirs))
+
+
+@pytest.mark.parametrize("name", ["expit", "log_expit"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_long_arrays_with_strides_and_overlap(name, dtype):
+    x, whole = np.sin(np.arange(300_001, dtype=dtype)) * 20, slice(None)
+    for source, target in [
+        (whole, whole),
+        (slice(1, None), slice(-1)),
+        (slice(-1), slice(1, None)),
+        (slice(None, None, -1), whole),
+        (slice(1000, None, 2), slice(149_501)),
+        (slice(1, None, 2), slice(0, -1, 2)),
+    ]:
+        ours, theirs = x.copy(), x.copy()
+        getattr(special, name)(ours[source], out=ours[target])
+        theirs[target] = of_scipy(name, x[source])
+        assert_agree(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_subnormal_results(cpu, dtype):
+    least = np.log(np.finfo(dtype).tiny)
+    tail = (least - np.arange(-2, 45, 0.5)).astype(dtype)
+    rows = np.stack([0 * tail, tail, tail - 1, tail - np.inf], axis=1)
+    for name, x, options in [
+        ("log_expit", -tail, {}),
+        ("expit", tail[:7], {}),  # beyond which SciPy overflows, and gives 0
+        ("softmax", rows + 8, {"axis": 1}),
+        ("softmax", np.concatenate([tail, [0, 0]], dtype=dtype), {}),
+        ("logsumexp", rows, {"axis": 1}),
+        ("logsumexp", rows[6], {}),
+        ("logsumexp", rows, {"axis": 1, "b": np.array([1, 3, -2, 1], dtype)}),
+    ]:
+        ours, theirs = getattr(special, name)(x, **options), of_scipy(name, x, **options)
+        assert np.any((abs(theirs) < np.finfo(dtype).tiny) & (theirs != 0))
+        assert_agree(ours, theirs, floor=np.finfo(dtype).tiny / 25)
+    assert special.log_expit(710.0) == pytest.approx(-4.47628622567513e-309, rel=1e-14, abs=0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_a_mask_is_refused_and_dim_is_explained(name):
+    masked = np.ma.array([0.0, 9.0], mask=[0, 1])
+    with pytest.raises(TypeError, match="is a masked array"):
+        getattr(special, name)(masked)
+    with pytest.raises(TypeError, match="b is a masked array"):
+        special.logsumexp(masked.data, b=masked)
+    with pytest.raises(TypeError, match=f"{name}.* 'dim'; use axis"):
+        getattr(special, name)(masked.data, dim=0)
+
+
 @pytest.mark.parametrize("name", special.__all__)
 def test_complex_input_is_refused(name):
-    with pytest.raises(TypeError, match="has dtype complex128; expected real numbers"):
+    message = "not supported" if name.endswith("expit") else "has dtype complex128; expected real"
+    with pytest.raises(TypeError, match=message):
         getattr(special, name)(np.zeros(2, complex))
 
 

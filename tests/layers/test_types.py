@@ -48,7 +48,7 @@ def use(x: NDArray[np.float32], y: list[int], either: Literal["sum", "none"]) ->
     assert_type(cyloss.logsumexp(x, None), np.floating[Any])
     assert_type(cyloss.logsumexp(x, weights=y, return_sign=True), tuple[Floats, Floats])
     assert_type(cyloss.label_scores(x, y).rank, NDArray[np.int64])
-    assert_type(special.expit(x), Floats)
+    assert_type(special.expit, np.ufunc)
     assert_type(special.logsumexp(x, return_sign=True), tuple[Floats, Floats])
 
     # An ignore that is not needed is an error too.

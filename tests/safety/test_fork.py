@@ -1,5 +1,6 @@
 """Worker processes, however they start, finish and give their parent's bits."""
 
+import importlib.util
 import multiprocessing
 import threading
 import warnings
@@ -56,8 +57,9 @@ def test_workers_started_after_threaded_calls(run_workers, kind):
 
 
 def ask_for_threads(call):
+    default = cyloss.get_num_threads()
     cyloss.set_num_threads(4)
-    return cyloss.get_num_threads(), checksums(call)
+    return default, cyloss.get_num_threads(), checksums(call)
 
 
 def fork_beside_a_busy_thread():
@@ -78,10 +80,83 @@ def fork_beside_a_busy_thread():
     return in_parent + in_children
 
 
-def test_children_forked_during_a_call_run_on_one_thread_and_say_so():
-    (count, bits), *children = run_function(fork_beside_a_busy_thread)
+def test_children_forked_during_a_call_have_one_thread_until_they_ask_for_more():
+    (_, count, bits), *children = run_function(fork_beside_a_busy_thread)
     assert count == 4
-    assert children == [(1, bits)] * 5
+    assert children == [(1, 4, bits)] * 5
+
+
+GENERATIONS = """
+import ctypes, os, signal, threading, time, warnings, numpy as np
+warnings.simplefilter("ignore", DeprecationWarning)
+neighbour = ctypes.CDLL({library!r})
+
+def ours():
+    import cyloss
+    cyloss.set_num_threads(3)
+    assert cyloss.softmax(np.zeros((2000, 1024))).sum() == 2000
+
+def theirs():
+    assert neighbour.team_size() == 3
+
+def ours_on_helpers():
+    deadline = time.monotonic() + 30
+    while True:  # until the other threads have done some of the work
+        others = time.process_time() - time.thread_time()
+        ours()
+        if time.process_time() - time.thread_time() - others > 1e-4:
+            return
+        assert time.monotonic() < deadline
+
+def fork():
+    if os.fork():
+        assert os.wait()[1] == 0, "the child hung"
+        ours()
+        os._exit(0)
+    signal.alarm(60)
+
+{steps}
+print(True, flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "ours(); fork(); theirs(); ours_on_helpers()",
+        "theirs(); ours(); fork(); ours_on_helpers(); fork(); theirs()",
+        "import cyloss; theirs(); fork(); ours_on_helpers(); fork(); ours_on_helpers()",
+        "theirs(); fork(); ours_on_helpers()",
+        "import cyloss; fork(); ours_on_helpers(); fork(); theirs()",
+    ],
+)
+def test_a_child_and_its_other_libraries_may_use_threads(tmp_path, steps):
+    script = GENERATIONS.format(library=build_neighbour(tmp_path), steps=steps)
+    assert run_script(script, OMP_NUM_THREADS="3", OPENBLAS_NUM_THREADS="1")
+
+
+IN_THE_CHILD = {
+    "torch": "torch.set_num_threads(2); torch.ones(2**22).exp().sum()",
+    "lightgbm": "lightgbm.train(dict(num_threads=2, verbose=-1), lightgbm.Dataset(x, x[:, 0]), 2)",
+}
+
+
+@pytest.mark.parametrize("name", IN_THE_CHILD)
+def test_our_threads_do_not_hang_another_library_in_a_child(name):
+    if not importlib.util.find_spec(name):
+        pytest.skip(f"needs {name}")
+    script = f"""
+        import os, signal, warnings, numpy as np, cyloss, {name}
+        warnings.simplefilter("ignore", DeprecationWarning)
+        x = np.random.default_rng(0).normal(size=(5000, 20))
+        cyloss.softmax(x)
+        if os.fork() == 0:
+            signal.alarm(60)
+            {IN_THE_CHILD[name]}
+        else:
+            print(os.wait()[1])
+    """
+    assert run_script(script, OMP_NUM_THREADS="2") == 0
 
 
 IMPORT_IN_THE_CHILD = """

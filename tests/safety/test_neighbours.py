@@ -135,3 +135,30 @@ def test_the_short_spin_count_is_only_a_default(before, variables, spins):
     report, left_behind = run_script(script, OMP_DISPLAY_ENV="verbose", **variables)
     assert re.search(r"GOMP_SPINCOUNT = '(\d+)'", report)[1] == str(spins)
     assert left_behind == variables.get("GOMP_SPINCOUNT")
+
+
+SPIN_COUNT_OF_PYTORCH = """
+import ctypes, os, re, tempfile
+with tempfile.TemporaryFile("w+") as report:
+    os.dup2(report.fileno(), 2)  # where each copy of the runtime lists its settings as it loads
+    import {imports}
+    report.seek(0)
+    spins = re.findall(r"GOMP_SPINCOUNT = '(\\d+)'", report.read())
+torch.set_num_threads(5)
+own = ctypes.CDLL(os.path.join(torch.__path__[0], "lib/libgomp.so.1"), os.RTLD_NOLOAD)
+print((own.omp_get_max_threads(), spins))
+"""
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("imports", "spins"),
+    [
+        ("torch, cyloss.torch", ["300000"]),
+        ("cyloss.torch, torch", ["300000"]),
+        ("cyloss, cyloss.torch, torch", ["2000", "300000"]),
+    ],
+)
+def test_pytorch_runs_on_its_own_runtime_with_its_own_spin_count(imports, spins):
+    script = SPIN_COUNT_OF_PYTORCH.format(imports=imports)
+    assert run_script(script, OMP_DISPLAY_ENV="verbose") == (5, spins)

@@ -257,14 +257,17 @@ def test_string_labels(variant):
         assert_says(good.but(target=words), TypeError, f"^{name}", r"np\.unique")
 
 
+MASK_REMEDY = r"^x is .*x\.filled|^(?!x ).*sample_weight=~mask"
+
+
 @each_variant(VARIANTS)
 @pytest.mark.parametrize(
     ("spoil", "remedy"),
     [
         (scipy.sparse.csr_matrix, r"\.toarray\(\)"),
         (scipy.sparse.coo_matrix, r"\.toarray\(\)"),
-        (np.ma.masked_invalid, "sample_weight"),
-        (lambda values: list(np.ma.masked_greater(np.atleast_2d(values), 0)), "sample_weight"),
+        (np.ma.masked_invalid, MASK_REMEDY),
+        (lambda values: list(np.ma.masked_greater(np.atleast_2d(values), 0)), MASK_REMEDY),
         (lambda values: values + 0j, r"\.real"),
         (lambda values: (values + 0j).astype(object), r"\.real"),
         (lambda values: np.full(values.shape, None), "None"),

@@ -158,7 +158,8 @@ def sigmoid_focal_loss(x, t, alpha=0.25, gamma=2.0, log_floor=None):
 
 def cross_entropy(p, t, w, log_floor=-1e20):
     terms = -times(w * t, floored(np.log(p), log_floor))
-    gradient = -times(w * t, 1 / abs(p))  # abs, because -0.0 is a probability of 0 too
+    least = np.exp(WIDE(-np.inf if log_floor is None else log_floor))
+    gradient = -times(w * t, 1 / np.maximum(abs(p), least))  # -0.0 is a probability of 0 too
     return Exact(terms, abs(terms), w * t), Exact(gradient, abs(gradient), 0)
 
 
@@ -330,6 +331,16 @@ def weighted_logsumexp(x, weights):
     return size._replace(value=np.where(sign < 0, np.nan, size.value))
 
 
+def logsumexp_grad(x, weights, upstream):
+    """Each term's share of the sum, whatever the sum's sign, with the classes last."""
+    heights = np.where(weights == 0, -np.inf, x + np.log(abs(weights)))
+    peak = np.take_along_axis(x, heights.argmax(axis=-1)[..., None], -1)
+    terms = times(weights, np.exp(x - peak))
+    shares = times(weights, terms / total(terms) / weights)
+    exact = Exact(shares, abs(shares) * total(abs(shares)), total(abs(shares)))
+    return exact.scaled(upstream[..., None])
+
+
 def sigmoid(x):
     return Exact(*[sigmoids(x)[0]] * 2)
 
@@ -343,14 +354,21 @@ def cooled(exact, temperature):
     return exact if temperature == 1 else exact.scaled(1 / WIDE(temperature))
 
 
+def where_used(dy, exact):
+    """A sample with no upstream gradient has none of its own."""
+    return exact.map(lambda part: np.where(total(abs(dy)) == 0, 0, part))
+
+
 def log_softmax_grad(y, dy, temperature=1.0):
     p, spread = np.exp(y), total(abs(dy))
-    return cooled(Exact(dy - p * total(dy), abs(dy) + p * spread, spread + 1), temperature)
+    value, magnitude = dy - p * total(dy), abs(dy) + p * spread
+    return where_used(dy, cooled(Exact(value, magnitude, spread + 1), temperature))
 
 
 def softmax_grad(y, dy, temperature=1.0):
     magnitude = abs(y) * (abs(dy) + total(abs(dy * y)))
-    return cooled(Exact(y * (dy - total(dy * y)), magnitude, abs(y) * y.shape[-1] + 1), temperature)
+    exact = Exact(y * (dy - total(dy * y)), magnitude, abs(y) * y.shape[-1] + 1)
+    return where_used(dy, cooled(exact, temperature))
 
 
 def label_scores(logits, labels, *, axis=None, ignore_index=-100, temperature=1.0, softcap=None):
@@ -474,7 +492,7 @@ def elementwise_loss(
         scale = scale * paired(rounded(weight, prediction), x.shape)
     upstream = 1 if grad_output is None else paired(widen(grad_output), x.shape)
 
-    value, *derivatives = formula(x, t, **widened_options(own))
+    value, *derivatives = formula(x, t.clip(0, 1), **widened_options(own))
     value = value.scaled(scale)
     if reduction != "none":
         value = value.map(np.sum)

@@ -3,12 +3,12 @@
 # A `hard` form is for targets that are all 0 or 1, and takes about two thirds of the operations.
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.elementwise cimport (
-    Element, ElementTile, Operands, run_formula, run_map, run_stage,
+    Element, ElementTile, Operands, largest_magnitude, run_formula, run_map, run_stage,
 )
 from cyloss._kernels.vector cimport (
-    assume, choose_by_sign, exp_nonpositive, less, log1p_unit, log_likelihood, log_one_plus,
-    log_probability, magnitude, maximum, minus_magnitude, mul_add, negated_if, no_lanes, splat,
-    term, times_sign_of, vec,
+    FLUSH_EDGE, assume, choose, choose_by_sign, exp_nonpositive, exp_subnormal, less, log1p_unit,
+    log_likelihood, log_one_plus, log_probability, magnitude, maximum, minus_magnitude, mul_add,
+    negated_if, no_lanes, splat, term, times_sign_of, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport (
@@ -154,10 +154,23 @@ cdef inline vec log_sigmoid(const Constants* k, Operands v) noexcept nogil:
     return -(log1p_of_odds(k, v) + maximum(splat(0), -v.x))
 
 
+# Far enough from 0, either function is an exponential too small to be a normal number. Only a tile
+# that reaches so far pays for computing those.
+
+cdef inline vec sigmoid_with_tail(const Constants* k, Operands v) noexcept nogil:
+    return choose(less(v.x, splat(FLUSH_EDGE)), exp_subnormal(v.x), sigmoid(k, v))
+
+
+cdef inline vec log_sigmoid_with_tail(const Constants* k, Operands v) noexcept nogil:
+    return choose(less(-v.x, splat(FLUSH_EDGE)), -exp_subnormal(-v.x), log_sigmoid(k, v))
+
+
 cdef inline bint sigmoid_kernel(
     const Constants* k, const ElementTile* tile, bint hard
 ) noexcept nogil:
     run_stage(k, tile, ODDS, unlikely_odds)
+    if largest_magnitude(tile) > -FLUSH_EDGE:
+        return run_map(k, tile, sigmoid_with_tail)
     return run_map(k, tile, sigmoid)
 
 
@@ -165,6 +178,8 @@ cdef inline bint log_sigmoid_kernel(
     const Constants* k, const ElementTile* tile, bint hard
 ) noexcept nogil:
     run_stage(k, tile, ODDS, unlikely_odds)
+    if largest_magnitude(tile) > -FLUSH_EDGE:
+        return run_map(k, tile, log_sigmoid_with_tail)
     return run_map(k, tile, log_sigmoid)
 
 

@@ -10,7 +10,7 @@ from cyloss._kernels.formulas.exponentials cimport (
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport Sample, Traits
 from cyloss._kernels.loops.elementwise cimport (
-    Element, ElementTile, Operands, run_formula, run_stage,
+    Element, ElementTile, Operands, clipped_target, run_formula, run_stage,
 )
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
@@ -45,6 +45,7 @@ cdef inline vec miss_of(Operands v) noexcept nogil:
 
 
 cdef inline vec focus_of(const Constants* k, Operands v) noexcept nogil:
+    v.t = clipped_target(v.t)
     return focal_power(k, miss_of(v))
 
 

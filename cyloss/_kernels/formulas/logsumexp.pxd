@@ -1,15 +1,16 @@
-# The logarithm of a sum of exponentials, with or without weights, and that sum's sign.
+# The logarithm of a sum of exponentials, with or without weights; that sum's sign; and the
+# logarithm's gradient, which is each term's share of the sum.
 from libc.math cimport INFINITY, M_LN2
 
 from cyloss._kernels.formulas.exponentials cimport add_exponential, rest_of
 from cyloss._kernels.job cimport Kernel
-from cyloss._kernels.loops.class_formulas cimport SECOND, Entry, Sample, Traits, zero_emit
+from cyloss._kernels.loops.class_formulas cimport SECOND, SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    REAL_MAX, above_or_nan, choose, equal, exp_nonpositive, less, log_nonnegative, log_one_plus,
-    magnitude, mask, maximum, minimum, nan_if, nonzero, only, real, splat, times_sign_of, unless,
-    vec,
+    REAL_MAX, above_or_nan, any_lane, at_most, choose, equal, exp_any, exp_below, exp_nonpositive,
+    less, log_nonnegative, log_one_plus, magnitude, mask, maximum, minimum, nan_if, nonzero, only,
+    real, splat, times_sign_of, unless, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport GENERAL, LOGSUMEXP, TERM_WEIGHTS, WEIGHTED
@@ -20,13 +21,21 @@ cdef enum:  # the weighted sums
     AT_TOP
     SIZE_AT_TOP  # without their signs
 
+cdef enum:  # the gradient's factors
+    INVERSE_TOTAL = SECOND + 1
+    UPSTREAM
 
-cdef inline void set_signed_value(
-    const Constants* k, Sample* s, vec value, vec total
-) noexcept nogil:
+# A term of the weighted sum, as weight * exp(x).
+ctypedef struct Term:
+    vec x, weight
+
+
+cdef inline void set_results(const Constants* k, Sample* s, vec value, vec total) noexcept nogil:
+    """`total` is the sum over exp(top). A value that is not finite has a gradient of NaN."""
     cdef vec sign = unless(equal(value, splat(-INFINITY)), times_sign_of(splat(1), total))
     s.value = nan_if(less(sign, splat(k.lowest_sign)), value)
     s.factors[SECOND] = nan_if(~equal(value, value), sign)
+    s.factors[INVERSE_TOTAL], s.factors[UPSTREAM] = splat(1) / total + (s.value - s.value), s.scale
 
 
 cdef inline vec logsumexp_terms(
@@ -38,23 +47,51 @@ cdef inline vec logsumexp_terms(
 
 
 cdef inline void logsumexp_finish(const Constants* k, Sample* s) noexcept nogil:
-    set_signed_value(k, s, s.top + log_one_plus(rest_of(s)), splat(1))
+    set_results(k, s, s.top + log_one_plus(rest_of(s)), splat(1) + rest_of(s))
+
+
+cdef inline vec logsumexp_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    cdef vec unused = splat(0)
+    return exp_below(entry.x, factors[SHIFT], &unused) * factors[INVERSE_TOTAL] * factors[UPSTREAM]
+
+
+cdef inline Term balanced(Entry entry) noexcept nogil:
+    """The entry's term, with part of an extreme weight's exponent moved into x.
+
+    The largest x then belongs to a term that counts, and the sum stays in range.
+    """
+    cdef real limit = 2.0 ** 42 if sizeof(real) == 4 else 2.0 ** 340
+    cdef real bound = 2.0 ** 110 if sizeof(real) == 4 else 2.0 ** 990
+    cdef vec log_step = splat((84 if sizeof(real) == 4 else 680) * M_LN2), size = magnitude(entry.t)
+    cdef mask is_tiny = less(size, splat(1 / limit)) & nonzero(size)
+    cdef mask is_huge = less(splat(limit), size)
+    cdef vec step = only(is_huge, log_step) - only(is_tiny, log_step), x = entry.x + step
+    cdef vec weight = entry.t, taken, lost
+    if any_lane(is_tiny | is_huge):
+        # A large x absorbs some or all of the step, and the weight takes back what was lost.
+        taken = x - entry.x
+        lost = (entry.x - (x - taken)) + (step - taken)
+        weight = size * choose(
+            is_tiny, splat(limit * limit), choose(is_huge, splat(1 / (limit * limit)), splat(1))
+        ) * exp_any(only(at_most(magnitude(x), splat(REAL_MAX)), lost))
+        weight = minimum(splat(bound), maximum(splat(1 / bound), weight))
+        weight = only(nonzero(size), times_sign_of(weight, entry.t))
+    x = nan_if(above_or_nan(size, splat(REAL_MAX)), choose(nonzero(size), x, splat(-INFINITY)))
+    return Term(x, weight)
+
+
+cdef inline vec root_of_odds(Term own, vec top) noexcept nogil:
+    """exp((x - top) / 2). Its square may underflow where its product with the weight does not."""
+    return exp_nonpositive((own.x - top) * splat(0.5))
 
 
 cdef inline vec weighted_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
-    """An extreme weight hands some of its exponent to x, so that no term that counts is lost."""
-    cdef real limit = 2.0 ** 42 if sizeof(real) == 4 else 2.0 ** 340
-    cdef vec log_step = splat((84 if sizeof(real) == 4 else 680) * M_LN2), size = magnitude(entry.t)
-    cdef mask is_tiny = less(size, splat(1 / limit)), is_huge = less(splat(limit), size)
-    cdef vec weight = entry.t * choose(
-        is_tiny, splat(limit * limit), choose(is_huge, splat(1 / (limit * limit)), splat(1))
-    )
-    cdef vec x = entry.x + (only(is_huge, log_step) - only(is_tiny, log_step))
-    x = nan_if(above_or_nan(size, splat(REAL_MAX)), choose(nonzero(size), x, splat(-INFINITY)))
-    terms[BELOW_TOP] = unless(equal(x, top), weight * exp_nonpositive(x - top))
-    terms[AT_TOP] = only(equal(x, top), weight)
+    cdef Term own = balanced(entry)
+    cdef vec root = root_of_odds(own, top)
+    terms[BELOW_TOP] = unless(equal(own.x, top), own.weight * root * root)
+    terms[AT_TOP] = only(equal(own.x, top), own.weight)
     terms[SIZE_AT_TOP] = magnitude(terms[AT_TOP])
-    return x
+    return own.x
 
 
 cdef inline void weighted_finish(const Constants* k, Sample* s) noexcept nogil:
@@ -65,13 +102,20 @@ cdef inline void weighted_finish(const Constants* k, Sample* s) noexcept nogil:
         equal(s.top, splat(INFINITY)) & less(magnitude(ties), s.sums[SIZE_AT_TOP])
     )
     value += log_one_plus(only(is_slight, rest / ties))
-    set_signed_value(k, s, nan_if(has_both_infinities, value), total)
+    set_results(k, s, nan_if(has_both_infinities, value), total)
+
+
+cdef inline vec weighted_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    cdef Term own = balanced(entry)
+    cdef vec root = root_of_odds(own, factors[SHIFT])
+    cdef vec share = (own.weight * root) * (root * factors[INVERSE_TOTAL])
+    return only(nonzero(entry.t), share * factors[UPSTREAM])
 
 
 cdef inline bint logsumexp_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
         sweep, phase, Traits(needs_top=True, sums=2, keeps=False, dense=False, features=0),
-        logsumexp_terms, logsumexp_finish, zero_emit,
+        logsumexp_terms, logsumexp_finish, logsumexp_emit,
     )
 
 
@@ -79,7 +123,7 @@ cdef inline bint weighted_kernel(const Sweep* sweep, Phase phase) noexcept nogil
     return run_phase(
         sweep, phase,
         Traits(needs_top=True, sums=3, keeps=False, dense=True, features=TERM_WEIGHTS),
-        weighted_terms, weighted_finish, zero_emit,
+        weighted_terms, weighted_finish, weighted_emit,
     )
 
 

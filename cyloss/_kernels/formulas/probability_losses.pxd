@@ -4,8 +4,8 @@ from cyloss._kernels.loops.class_formulas cimport Entry, Sample, Traits, entry_o
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    REAL_MAX, less, log_probability, magnitude, mask, maximum, nan_if, nonzero, only, outside,
-    splat, term, vec,
+    FLUSH_EDGE, REAL_MAX, exp_nonpositive, exp_subnormal, less, log_probability, magnitude, mask,
+    maximum, nan_if, nonzero, only, outside, splat, term, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport CROSS_ENTROPY, GENERAL, LABELLED, NLL_LOSS
@@ -15,12 +15,21 @@ cdef enum:  # the sums
     LOG_LIKELIHOOD
     BAD_ENTRIES  # NaN if there is one
 
-cdef enum:  # the factor
+cdef enum:  # the factors
     NEGATED_SCALE
+    LEAST_PROBABILITY  # exp(log_floor)
 
 
 cdef inline vec floored_log(const Constants* k, vec p) noexcept nogil:
     return maximum(splat(k.floor), log_probability(p))
+
+
+cdef inline vec least_probability(const Constants* k) noexcept nogil:
+    if k.floor < 2 * FLUSH_EDGE:  # as by default
+        return splat(0)
+    if k.floor < FLUSH_EDGE:
+        return exp_subnormal(splat(k.floor))
+    return exp_nonpositive(splat(k.floor))
 
 
 cdef inline mask not_probability(vec p) noexcept nogil:
@@ -41,19 +50,24 @@ cdef inline void weighted_sum_finish(const Constants* k, Sample* s) noexcept nog
     s.factors[NEGATED_SCALE] = -s.scale
 
 
+cdef inline void cross_entropy_finish(const Constants* k, Sample* s) noexcept nogil:
+    weighted_sum_finish(k, s)
+    s.factors[LEAST_PROBABILITY] = least_probability(k)
+
+
 cdef inline vec cross_entropy_emit(
     const Constants* k, Entry entry, const vec* factors
 ) noexcept nogil:
-    cdef vec target = entry.w * entry.t
-    return only(nonzero(target), target * factors[NEGATED_SCALE] / magnitude(entry.x))
+    cdef vec target = entry.w * entry.t, p = maximum(factors[LEAST_PROBABILITY], magnitude(entry.x))
+    return only(nonzero(target), target * factors[NEGATED_SCALE] / p)
 
 
 cdef inline void labelled_cross_entropy_finish(const Constants* k, Sample* s) noexcept nogil:
-    cdef vec negated_scale = -s.scale
+    s.factors[NEGATED_SCALE], s.factors[LEAST_PROBABILITY] = -s.scale, least_probability(k)
     s.value = term(s.label_weight, splat(0) - floored_log(k, s.picked))
     s.bad = not_probability(s.picked)
     s.label_gradient = cross_entropy_emit(
-        k, entry_of(s.picked, splat(1), s.label_weight), &negated_scale
+        k, entry_of(s.picked, splat(1), s.label_weight), s.factors
     )
 
 
@@ -75,7 +89,7 @@ cdef inline void labelled_nll_finish(const Constants* k, Sample* s) noexcept nog
 cdef inline bint cross_entropy_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
         sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True, features=0),
-        cross_entropy_terms, weighted_sum_finish, cross_entropy_emit,
+        cross_entropy_terms, cross_entropy_finish, cross_entropy_emit,
     )
 
 

@@ -9,7 +9,8 @@ from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    exp_any, exp_below, exp_nonpositive, log_one_plus, maximum, mul_add, splat, vec,
+    exp_any, exp_below, exp_nonpositive, log_one_plus, magnitude, maximum, mul_add, nonzero, only,
+    splat, vec,
 )
 from cyloss._lowering cimport Constants
 from cyloss._operations cimport (
@@ -58,18 +59,20 @@ cdef inline vec tempered_log_softmax_emit(
 
 # In the gradients, `x` is the forward output and `t` the upstream gradient.
 
-cdef enum:  # their sum, which is their factor too
+cdef enum:  # their sums, of which the first is their factor too
     UPSTREAM
+    UPSTREAM_SIZE  # of |t|
 
 
 cdef inline void gradient_finish(const Constants* k, Sample* s) noexcept nogil:
-    s.factors[UPSTREAM] = s.sums[UPSTREAM]
+    """A sample that has no upstream gradient gets 0, even if its softmax is NaN."""
+    s.factors[UPSTREAM], s.scale = s.sums[UPSTREAM], only(nonzero(s.sums[UPSTREAM_SIZE]), s.scale)
 
 
 cdef inline vec log_softmax_grad_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
-    terms[UPSTREAM] = entry.t
+    terms[UPSTREAM], terms[UPSTREAM_SIZE] = entry.t, magnitude(entry.t)
     return entry.x
 
 
@@ -82,7 +85,7 @@ cdef inline vec log_softmax_grad_emit(
 cdef inline vec softmax_grad_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
-    terms[UPSTREAM] = entry.t * entry.x
+    terms[UPSTREAM], terms[UPSTREAM_SIZE] = entry.t * entry.x, magnitude(entry.t)
     return entry.x
 
 
@@ -122,14 +125,14 @@ cdef inline bint tempered_log_softmax_kernel(const Sweep* sweep, Phase phase) no
 
 cdef inline bint softmax_grad_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True, features=0),
+        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True, features=0),
         softmax_grad_terms, gradient_finish, softmax_grad_emit,
     )
 
 
 cdef inline bint log_softmax_grad_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
-        sweep, phase, Traits(needs_top=False, sums=1, keeps=False, dense=True, features=0),
+        sweep, phase, Traits(needs_top=False, sums=2, keeps=False, dense=True, features=0),
         log_softmax_grad_terms, gradient_finish, log_softmax_grad_emit,
     )
 

@@ -45,7 +45,7 @@ cdef inline void leave_out_ignored(
     const Problem* problem, Py_ssize_t first, Py_ssize_t count, real* targets, real* weights
 ) noexcept nogil:
     """Reads dense targets, and zeroes each ignored one with its weight."""
-    cdef const real* source = view_positions(&problem.target, first, count, UNIT_INTERVAL, targets)
+    cdef const real* source = view_positions(&problem.target, first, count, ANY_NUMBER, targets)
     cdef vec t, ignored = splat(<real>problem.settings.ignored_target)
     cdef mask is_ignored
     cdef Py_ssize_t i

@@ -3,10 +3,12 @@
 # A loss is a few stages, and a formula that combines their results with the target. As short loops
 # over a tile they keep the core busier than one long chain of dependent instructions does.
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, any_lane, divide_up, equal, less, load, mask,
-    no_lanes, nonzero, only, outside, prefetch, prefetch_batch, real, splat, store, term, vec,
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, any_lane, divide_up, equal, less, load,
+    magnitude, mask, max_of_lanes, maximum, minimum, no_lanes, nonzero, only, outside, prefetch,
+    prefetch_batch, real, splat, store, term, vec,
 )
 from cyloss._lowering cimport Constants
+from cyloss._problem cimport TARGET_SLACK
 
 
 cdef enum:
@@ -52,6 +54,10 @@ cdef inline Operands operands_at(const ElementTile* tile, Py_ssize_t at) noexcep
     for i in range(STAGES):
         v.staged[i] = load(tile.staged[i] + at)
     return v
+
+
+cdef inline vec clipped_target(vec t) noexcept nogil:
+    return minimum(splat(1), maximum(splat(0), t))
 
 
 cdef inline void fetch_upcoming(
@@ -101,7 +107,7 @@ cdef inline mask evaluate_batch(
 ) noexcept nogil:
     """All loads and formulas come before any store or branch, so the compiler interleaves them."""
     cdef Element[IN_FLIGHT] elements
-    cdef mask bad = no_lanes()
+    cdef mask bad_target, bad = no_lanes()
     cdef Py_ssize_t at
     cdef Operands v
     cdef int i
@@ -110,9 +116,11 @@ cdef inline mask evaluate_batch(
         prefetch_batch(tile.upcoming[3] + first * sizeof(real))
     for i in range(IN_FLIGHT):
         v = operands_at(tile, first + i * LANES)
-        elements[i] = formula(k, v)
+        bad_target = no_lanes()
         if not hard:
-            elements[i].bad |= outside(v.t, 0, 1)
+            bad_target, v.t = outside(v.t, -TARGET_SLACK, 1 + TARGET_SLACK), clipped_target(v.t)
+        elements[i] = formula(k, v)
+        elements[i].bad |= bad_target
     if tile.weights != NULL:
         for i in range(IN_FLIGHT):
             at = first + i * LANES
@@ -171,3 +179,19 @@ cdef inline bint has_hard_targets(const ElementTile* tile) noexcept nogil:
             return False
         at += BATCH
     return True
+
+
+cdef inline real largest_magnitude(const ElementTile* tile) noexcept nogil:
+    """The largest |x| in the tile, NaN aside."""
+    cdef vec[IN_FLIGHT] largest
+    cdef Py_ssize_t at = 0
+    cdef int i
+    for i in range(IN_FLIGHT):
+        largest[i] = splat(0)
+    while at < tile.length:
+        for i in range(IN_FLIGHT):
+            largest[i] = maximum(magnitude(load(tile.x + at + i * LANES)), largest[i])
+        at += BATCH
+    for i in range(1, IN_FLIGHT):
+        largest[0] = maximum(largest[i], largest[0])
+    return max_of_lanes(largest[0])

@@ -123,7 +123,7 @@ cdef inline void element_loop(
                 leave_out_ignored(problem, first, count, buffers.t, buffers.weights)
                 tile.t = buffers.t
             else:
-                tile.t = view_positions(&problem.target, first, count, UNIT_INTERVAL, buffers.t)
+                tile.t = view_positions(&problem.target, first, count, ANY_NUMBER, buffers.t)
             tile.upcoming[1], hard = next_tile(&problem.target, first), False
         if problem.pos_weight.data != NULL:
             outcome.bad |= read_factors(

@@ -1,10 +1,15 @@
-// The logarithm of a sum of exponentials, with or without weights, and that sum's sign.
+// The logarithm of a sum of exponentials, with or without weights; that sum's sign; and the
+// logarithm's gradient, which is each term's share of the sum.
 #include "formulas/exponentials.cuh"
 
-INLINE void set_signed_value(const Constants &k, Sample &s, real value, real total) {
+enum { INVERSE_TOTAL };  // the gradient's factor
+
+// `total` is the sum over exp(top). A value that is not finite has a gradient of NaN.
+INLINE void set_results(const Constants &k, Sample &s, real value, real total) {
     const real sign = value == -INFINITE ? 0 : total < 0 ? -1 : 1;
     s.value = sign < k.lowest_sign ? real(NAN) : value;
     s.second = isnan(value) ? value : sign;
+    s.factors.of[INVERSE_TOTAL] = isfinite(s.value) ? 1 / total : real(NAN);
 }
 
 struct LogSumExp : Exponentials {
@@ -14,36 +19,58 @@ struct LogSumExp : Exponentials {
         return add_exponential(e.x - at_most(REAL_MAX, s.top), s);
     }
     static INLINE void finish(const Constants &k, Sample &s) {
-        set_signed_value(k, s, s.sums.top + log1p_nonnegative(rest_of(s.sums)), 1);
+        const real rest = rest_of(s.sums);
+        set_results(k, s, s.sums.top + log1p_nonnegative(rest), 1 + rest);
+    }
+    static INLINE real emit(const Constants &, Entry e, const Factors &f) {
+        return exponential(e.x - f.top) * f.of[INVERSE_TOTAL] * f.scale;
     }
     static INLINE void all_masked(Sums &) {}
 };
 
-// An extreme weight hands some of its exponent to x, so that no term that counts is lost.
+// Part of an extreme weight's exponent moves into x. The largest x then belongs to a term that
+// counts, and the sum stays in range.
 struct WeightedLogSumExp : Operation {
     static constexpr bool needs_top = true, shifts = true, has_second = true;
     static constexpr bool dense = true, has_class_weights = false;
     static constexpr int sums = 3;
     enum { SIZE_AT_TOP = TIES + 1 };  // the sum of their weights, without signs
     static constexpr real LIMIT = sizeof(real) == 8 ? 0x1p340 : 0x1p42;
+    static constexpr real BOUND = sizeof(real) == 8 ? 0x1p990 : 0x1p110;
     static constexpr real LOG_STEP = (sizeof(real) == 8 ? 680 : 84) / LOG2_E;
 
+    static INLINE real step_of(real size) {
+        return size < 1 / LIMIT ? -LOG_STEP : size > LIMIT ? LOG_STEP : 0;
+    }
     static INLINE real height(Entry e) {
         const real size = fabs(e.t);
-        const real x = e.x + (size < 1 / LIMIT ? -LOG_STEP : size > LIMIT ? LOG_STEP : 0);
-        return size == 0 ? -INFINITE : size <= REAL_MAX ? x : real(NAN);
+        return size == 0 ? -INFINITE : size <= REAL_MAX ? e.x + step_of(size) : real(NAN);
     }
+    static INLINE real weight_of(Entry e) {
+        const real size = fabs(e.t), step = step_of(size);
+        if (step == 0 || size == 0) return e.t;
+        // A large x absorbs some or all of the step, and the weight takes back what was lost.
+        const real x = e.x + step, taken = x - e.x, lost = (e.x - (x - taken)) + (step - taken);
+        const real scaled = size * (step < 0 ? LIMIT * LIMIT : 1 / (LIMIT * LIMIT));
+        const real weight = at_least(1 / BOUND, isfinite(x) ? scaled * exp(lost) : scaled);
+        return copysign(at_most(BOUND, weight), e.t);
+    }
+    // exp((x - top) / 2). Its square may underflow where its product with the weight does not.
+    static INLINE real root_of_odds(real x, real top) { return exponential((x - top) * real(0.5)); }
+
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
-        const real x = height(e), size = fabs(e.t), step = LIMIT * LIMIT;
-        const real weight = e.t * (size < 1 / LIMIT ? step : size > LIMIT ? 1 / step : 1);
+        const real x = height(e), weight = weight_of(e), root = root_of_odds(x, s.top);
         if (x == s.top)
             s.of[TIES] += weight, s.of[SIZE_AT_TOP] += fabs(weight);
         else
-            s.of[BELOW_TOP] += weight * exponential(x - s.top);
+            s.of[BELOW_TOP] += weight * root * root;
         return e.x;
     }
     template <class T> static INLINE void rebase(const Constants &, T *s, real own_top, real top) {
-        if (own_top != top) rebase_exponentials(s, T(own_top) - top), s[SIZE_AT_TOP] = 0;
+        if (own_top == top) return;
+        const T root = exp((T(own_top) - top) / 2);
+        s[BELOW_TOP] = (s[BELOW_TOP] + s[TIES]) * root * root;
+        s[TIES] = s[SIZE_AT_TOP] = 0;
     }
     static INLINE void finish(const Constants &k, Sample &s) {
         const real rest = s.sums.of[BELOW_TOP], ties = s.sums.of[TIES], total = ties + rest;
@@ -51,7 +78,11 @@ struct WeightedLogSumExp : Operation {
         const real value = 2 * fabs(rest) < fabs(ties) ? top + log(fabs(ties)) + log1p(rest / ties)
                                                        : top + log(fabs(total));
         const bool has_both_infinities = top == INFINITE && fabs(ties) < s.sums.of[SIZE_AT_TOP];
-        set_signed_value(k, s, has_both_infinities ? real(NAN) : value, total);
+        set_results(k, s, has_both_infinities ? real(NAN) : value, total);
+    }
+    static INLINE real emit(const Constants &, Entry e, const Factors &f) {
+        const real root = root_of_odds(height(e), f.top);
+        return e.t != 0 ? (weight_of(e) * root) * (root * f.of[INVERSE_TOTAL]) * f.scale : 0;
     }
 };
 

@@ -7,8 +7,11 @@ INLINE real floored_log(const Constants &k, real p) {
 
 INLINE bool not_probability(real p) { return p < 0 || p > real(1.01); }
 
-INLINE real surprise_gradient(real target, real p, real scale) {
-    return target != 0 ? over_probability(-target * scale, fabs(p)) : 0;
+enum { LEAST_PROBABILITY };  // the factor: exp(log_floor)
+
+INLINE real surprise_gradient(real target, real p, const Factors &f) {
+    const real floored = at_least(f.of[LEAST_PROBABILITY], fabs(p));
+    return target != 0 ? over_probability(-target * f.scale, floored) : 0;
 }
 
 struct WeightedSum : Operation {
@@ -25,8 +28,12 @@ struct CrossEntropy : WeightedSum {
         const real target = e.w * e.t, floored = floored_log(k, e.x);
         return target != 0 ? s.of[ENTROPY] -= target * floored : 0;
     }
+    static INLINE void finish(const Constants &k, Sample &s) {
+        WeightedSum::finish(k, s);
+        s.factors.of[LEAST_PROBABILITY] = exp(k.floor);
+    }
     static INLINE real emit(const Constants &, Entry e, const Factors &f) {
-        return surprise_gradient(e.w * e.t, e.x, f.scale);
+        return surprise_gradient(e.w * e.t, e.x, f);
     }
 };
 
@@ -34,7 +41,8 @@ struct LabelledCrossEntropy : Operation {
     static INLINE void finish(const Constants &k, Sample &s) {
         s.value = term(s.label_weight, 0 - floored_log(k, s.picked));
         s.bad = not_probability(s.picked);
-        s.factors.label_gradient = surprise_gradient(s.label_weight, s.picked, s.factors.scale);
+        s.factors.of[LEAST_PROBABILITY] = exp(k.floor);
+        s.factors.label_gradient = surprise_gradient(s.label_weight, s.picked, s.factors);
     }
 };
 

@@ -39,15 +39,18 @@ struct TemperedLogSoftmax : LogSoftmax {
 // In the gradients, x is the forward output and t the upstream gradient.
 struct Backward : Operation {
     static constexpr bool dense = true;
-    static constexpr int sums = 1;
-    enum { UPSTREAM };  // their sum, which is their factor too
+    static constexpr int sums = 2;
+    enum { UPSTREAM, UPSTREAM_SIZE };  // the first sum is their factor too; the second is of |t|
+    // A sample that has no upstream gradient gets 0, even if its softmax is NaN.
     static INLINE void finish(const Constants &, Sample &s) {
         s.factors.of[UPSTREAM] = s.sums.of[UPSTREAM];
+        if (s.sums.of[UPSTREAM_SIZE] == 0) s.factors.scale = 0;
     }
 };
 
 struct LogSoftmaxGrad : Backward {
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
+        s.of[UPSTREAM_SIZE] += fabs(e.t);
         return s.of[UPSTREAM] += e.t;
     }
     static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
@@ -57,6 +60,7 @@ struct LogSoftmaxGrad : Backward {
 
 struct SoftmaxGrad : Backward {
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
+        s.of[UPSTREAM_SIZE] += fabs(e.t);
         return s.of[UPSTREAM] += e.t * e.x;
     }
     static INLINE real emit(const Constants &k, Entry e, const Factors &f) {

@@ -1,0 +1,135 @@
+# The sigmoid and its logarithm as NumPy ufuncs, for cyloss.special.
+from cpython.exc cimport PyErr_NoMemory
+from libc.stdlib cimport llabs
+from libc.string cimport memset
+
+from cyloss._host.from_pointers cimport meet
+from cyloss._lowering cimport set_defaults
+from cyloss._operations cimport OPERATION_COUNT
+from cyloss._problem cimport Operand
+
+
+cdef extern from "<fenv.h>" nogil:
+    const int FE_ALL_EXCEPT
+    int fetestexcept(int flags)
+    int feclearexcept(int flags)
+
+cdef extern from "<math.h>" nogil:
+    long double expl(long double x)
+    long double fabsl(long double x)
+    long double log1pl(long double x)
+
+# The little that this needs of NumPy's C API is the same in NumPy 1 and 2. Declaring it here spares
+# the build NumPy's headers, which differ for each platform that it targets.
+ctypedef void (*UfuncLoop)(
+    char** arrays, const Py_ssize_t* count, const Py_ssize_t* strides, void* data
+) noexcept nogil
+ctypedef object (*FromFuncAndData)(
+    UfuncLoop* loops, void** data, const char* types, int type_count, int inputs, int outputs,
+    int identity, const char* name, const char* doc, int unused,
+)
+
+cdef enum:
+    FROM_FUNC_AND_DATA = 1  # its place in the table of that API
+    NO_IDENTITY = -1
+    NPY_FLOAT = 11
+    NPY_DOUBLE = 12
+    NPY_LONGDOUBLE = 13
+
+# In SciPy's order, which makes float64 of any type that has no loop of its own.
+cdef char[6] ufunc_types = [
+    NPY_DOUBLE, NPY_DOUBLE, NPY_FLOAT, NPY_FLOAT, NPY_LONGDOUBLE, NPY_LONGDOUBLE,
+]
+cdef UfuncLoop[3] ufunc_loops = [float64_loop, float32_loop, longdouble_loop]
+cdef void* ufunc_operations[OPERATION_COUNT][3]  # each loop's `data`
+
+
+cdef inline void clear_flags_since(int before) noexcept nogil:
+    """NumPy warns of each floating-point flag that a loop leaves raised."""
+    cdef int raised = fetestexcept(FE_ALL_EXCEPT) & ~before
+    if raised:
+        feclearexcept(raised)
+
+
+cdef void kernel_loop(
+    char** arrays, Py_ssize_t count, const Py_ssize_t* strides, Operation operation, Dtype dtype
+) noexcept nogil:
+    cdef Resources resources = Resources(1, spread, NULL, 0)
+    cdef Axis source = Axis(count, strides[0]), target = Axis(count, strides[1])
+    cdef int flags = fetestexcept(FE_ALL_EXCEPT)
+    cdef Problem problem
+    cdef double unused
+    memset(&problem, 0, sizeof(problem))
+    set_defaults(&problem.settings, operation)
+    problem.count, problem.classes, problem.inner = count, 1, 1
+    problem.prediction = Operand(arrays[0], dtype, 1, &source, 0)
+    problem.result = Operand(arrays[1], dtype, 1, &target, 0)
+    # NumPy lets an output trail its own input, which is safe only if the elements go in order.
+    if not may_trail(arrays, count, strides):
+        choose_threads(&resources, count, 0)
+    if run(&problem, &resources, &unused) != DONE:
+        with gil:
+            PyErr_NoMemory()
+    clear_flags_since(flags)
+
+
+cdef bint may_trail(char** arrays, Py_ssize_t count, const Py_ssize_t* strides) noexcept nogil:
+    """Whether the input's and the output's ranges of addresses meet, other than in place."""
+    cdef char* lowest[2]
+    cdef int i
+    for i in range(2):
+        lowest[i] = arrays[i] + min(0, (count - 1) * strides[i])
+    return (arrays[0] != arrays[1] or strides[0] != strides[1]) and meet(
+        lowest[0], (count - 1) * llabs(strides[0]) + 1,
+        lowest[1], (count - 1) * llabs(strides[1]) + 1,
+    )
+
+
+cdef void float32_loop(
+    char** arrays, const Py_ssize_t* count, const Py_ssize_t* strides, void* operation
+) noexcept nogil:
+    kernel_loop(arrays, count[0], strides, <Operation><size_t>operation, FLOAT32)
+
+
+cdef void float64_loop(
+    char** arrays, const Py_ssize_t* count, const Py_ssize_t* strides, void* operation
+) noexcept nogil:
+    kernel_loop(arrays, count[0], strides, <Operation><size_t>operation, FLOAT64)
+
+
+cdef void longdouble_loop(
+    char** arrays, const Py_ssize_t* count, const Py_ssize_t* strides, void* operation
+) noexcept nogil:
+    """No kernel has this precision."""
+    cdef int flags = fetestexcept(FE_ALL_EXCEPT)
+    cdef long double x, odds, result
+    cdef Py_ssize_t i
+    for i in range(count[0]):
+        x = (<long double*>(arrays[0] + i * strides[0]))[0]
+        odds = expl(-fabsl(x))
+        if <size_t>operation == SIGMOID:
+            result = (odds if x < 0 else 1) / (1 + odds)
+        else:
+            result = x - log1pl(odds) if x < 0 else -log1pl(odds)
+        (<long double*>(arrays[1] + i * strides[1]))[0] = result
+    clear_flags_since(flags)
+
+
+cdef object new_ufunc(Operation operation, const char* name, const char* doc):
+    core = "core" if np.__version__.startswith("1.") else "_core"
+    capsule = importlib.import_module(f"numpy.{core}._multiarray_umath")._UFUNC_API
+    cdef void** table = <void**>PyCapsule_GetPointer(capsule, NULL)
+    cdef int i
+    for i in range(3):
+        ufunc_operations[<int>operation][i] = <void*><size_t>operation
+    return (<FromFuncAndData>table[<int>FROM_FUNC_AND_DATA])(
+        ufunc_loops, ufunc_operations[<int>operation], ufunc_types, 3, 1, 1, NO_IDENTITY, name, doc,
+        0,
+    )
+
+
+def _new_expit_and_log_expit():
+    return (
+        new_ufunc(SIGMOID, "expit", "`1 / (1 + exp(-x))` of each element."),
+        new_ufunc(LOG_SIGMOID, "log_expit", "`-log(1 + exp(-x))` of each element."),
+    )
