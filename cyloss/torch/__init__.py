@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cyloss.torch._autograd import differentiable as _differentiable
+from cyloss import _openmp
+
+_openmp.load_pytorchs_runtime()
+
+from cyloss.torch._autograd import differentiable as _differentiable  # noqa: E402
 
 if TYPE_CHECKING:
     from typing import Any, Callable
@@ -12,7 +16,6 @@ if TYPE_CHECKING:
 __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
-    "cross_entropy",
     "distillation_loss",
     "label_scores",
     "linear_cross_entropy",
@@ -21,6 +24,7 @@ __all__ = [
     "log_softmax_grad",
     "logsumexp",
     "nll_loss",
+    "probability_cross_entropy",
     "sigmoid",
     "sigmoid_focal_loss",
     "softmax",
@@ -33,7 +37,6 @@ __all__ = [
 
 binary_cross_entropy = _differentiable("binary_cross_entropy")
 binary_cross_entropy_with_logits = _differentiable("binary_cross_entropy_with_logits")
-cross_entropy = _differentiable("cross_entropy")
 distillation_loss = _differentiable("distillation_loss")
 label_scores: Callable[..., Any] = _differentiable("label_scores")
 linear_cross_entropy = _differentiable("linear_cross_entropy")
@@ -42,6 +45,7 @@ log_softmax = _differentiable("log_softmax")
 log_softmax_grad = _differentiable("log_softmax_grad")
 logsumexp: Callable[..., Any] = _differentiable("logsumexp")
 nll_loss = _differentiable("nll_loss")
+probability_cross_entropy = _differentiable("cross_entropy", "probability_cross_entropy")
 sigmoid = _differentiable("sigmoid")
 sigmoid_focal_loss = _differentiable("sigmoid_focal_loss")
 softmax = _differentiable("softmax")
@@ -50,3 +54,15 @@ softmax_entropy = _differentiable("softmax_entropy")
 softmax_focal_loss = _differentiable("softmax_focal_loss")
 softmax_grad = _differentiable("softmax_grad")
 softmax_kl_divergence = _differentiable("softmax_kl_divergence")
+
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> Any:
+        hint = ""
+        if name == "cross_entropy":
+            hint = (
+                ". softmax_cross_entropy takes logits, as PyTorch's cross_entropy does, and "
+                "probability_cross_entropy takes probabilities"
+            )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

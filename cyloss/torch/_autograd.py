@@ -1,174 +1,142 @@
-"""Puts a rule under autograd: through its operators where a call is traced, and otherwise directly.
+"""Puts each function under autograd.
 
-The operators' way through the dispatcher doubles the time of a small call, and it drops a
-forward-mode tangent without a word.
+A call that is traced goes through the operators of `_operators.py`. Any other skips them, since the
+dispatcher would double the time of a small call. Both ways take the same arguments to the same
+rule, and share `_save` and `_backward`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from cyloss.torch._operators import Operators
-from cyloss.torch._rules import Given, Loss, Rule, Tensors, rule_for
-from cyloss.torch._tensors import as_tensor
+from cyloss.torch._operators import STRUCTURAL, Operators
+from cyloss.torch._rules import Given, Tensors, rule_for
+from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array
 
-_PLAIN_TYPES = Tensor, torch.nn.Parameter
-_PLAIN_OPTIONS = int, float, str, type(None)
-_SHORT_ELEMENTS = 2**14  # up to here, Python takes longer than the kernel
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
-def _is_traced(x: Tensor) -> bool:
-    return (
+def _is_traced(tensors: Iterable[Tensor]) -> bool:
+    """Whether something may be recording the call, or the tensors hold no plain data."""
+    if (
         torch.compiler.is_compiling()
-        or type(x) not in _PLAIN_TYPES
-        or x.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+    ):
+        return True
+    return any(type(each) not in _PLAIN_TYPES or each.is_meta for each in tensors)
 
 
-def _save(ctx: Any, rule: Rule, options: Given, tensors: Given, results: Tensors) -> None:
-    if not rule.keeps_prediction:
-        tensors[rule.prediction] = results[0]
-    ctx.options, ctx.names = options, list(tensors)
-    ctx.save_for_backward(*tensors.values(), *results[rule.kept])
+def _refuse_transforms(name: str, tensors: Iterable[Tensor]) -> None:
+    """An operator would drop a forward-mode tangent without a word."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"cyloss.torch.{name} does not work under the transforms of torch.func; "
+            "use PyTorch's own function there"
+        )
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(each).tangent is not None for each in tensors
+    ):
+        raise NotImplementedError(f"cyloss.torch.{name} has no forward-mode derivative (jvp)")
+
+
+def _save(ctx: Any, operators: Operators, given: Given, expected: str, results: Tensors) -> None:
+    rule, tensors, ctx.options = operators.rule, {}, {}
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            ctx.options[name] = value
+        elif name == rule.prediction and not rule.keeps_prediction:
+            tensors[name] = results[0]
+        else:  # autograd cannot keep a tensor that was made under inference_mode
+            tensors[name] = value.clone() if value.is_inference() else value
+    ctx.operators, ctx.saved_names, ctx.expected = operators, list(tensors), expected
+    ctx.save_for_backward(*tensors.values(), *(results[1:] if rule.starts_early else ()))
     if len(results) > 1:
+        ctx.mark_non_differentiable(*results[rule.differentiable_results :])
         ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, operators: Operators, wanted: Sequence[str], upstream: Tensor) -> Given:
-    rule, saved = operators.rule, ctx.saved_tensors
-    for name in wanted:
-        if name not in rule.differentiable:
-            raise NotImplementedError(
-                f"{name} requires a gradient, but cyloss.torch.{rule.name} has none for it; "
-                + rule.remedy
-            )
-    given, kept = dict(zip(ctx.names, saved), **ctx.options), saved[len(ctx.names) :]
-    if upstream is None:
-        return {}
-    if torch.is_grad_enabled() or _is_traced(upstream):
+def _backward(ctx: Any, names: Sequence[str], upstreams: Tensors) -> tuple[Tensor | None, ...]:
+    """The gradient of each input. The first has none, and `names` are those of the rest."""
+    operators, saved = ctx.operators, ctx.saved_tensors
+    wanted = [name for name, is_needed in zip(names, ctx.needs_input_grad[1:]) if is_needed]
+    given, kept = dict(zip(ctx.saved_names, saved), **ctx.options), saved[len(ctx.saved_names) :]
+    count = operators.rule.differentiable_results
+    upstreams = [each for each in upstreams[:count] if each is not None]
+    if not upstreams:
+        return (None,) * (1 + len(names))
+    if kept and ctx.expected.split() != wanted:  # the forward pass guessed wrong
+        kept = ()
+    if torch.is_grad_enabled() or _is_traced(upstreams):
         values = operators.arguments(given)
-        gradients = operators.backward(" ".join(wanted), list(kept), upstream, *values)
+        gradients = operators.backward(" ".join(wanted), list(kept), upstreams, *values)
     else:
-        gradients = rule.backward(given, wanted, kept, upstream)
-    return dict(zip(wanted, gradients))
-
-
-def _split(given: Given) -> tuple[Given, Given, list[str]]:
-    """The tensors, the other arguments, and the names of the tensors that need a gradient."""
-    tensors, options, wanted = {}, {}, []
-    for name, value in given.items():
-        if isinstance(value, Tensor):
-            tensors[name] = value
-            if value.requires_grad:
-                wanted.append(name)
-        else:
-            options[name] = value
-    return tensors, options, wanted
+        gradients = operators.rule.gradients(given, wanted, kept, upstreams)
+    return None, *map(dict(zip(wanted, gradients)).get, names)
 
 
 def _save_for_operator(operators: Operators, ctx: Any, inputs: Any, output: Tensors) -> None:
-    tensors, options, _ = _split(operators.named(inputs[1:]))
-    ctx.wanted = inputs[0].split()
-    _save(ctx, operators.rule, options, tensors, output)
+    _save(ctx, operators, operators.named(inputs[1:]), inputs[0], output)
 
 
-def _backward_of_operator(operators: Operators, ctx: Any, upstream: Tensors) -> Any:
-    return None, *map(_gradients(ctx, operators, ctx.wanted, upstream[0]).get, operators.types)
+def _backward_of_operator(ctx: Any, upstreams: Tensors) -> Any:
+    return _backward(ctx, ctx.operators.names, upstreams)
 
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Operators, Given, Any, Any], *values: Tensor) -> Any:
-        ctx.operators, options, names, ctx.wanted = call
-        rule, tensors = ctx.operators.rule, dict(zip(names, values))
-        results = rule.forward({**tensors, **options}, ctx.wanted)
-        if ctx.wanted:
-            _save(ctx, rule, options, tensors, results)
+    def forward(ctx: Any, call: tuple[Operators, Given, str], *tensors: Tensor) -> Any:
+        operators, given, expected = call
+        results = operators.rule.forward(given, expected.split())
+        _save(ctx, operators, given, expected, results)
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
-        return None, *map(_gradients(ctx, ctx.operators, ctx.wanted, upstream).get, ctx.names)
+    def backward(ctx: Any, *upstreams: Tensor) -> Any:
+        return _backward(ctx, ctx.saved_names, upstreams)
 
 
-class _Short(torch.autograd.Function):
-    """One call gives the value and the gradient, which `backward` has only to scale."""
-
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Operators, Given], *tensors: Tensor) -> Any:
-        value, gradient = call[0].rule.function.value_and_grad(
-            *map(Tensor.numpy, tensors), **call[1]
-        )
-        ctx.short = call, gradient
-        ctx.save_for_backward(*tensors)
-        return torch.from_numpy(np.array(value, gradient.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
-        (operators, options), gradient = ctx.short
-        if torch.is_grad_enabled() or _is_traced(upstream):
-            ctx.options, ctx.names = options, operators.rule.parameters.required
-            (result,) = _gradients(ctx, operators, ctx.names[:1], upstream).values()
-        else:
-            result = torch.from_numpy(gradient * upstream.item())
-        return None, result, None
+def _needing_gradients(tensors: Given) -> str:
+    """Their names, with spaces between."""
+    if not torch.is_grad_enabled():
+        return ""
+    return " ".join([name for name, each in tensors.items() if each.requires_grad])
 
 
-def _is_short(rule: Rule, args: tuple[Any, ...], kwargs: Given) -> bool:
-    """Whether it is a small reduced loss in training, of tensors that NumPy can read."""
-    if len(args) != 2 or type(rule) is not Loss or _is_traced(args[0]):
-        return False
-    x, targets = args
-    for name, value in kwargs.items():
-        is_plain = name in rule.parameters.defaults and type(value) in _PLAIN_OPTIONS
-        if not is_plain or value == "none":
-            return False
-    return (
-        x.requires_grad
-        and x.is_cpu
-        and x.itemsize > 2
-        and x.ndim > 0
-        and x.numel() <= _SHORT_ELEMENTS
-        and type(targets) is Tensor
-        and targets.is_cpu
-        and not targets.requires_grad
-        and targets.dtype is not torch.bfloat16
-        and torch.is_grad_enabled()
-    )
-
-
-def differentiable(name: str) -> Callable[..., Tensor]:
-    operators = Operators(rule := rule_for(name))
+def differentiable(name: str, public_name: str | None = None) -> Callable[..., Tensor]:
+    """Makes the function of `cyloss.torch` that stands for `cyloss.<name>`."""
+    rule = rule_for(name, public_name or name)
+    operators = Operators(rule)
     operators.forward.register_autograd(
-        functools.partial(_backward_of_operator, operators),
-        setup_context=functools.partial(_save_for_operator, operators),
+        _backward_of_operator, setup_context=functools.partial(_save_for_operator, operators)
     )
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        if _is_short(rule, args, kwargs):
-            return _Short.apply((operators, kwargs), *args)
-        given = rule.parameters.bind(args, kwargs)
+        given, tensors = rule.parameters.bind(args, kwargs), {}
         x = given[rule.prediction]
         if not isinstance(x, Tensor):
             raise TypeError(f"{rule.prediction} is a {type(x).__name__}; expected a tensor")
-        for key in rule.parameters.arrays:
-            if isinstance(given.get(key), (list, np.ndarray)):  # which could change unnoticed
-                given[key] = as_tensor(given[key])
-        tensors, options, wanted = _split(given)
-        wanted = wanted if torch.is_grad_enabled() else []
-        if not _is_traced(x):
-            call = operators, options, list(tensors), wanted
-            return rule.returned(_Direct.apply(call, *tensors.values()))
-        if forward_ad._current_level >= 0:
-            raise NotImplementedError(f"cyloss.torch.{name} has no forward-mode derivative")
-        return rule.returned(operators.forward(" ".join(wanted), *operators.arguments(given)))
+        for key, value in given.items():
+            if isinstance(value, Tensor):
+                tensors[key] = value
+            elif not (isinstance(value, NUMBER_TYPES) or value is None or key in STRUCTURAL):
+                tensors[key] = given[key] = tensor_of_array(key, value)
+        _refuse_transforms(rule.name, tensors.values())
+        if _is_traced(tensors.values()):
+            # Only torch.compile traces again when other gradients are needed.
+            is_guarded = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+            expected = _needing_gradients(tensors) if is_guarded and rule.starts_early else ""
+            return rule.returned(operators.forward(expected, *operators.arguments(given)))
+        expected = _needing_gradients(tensors)
+        if not expected:
+            return rule.returned(rule.forward(given, ()))
+        return rule.returned(_Direct.apply((operators, given, expected), *tensors.values()))
 
     return rule.parameters.present(function, "cyloss.torch", "of tensors and under autograd.")

@@ -9,73 +9,68 @@ import torch
 from torch import Tensor
 
 from cyloss.torch._rules import Given, Rule, Tensors
-from cyloss.torch._tensors import as_tensor, empty_like
+from cyloss.torch._tensors import empty_like, tensor_of_number
 
-_SCHEMA_TYPES = {
-    "Array": "Tensor",
-    "Array | None": "Tensor?",
-    "Axes": "int[]?",
-    "Reduction": "str",
-    "bool": "bool",
-    "float": "float",
-    "float | None": "float?",
-    "int | None": "int?",
-}
+# The arguments that decide the results' shapes, with their types. Every other one reaches an
+# operator as a tensor, for a number would be baked into a graph.
+STRUCTURAL = {"axis": "int[]?", "reduction": "str", "keepdims": "bool", "return_sign": "bool"}
 
 
 class Operators:
-    """Both take the names of the wanted gradients, with spaces between, and then every argument."""
+    """A rule's two operators. Each takes some gradients' names, with spaces between, and ends
+    with every argument of the function."""
 
     def __init__(self, rule: Rule) -> None:
-        self.rule, annotations = rule, rule.parameters.annotations
-        self.types = {name: _SCHEMA_TYPES[text] for name, text in annotations.items()}
-        if "normalizer" in self.types:  # often a count of tokens, which the graph computes
-            self.types["normalizer"] = "Tensor?"
-        schema = ", ".join(f"{kind} {name}" for name, kind in self.types.items())
+        self.rule, self.names = rule, list(rule.parameters.signature.parameters)
+        schema = ", ".join(f"{STRUCTURAL.get(name, 'Tensor?')} {name}" for name in self.names)
         self.forward = torch.library.custom_op(
             f"cyloss::{rule.name}",
             self._forward,
             mutates_args=(),
-            schema=f"(str wanted, {schema}) -> Tensor[]",
+            schema=f"(str expected, {schema}) -> Tensor[]",
         )
         self.backward = torch.library.custom_op(
             f"cyloss::{rule.name}_backward",
             self._backward,
             mutates_args=(),
-            schema=f"(str wanted, Tensor[] kept, Tensor upstream, {schema}) -> Tensor[]",
+            schema=f"(str wanted, Tensor[] kept, Tensor[] upstreams, {schema}) -> Tensor[]",
         )
         self.forward.register_fake(self._empty_results)
         self.backward.register_fake(self._empty_gradients)
         self.backward.register_autograd(self._refuse_second_derivative)
 
     def arguments(self, given: Given) -> list[Any]:
+        """Every argument, in the operators' order and types."""
         values = []
-        for name, kind in self.types.items():
+        for name in self.names:
             value = given[name] if name in given else self.rule.parameters.defaults[name]
-            if kind.startswith("Tensor") and not (value is None or isinstance(value, Tensor)):
-                value = as_tensor(value)
-            elif kind == "int[]?" and value is not None:
+            if name == "axis" and value is not None:
                 value = list(value) if isinstance(value, tuple) else [value]
+            elif not (name in STRUCTURAL or value is None or isinstance(value, Tensor)):
+                value = tensor_of_number(name, value)
             values.append(value)
         return values
 
     def named(self, values: Sequence[Any]) -> Given:
-        pairs = zip(self.types, values)
-        return {name: tuple(each) if isinstance(each, list) else each for name, each in pairs}
+        """The reverse of `arguments`, but for the numbers, which stay tensors."""
+        given = dict(zip(self.names, values))
+        if given.get("axis") is not None:
+            given["axis"] = given["axis"][0] if len(given["axis"]) == 1 else tuple(given["axis"])
+        return given
 
-    def _forward(self, wanted: str, *values: Any) -> Tensors:
-        return self.rule.forward(self.named(values), wanted.split())
+    def _forward(self, expected: str, *values: Any) -> Tensors:
+        return self.rule.forward(self.named(values), expected.split())
 
-    def _empty_results(self, wanted: str, *values: Any) -> Tensors:
-        return self.rule.empty_results(self.named(values), wanted.split())
+    def _empty_results(self, expected: str, *values: Any) -> Tensors:
+        return self.rule.empty_results(self.named(values), expected.split())
 
-    def _backward(self, wanted: str, kept: Tensors, upstream: Tensor, *values: Any) -> Tensors:
-        return self.rule.backward(self.named(values), wanted.split(), kept, upstream)
+    def _backward(self, wanted: str, kept: Tensors, upstreams: Tensors, *values: Any) -> Tensors:
+        return self.rule.gradients(self.named(values), wanted.split(), kept, upstreams)
 
-    def _empty_gradients(self, wanted: str, kept: Tensors, upstream: Tensor, *values: Any) -> Any:
+    def _empty_gradients(self, wanted: str, kept: Tensors, upstreams: Tensors, *values: Any) -> Any:
         return [empty_like(self.named(values)[name]) for name in wanted.split()]
 
-    def _refuse_second_derivative(self, ctx: Any, upstream: Tensors) -> None:
+    def _refuse_second_derivative(self, ctx: Any, upstreams: Tensors) -> None:
         raise NotImplementedError(
             f"cyloss.torch.{self.rule.name} has no second derivative; use PyTorch's own function "
             "for a gradient penalty or a Hessian"

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,8 @@ import cyloss
 from cyloss._derived import Parameters
 from cyloss._plan import OPERATIONS
 from cyloss._scores import LabelScores
-from cyloss.torch._tensors import as_tensor, empty_like, run, working_dtype
+from cyloss._softmax import logsumexp_grad
+from cyloss.torch._tensors import empty_like, run, working_dtype
 
 Given = dict[str, Any]
 Tensors = Sequence[Tensor]
@@ -30,25 +32,44 @@ def _mapped(function: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 class Rule:
-    """As it stands, for a function that has its input's shape and no gradient."""
+    """How one function runs on tensors. This base suits a map that has no gradient.
+
+    `given` holds a call's arguments by name. `wanted` names those whose gradients are asked for.
+    """
 
     differentiable: Sequence[str] = ()
-    kept = slice(0)  # of the results, for `backward`
+    differentiable_results = 1  # how many, from the first
     keeps_prediction = True  # if not, `backward` gets the first result in its place
+    starts_early = False  # whether `forward` computes gradients, as results after the first
     remedy = "it is a gradient itself"
 
-    def __init__(self, name: str) -> None:
-        self.name, self.function = name, getattr(cyloss, name)
-        self.parameters = Parameters(self.function)
+    def __init__(self, name: str, public_name: str) -> None:
+        self.name, self.function = public_name, getattr(cyloss, name)
+        self.parameters = Parameters(self.function, public_name)
         self.prediction = self.parameters.required[0]
 
-    def forward(self, given: Given, wanted: Sequence[str]) -> Tensors:
-        """`wanted` names the arguments whose gradients may be asked for."""
+    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
+        """The results. `expected` is a guess at `wanted`, for a rule that starts early."""
         return [run(self.parameters, self.function, given, True)]
 
-    def empty_results(self, given: Given, wanted: Sequence[str]) -> Tensors:
-        """Every argument is given here."""
+    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
+        """Tensors of the results' shapes and dtypes, for a tracer. Every argument is given here."""
         return [empty_like(given[self.prediction])]
+
+    def gradients(
+        self, given: Given, wanted: Sequence[str], kept: Tensors, upstreams: Tensors
+    ) -> Tensors:
+        """The wanted gradients. `kept` are those that `forward` began, if it did."""
+        missing = [name for name in wanted if name not in self.differentiable]
+        if not missing:
+            return self.backward(given, wanted, kept, upstreams[0])
+        # A compiled graph passes zeros for a result that is only logged, and must not fail for it.
+        if any(each.any() for each in upstreams):
+            raise NotImplementedError(
+                f"{missing[0]} requires a gradient, but cyloss.torch.{self.name} has none for it; "
+                + self.remedy
+            )
+        return [empty_like(given[name]).zero_() for name in wanted]
 
     def backward(
         self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
@@ -56,25 +77,26 @@ class Rule:
         raise NotImplementedError
 
     def returned(self, results: Tensors) -> Any:
+        """What the caller gets."""
         return results[0]
 
 
 class Loss(Rule):
-    """Backward computes the gradient afresh. That keeps nothing but the inputs, and applies a
-    loss scale before a 16-bit gradient is rounded."""
+    """A loss. Backward computes the gradient afresh. That keeps nothing but the inputs, and
+    applies a loss scale before a 16-bit gradient is rounded."""
 
     remedy = "detach it"
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, public_name: str) -> None:
+        super().__init__(name, public_name)
         self.differentiable = (self.prediction,)
         self.is_elementwise = OPERATIONS[name]["is_elementwise"]
 
-    def forward(self, given: Given, wanted: Sequence[str]) -> Tensors:
+    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
         like_x = self.is_elementwise and given.get("reduction") == "none"
         return [run(self.parameters, self.function, given, like_x)]
 
-    def empty_results(self, given: Given, wanted: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
         x, targets = given[self.prediction], given.get("targets", given.get("labels"))
         shape = list(x.shape)
         if given["reduction"] != "none":
@@ -105,59 +127,63 @@ class Softmax(Rule):
 
 
 class Sigmoid(Rule):
+    """Both derivatives are those of the binary cross entropy of logits, against a target of 1."""
+
     differentiable = ("x",)
 
     def backward(
         self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        # The derivative of log_sigmoid is sigmoid(-x), which 1 - sigmoid(x) would round away.
-        x, gradient = given["x"], cyloss.binary_cross_entropy_with_logits.grad
-        if self.name == "sigmoid":
-            upstream = upstream * _mapped(cyloss.sigmoid, x)
-        return [_mapped(gradient, x, 1, reduction="none", grad_output=-upstream)]
+        loss: Any = cyloss.binary_cross_entropy_with_logits
+        arguments = {
+            "logits": given["x"],
+            "targets": 1,
+            "reduction": "none",
+            "grad_output": upstream,
+        }
+        if self.name == "log_sigmoid":
+            return [run(_parameters_of(loss), loss.grad, arguments, True).neg_()]
+        return [run(_parameters_of(loss), _hessian_of_logits, arguments, True)]
+
+
+def _hessian_of_logits(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """The gradient beside it is dropped. Raw bfloat16 needs an `out` for that too."""
+    unused = out if out is None else (torch if isinstance(out, Tensor) else np).empty_like(out)
+    function = cyloss.binary_cross_entropy_with_logits.grad_and_hess
+    return function(*args, out=(unused, out), **kwargs)[1]
 
 
 class LogSumExp(Rule):
-    differentiable, kept, remedy = ("x",), slice(None), "detach it"
+    differentiable, remedy = ("x",), "detach it"
 
-    def forward(self, given: Given, wanted: Sequence[str]) -> Tensors:
+    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
         results = run(self.parameters, self.function, given, False)
         return results if isinstance(results, list) else [results]
 
-    @staticmethod
-    def _shape(given: Given, keepdims: bool) -> list[int]:
-        shape, axis = given["x"].shape, given.get("axis", -1)
-        named = range(len(shape)) if axis is None else axis if type(axis) is tuple else [axis]
-        axes = [each % len(shape) for each in named]
-        return [1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes]
-
-    def empty_results(self, given: Given, wanted: Sequence[str]) -> Tensors:
-        x, shape = given["x"], self._shape(given, given["keepdims"])
+    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
+        x, axis = given["x"], given["axis"]
+        named = range(x.ndim) if axis is None else axis if type(axis) is tuple else [axis]
+        axes, keepdims = [each % x.ndim for each in named], given["keepdims"]
+        shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
         return [x.new_empty(shape, dtype=working_dtype(x)) for _ in range(1 + given["return_sign"])]
 
     def backward(
         self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        x, weights, shape = given["x"], given.get("weights"), self._shape(given, True)
-        if weights is None:
-            return [_mapped(cyloss.softmax, x, given.get("axis", -1)).mul_(upstream.reshape(shape))]
-        weights = (weights if isinstance(weights, Tensor) else as_tensor(weights)).to(x.device)
-        weights = weights.reshape(x.shape) if weights.numel() == x.numel() else weights
-        size, signed = kept[0].reshape(shape), upstream * kept[1] if kept[1:] else upstream
-        shares = (x - size + weights.abs().to(size.dtype).log()).exp_() * weights.sign()
-        return [empty_like(x).copy_(torch.where(weights == 0, 0, shares * signed.reshape(shape)))]
+        return [_mapped(logsumexp_grad, given.pop("x"), upstream, **given)]
 
     def returned(self, results: Tensors) -> Any:
-        return (results[0], results[1].detach()) if len(results) == 2 else results[0]
+        return tuple(results) if len(results) == 2 else results[0]
 
 
 class Scores(Rule):
+    differentiable_results = 2
     remedy = "use softmax_cross_entropy and softmax_entropy with reduction='none', or detach it"
 
-    def forward(self, given: Given, wanted: Sequence[str]) -> Tensors:
+    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
         return run(self.parameters, self.function, given, False)
 
-    def empty_results(self, given: Given, wanted: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
         x, real = given["logits"], working_dtype(given["logits"])
         return [x.new_empty(given["labels"].shape, dtype=t) for t in (real, real, torch.int64)]
 
@@ -168,7 +194,7 @@ class Scores(Rule):
 class Linear(Rule):
     """The gradients of a mean or a sum come with its value, which saves a matrix product."""
 
-    differentiable, kept, remedy = ("hidden", "weight", "bias"), slice(1, None), "detach it"
+    differentiable, starts_early, remedy = ("hidden", "weight", "bias"), True, "detach it"
 
     def _working_dtype(self, given: Given) -> torch.dtype:
         layer = map(given.get, self.differentiable)
@@ -187,7 +213,9 @@ class Linear(Rule):
             )
         arguments = dict(given)
         for name, each in given.items():
-            if isinstance(each, Tensor):
+            if isinstance(each, Tensor) and each.ndim == 0 and name not in self.parameters.required:
+                arguments[name] = each.item()
+            elif isinstance(each, Tensor):
                 is_short = each.is_floating_point() and each.itemsize < 4
                 arguments[name] = (each.float() if is_short else each).numpy(force=True)
         if not wanted:
@@ -197,23 +225,23 @@ class Linear(Rule):
         arguments.update(wrt=tuple(wanted), out=tuple(map(outs.get, self.differentiable)))
         return self.parameters.call(self.function.value_and_grad, arguments)[0], gradients
 
-    def _early(self, given: Given, wanted: Sequence[str]) -> Sequence[str]:
+    def _early(self, given: Given, expected: Sequence[str]) -> Sequence[str]:
         is_reduced = given.get("reduction") != "none"
-        return [name for name in wanted if is_reduced and name in self.differentiable]
+        return [name for name in expected if is_reduced and name in self.differentiable]
 
-    def forward(self, given: Given, wanted: Sequence[str]) -> Tensors:
-        value, gradients = self._call(given, self._early(given, wanted))
+    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
+        value, gradients = self._call(given, self._early(given, expected))
         return [torch.as_tensor(value, dtype=self._working_dtype(given), device="cpu"), *gradients]
 
-    def empty_results(self, given: Given, wanted: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
         shape = given["labels"].shape if given["reduction"] == "none" else ()
         value = given["hidden"].new_empty(shape, dtype=self._working_dtype(given))
-        return [value, *self._empty_gradients(given, self._early(given, wanted))]
+        return [value, *self._empty_gradients(given, self._early(given, expected))]
 
     def backward(
         self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        if kept:
+        if kept and upstream != 0:  # a product with 0 would keep a NaN
             return [
                 torch.mul(gradient, upstream, out=empty_like(given[name]))
                 for name, gradient in zip(wanted, kept)
@@ -233,5 +261,5 @@ _RULES = {
 }
 
 
-def rule_for(name: str) -> Rule:
-    return _RULES[name](name)
+def rule_for(name: str, public_name: str) -> Rule:
+    return _RULES[name](name, public_name)

@@ -11,16 +11,37 @@ from torch import Tensor
 
 from cyloss._derived import Parameters
 from cyloss._dlpack import RAW_BFLOAT16
+from cyloss._view import host_array
 from cyloss.cuda._streams import LendingStream
 
+NUMBER_TYPES = int, float
+_LABELS = "ignore_index", "background"  # numbers whose being whole matters
 
-def as_tensor(value: Any) -> Tensor:
-    """A copy. Python's floats keep their digits."""
-    if isinstance(value, (int, float)):
-        return torch.full((), value, dtype=torch.float64)
-    if isinstance(value, np.ndarray):
+
+def tensor_of_number(name: str, value: float) -> Tensor:
+    """Under `torch.compile`, a product follows a number that changes from call to call.
+
+    `torch.scalar_tensor` would go stale, and `torch.as_tensor` compile again for each value.
+    """
+    dtype = torch.int64 if name in _LABELS and isinstance(value, int) else torch.float64
+    return torch.ones((), dtype=dtype, device="cpu") * value
+
+
+def _holds_only_numbers(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_holds_only_numbers, value))
+    return isinstance(value, NUMBER_TYPES)
+
+
+def tensor_of_array(name: str, value: Any) -> Tensor:
+    """Copies a list or another library's array, which could change before the backward pass."""
+    if torch.compiler.is_dynamo_compiling() and _holds_only_numbers(value):
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    if torch.compiler.is_dynamo_compiling() and type(value) is np.ndarray:
         return torch.from_numpy(value.copy())
-    return torch.tensor(value, dtype=torch.float64)
+    array = host_array(name, value, ", or pass a tensor")
+    is_known = array.dtype.kind in "biuf" and array.itemsize <= 8  # not bfloat16 or long double
+    return torch.from_numpy(array.copy() if is_known else array.astype(np.float64))
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
@@ -70,11 +91,16 @@ def _empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tenso
 
 def _for_gpu(parameters: Parameters, name: str, value: Any, device: torch.device) -> Any:
     is_array = name in parameters.arrays or name == "grad_output"
-    if name == "fg_num" or (name == "alpha" and np.ndim(value) == 0) or not is_array:
+    if (
+        name in ("fg_num", "normalizer")
+        or (name == "alpha" and np.ndim(value) == 0)
+        or not is_array
+    ):
         return value.item() if isinstance(value, Tensor) else value
     if value is None:
         return None
-    return (value if isinstance(value, Tensor) else as_tensor(value)).detach().to(device)
+    tensor = value.detach() if isinstance(value, Tensor) else tensor_of_number(name, value)
+    return tensor.to(device)
 
 
 def _run_on_gpu(

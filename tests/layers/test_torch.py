@@ -19,6 +19,7 @@ NO_GRADIENT = "label_scores", "softmax_grad", "log_softmax_grad"
 DIFFERENTIABLE = [variant for variant in VARIANTS if variant.name not in NO_GRADIENT]
 ONE_OF_EACH = list({variant.name: variant for variant in VARIANTS}.values())
 SHAPE = 3, 4, 5
+RENAMED = {"cross_entropy": "probability_cross_entropy"}
 
 
 def tensor(array):
@@ -37,7 +38,7 @@ def as_function(call):
     """Of the prediction alone, and that prediction."""
     others = [tensor(each) for each in call.arrays[1:]]
     options = {key: tensor(each) for key, each in call.options.items() if key != "grad_output"}
-    function = getattr(layer, call.name)
+    function = getattr(layer, RENAMED.get(call.name, call.name))
     return lambda x: function(x, *others, **options), tensor(call.prediction).requires_grad_()
 
 
@@ -49,15 +50,17 @@ def linear_call(dtype=torch.float64):
 
 
 def test_it_has_the_names_and_keywords_of_cyloss():
-    assert {*layer.__all__} == {*cyloss._plan.OPERATIONS, "linear_cross_entropy"}
-    for name in layer.__all__:
-        function, whole = getattr(layer, name), inspect.signature(getattr(cyloss, name)).parameters
+    names = [*cyloss._plan.OPERATIONS, "linear_cross_entropy"]
+    assert {*layer.__all__} == {RENAMED.get(name, name) for name in names}
+    for name in names:
+        function = getattr(layer, RENAMED.get(name, name))
+        whole = inspect.signature(getattr(cyloss, name)).parameters
         kept = [each for key, each in whole.items() if key not in ("out", "device", "stream")]
         assert list(inspect.signature(function).parameters.values()) == kept
         assert pickle.loads(pickle.dumps(function)) is function
     x = torch.zeros(2, 3)
     for arguments, keywords in [((), {}), ((x,), {"out": x}), ((x, 0), {"axis": 0})]:
-        with pytest.raises(TypeError):
+        with pytest.raises(TypeError, match=r"^softmax\(\)"):
             layer.softmax(*arguments, **keywords)
     with pytest.raises(TypeError, match="x is a ndarray; expected a tensor"):
         layer.softmax(x.numpy())
