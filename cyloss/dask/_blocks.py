@@ -8,13 +8,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 from dask.base import tokenize
+from dask.core import flatten, get_deps
+from dask.highlevelgraph import HighLevelGraph
 
 from cyloss import _cpu
 from cyloss._errors import subscript
+from cyloss._view import as_array
 
 Arguments = dict[str, Any]
 
@@ -67,52 +71,77 @@ def reshaped(array: da.Array, shape: Sequence[int]) -> da.Array:
 
 
 class _Task:
-    def __init__(self, function: Any, arguments: Arguments, grid: tuple[int, ...]) -> None:
-        self.grid = grid
+    """Runs a function on one block. Each task carries it, so its size must not grow with theirs."""
+
+    def __init__(self, function: Any, arguments: Arguments) -> None:
         self.function, self.options, self.layouts, self.whole = function, {}, {}, []
         for name, each in arguments.items():
             if isinstance(each, Operand):
-                self.layouts[name] = each.array.chunks, each.own_shape, each.dropped
+                self.layouts[name] = each.array.shape, each.own_shape, each.dropped
             elif is_array(each):
                 self.whole.append(name)
             else:
                 self.options[name] = each
 
     def __call__(self, *inputs: Any) -> Any:
-        """They are the operands' blocks, the whole arrays, and the block's number."""
+        """The inputs are the operands' blocks, the whole arrays, and the block's first index."""
         arguments, rest = dict(self.options), iter(inputs)
         for name, (_, _, dropped) in self.layouts.items():
-            arguments[name] = np.squeeze(next(rest), dropped)
+            arguments[name] = np.squeeze(as_array(name, next(rest)), dropped)
         for name in self.whole:
-            arguments[name] = np.asarray(next(rest))[()]
+            arguments[name] = as_array(name, next(rest))[()]
         token = _cpu._threads_of_task.set(1)  # Dask gives every core a block of its own
         try:
             return self.function(arguments)
         except ValueError as error:
-            raise self._in_whole_array(error, next(rest).item()) from None
+            raise self._in_whole_array(error, next(rest)) from None
         finally:
             _cpu._threads_of_task.reset(token)
 
-    def _in_whole_array(self, error: ValueError, number: int) -> ValueError:
+    def _in_whole_array(self, error: ValueError, origin: Sequence[int]) -> ValueError:
         name, position = getattr(error, "_position", ("", ()))
         parameter = "targets" if name == "labels" and name not in self.layouts else name
         if parameter not in self.layouts:
             return error
-        chunks, own_shape, _ = self.layouts[parameter]
-        block = np.unravel_index(number, self.grid) if self.grid else ()
-        whole = [
-            at + (sum(sizes[:index]) if len(sizes) > 1 else 0)
-            for at, sizes, index in zip(position, chunks, block)
-        ]
-        where = subscript(name, whole, list(map(sum, chunks)), own_shape)
+        shape, own_shape, _ = self.layouts[parameter]
+        where = subscript(name, np.add(position, origin).tolist(), shape, own_shape)
         return ValueError(f"{where} is {str(error).partition(' is ')[2]}")
 
 
-def _block_numbers(name: str, grid: tuple[int, ...]) -> da.Array:
-    """They also give each task a root of its own. Otherwise a mean's divisor would make all the
-    tasks ready at once, and Dask would run every one before it freed any result."""
-    key = f"block-number-{tokenize(name, grid)}"
-    graph = {(key, *at): (np.array, i) for i, at in enumerate(np.ndindex(*grid))}
+def _last(*inputs: Any) -> Any:
+    return inputs[-1]
+
+
+def with_one_root(array: da.Array) -> da.Array:
+    """A copy of the array whose graph begins at one task, and not at one for each block.
+
+    To order a graph, Dask keeps each task's set of roots. If every block's task reads a sum over
+    all the blocks, and also has a root of its own, those sets grow with the square of the blocks.
+    """
+    if any(hasattr(task, "client") for task in array.dask.values()):
+        return array  # a copy would let go of a cluster's futures
+    (copy,) = dask.optimize(array.map_blocks(_last, meta=array._meta, token="with-one-root"))
+    tasks, root = dict(copy.dask), f"root-{copy.name}"
+    for key, needed in get_deps(tasks)[0].items():
+        if not needed:
+            tasks[key] = (_last, root, tasks[key])
+    return da.Array({**tasks, root: (int,)}, copy.name, copy.chunks, meta=copy._meta)
+
+
+def _origins(name: str, chunks: Sequence[tuple[int, ...]], awaited: list[Any]) -> da.Array:
+    """An array whose blocks hold the first index of each block of `chunks`.
+
+    Its tasks wait for the `awaited` arrays alone, so a cluster queues them and starts a few at a
+    time. Otherwise a mean's divisor would make every block's task ready at once, and all would run
+    before any result was freed.
+    """
+    key, grid = f"origin-{tokenize(name, chunks, awaited)}", tuple(map(len, chunks))
+    origins = itertools.product(*(itertools.accumulate(sizes[:-1], initial=0) for sizes in chunks))
+    first = [*flatten([each.__dask_keys__() for each in awaited])]
+    tasks: dict[Any, Any] = {f"start-{key}": (len, first)}
+    for at, origin in zip(np.ndindex(*grid), origins):
+        tasks[(key, *at)] = _last, f"start-{key}", list(origin)
+    graph = HighLevelGraph.from_collections(key, tasks, awaited)
     return da.Array(graph, key, tuple((1,) * length for length in grid), np.intp)
 
 
@@ -123,14 +152,13 @@ def each_block(
     chunks: Sequence[tuple[int, ...]],
 ) -> da.Array:
     """An array whose blocks are whatever `function` makes of a block's arguments."""
-    axes, grid = tuple(range(len(chunks))), tuple(map(len, chunks))
-    task = _Task(function, arguments, grid)
+    axes, task = tuple(range(len(chunks))), _Task(function, arguments)
     pairs: list[Any] = [(arguments[key].array, axes) for key in task.layouts]
     further_axes = itertools.count(len(axes))
-    for key in task.whole:
-        array = da.asarray(arguments[key], chunks=-1).rechunk(-1)
+    whole = [da.asarray(arguments[key], chunks=-1).rechunk(-1) for key in task.whole]
+    for array in whole:
         pairs.append((array, tuple(itertools.islice(further_axes, array.ndim))))
-    pairs.append((_block_numbers(name, grid), axes))
+    pairs.append((_origins(name, chunks, whole), axes))
     return da.blockwise(
         task,
         axes,

@@ -6,13 +6,22 @@ import functools
 import math
 import sys
 from fractions import Fraction
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import dask.array as da
 import numpy as np
+from dask.core import flatten
 
 from cyloss import _cpu
 from cyloss._plan import Plan, WideNormalizer
+
+
+class Totals(NamedTuple):
+    """What some blocks add to a mean."""
+
+    divisor: Fraction
+    loss: Fraction = Fraction()
+    unbounded_loss: float = 0.0  # inf or NaN, which no fraction holds
 
 
 def divisor_of(plan: Plan) -> Fraction:
@@ -29,40 +38,48 @@ def as_normalizer(divisor: Fraction) -> Any:
     return WideNormalizer(float(divisor / Fraction(2) ** exponent), exponent)
 
 
-def _nested_items(nested: Any) -> list[Any]:
-    if isinstance(nested, list):
-        return [item for each in nested for item in _nested_items(each)]
-    return [nested]
+def totals_of(mean: float, divisor: Fraction) -> Totals:
+    """`mean` is a block's loss over its own divisor, or over 1 if that is 0."""
+    if math.isfinite(mean):
+        return Totals(divisor, Fraction(mean) * (divisor or 1))
+    return Totals(divisor, unbounded_loss=mean)
 
 
-def _joined(join: Callable[[list[Any]], Any], dtype: Any, nested: Any) -> Any:
-    result = np.array(join(_nested_items(nested)), dtype)
-    return result if dtype is object else result[()]
+def _added(nested: Any, **unused: Any) -> Totals:
+    return Totals._make(map(sum, zip(*flatten([nested]))))
 
 
-def _gathered(parts: da.Array, join: Callable[[list[Any]], Any], dtype: Any) -> da.Array:
-    task = functools.partial(_joined, join, dtype)
-    return da.blockwise(task, (), parts, tuple(range(parts.ndim)), meta=np.empty((), dtype))
+def _concluded(conclude: Callable[[Totals], Any], kind: Any, nested: Any, **unused: Any) -> Any:
+    result = np.array(conclude(_added(nested)), kind)
+    return result if kind is object else result[()]
 
 
-def _normalizer_of_sum(divisors: list[Fraction]) -> Any:
-    return as_normalizer(sum(divisors, Fraction()))
+def _of_all_blocks(totals: da.Array, conclude: Callable[[Totals], Any], dtype: Any) -> da.Array:
+    """Adds them up in a tree. Dask would fuse a single blockwise task into each that reads it."""
+    last = functools.partial(_concluded, conclude, dtype)
+    return da.reduction(
+        totals, _added, last, combine=_added, dtype=dtype, concatenate=False,
+        name=conclude.__name__.strip("_"), meta=np.empty((), dtype),
+    )  # fmt: skip
 
 
-def whole_normalizer(divisors: da.Array) -> da.Array:
-    return _gathered(divisors, _normalizer_of_sum, object)
+def _normalizer(totals: Totals) -> Any:
+    return as_normalizer(totals.divisor)
 
 
-def _mean(parts: list[tuple[float, Fraction]]) -> float:
-    whole = sum(divisor for _, divisor in parts)
-    if whole == 0:
+def _mean(totals: Totals) -> float:
+    if totals.divisor == 0:
         return 0.0
-    if not all(math.isfinite(value) for value, _ in parts):
-        return sum(value for value, _ in parts)
-    mean = sum(Fraction(value) * (divisor or 1) for value, divisor in parts) / whole
-    return float(mean) if abs(mean) <= sys.float_info.max else math.inf
+    mean = totals.loss / totals.divisor
+    bounded = (
+        float(mean) if abs(mean) <= sys.float_info.max else math.inf if mean > 0 else -math.inf
+    )
+    return totals.unbounded_loss or bounded
 
 
-def mean_of_parts(parts: da.Array) -> da.Array:
-    """Each is a block's loss over its own divisor, or over 1 if that is 0, and that divisor."""
-    return _gathered(parts, _mean, np.float64)
+def whole_normalizer(totals: da.Array) -> da.Array:
+    return _of_all_blocks(totals, _normalizer, object)
+
+
+def whole_mean(totals: da.Array) -> da.Array:
+    return _of_all_blocks(totals, _mean, np.float64)

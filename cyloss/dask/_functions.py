@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from fractions import Fraction
 from typing import Any
 
 import dask
@@ -13,13 +12,23 @@ import numpy as np
 from cyloss._linear_call import Layer, result_dtype, working_dtype
 from cyloss._linear_gradients import checked_names
 from cyloss._scores import LabelScores
-from cyloss._view import host_array
-from cyloss.dask import _blocks, _divisors
-from cyloss.dask._blocks import Arguments, Operand, each_block, item_of_each, placeholder, reshaped
+from cyloss._view import host_array, refuse_masks
+from cyloss.dask import _blocks, _divisors, _split_axis
+from cyloss.dask._blocks import (
+    Arguments,
+    Operand,
+    each_block,
+    item_of_each,
+    placeholder,
+    reshaped,
+    with_one_root,
+)
+from cyloss.dask._divisors import Totals
 from cyloss.dask._plans import LINEAR, parameters_of, plan_of
 
 _METHODS = "grad", "value_and_grad", "grad_and_hess"
 _WHOLE_ARRAYS = "class_weight", "alpha"  # that every block gets
+_BY_PARTS = "logsumexp", "softmax", "log_softmax"  # which need no whole sample in a block
 
 
 def _flattened(results: Any) -> tuple[Any, ...]:
@@ -33,17 +42,23 @@ def _run(path: str, arguments: Arguments) -> tuple[Any, ...]:
     return _flattened(parameters.call(parameters.function, arguments))
 
 
-def _divisor(name: str, arguments: Arguments) -> Fraction:
-    return _divisors.divisor_of(plan_of(name, arguments))
+def _divisor(name: str, arguments: Arguments) -> Totals:
+    return Totals(_divisors.divisor_of(plan_of(name, arguments)))
 
 
-def _part_of_mean(name: str, arguments: Arguments) -> tuple[float, Fraction]:
-    divisor = _divisor(name, arguments)
+def _part_of_mean(name: str, arguments: Arguments) -> Totals:
+    divisor = _divisor(name, arguments).divisor
     (value,) = _run(name, {**arguments, "normalizer": _divisors.as_normalizer(divisor) or 1})
-    return value, divisor
+    return _divisors.totals_of(value, divisor)
 
 
 def _as_array(name: str, value: Any, is_array: bool) -> Any:
+    refuse_masks(name, value)
+    if dask.is_dask_collection(value) and hasattr(value, "to_dask_array"):
+        raise TypeError(
+            f"{name} is a Dask {type(value).__name__}, whose partitions have no known lengths; "
+            "pass its to_dask_array(lengths=True)"
+        )
     if dask.is_dask_collection(value):
         return da.asarray(value)
     return host_array(name, value) if is_array and np.ndim(value) else value
@@ -62,10 +77,9 @@ class _Call:
         self.plan = plan = plan_of(name, placeholders)
         self.class_axes = plan.class_axes or (plan.axis,) * (plan.axis >= 0)
         x = da.asarray(self.given[self.prediction])
-        by_class = plan.settings["has_class_alphas"]
-        self.chunks = _blocks.chunks_with_whole_axes(
-            x, [x.ndim - 1] if by_class else self.class_axes
-        )
+        whole_axes = [x.ndim - 1] if plan.settings["has_class_alphas"] else self.class_axes
+        is_by_parts = name in _BY_PARTS and x.size > 0
+        self.chunks = _blocks.chunks_with_whole_axes(x, () if is_by_parts else whole_axes)
         self.arguments = {**self.given, **self._operands(x)}
         if "axis" in parameters.defaults and plan.class_axes is None:
             self.arguments["axis"] = plan.axis
@@ -89,7 +103,35 @@ class _Call:
         values = item_of_each(results, index, dtype, self.class_axes)
         return reshaped(values, self.plan.values_shape)
 
+    def _split_logsumexp(self) -> Any:
+        axes, returns_sign = self.class_axes, self.plan.settings["returns_sign"]
+        task = functools.partial(_split_axis.part_of_logsumexp, axes, self.real)
+        results = each_block(self.name, task, self.arguments, self.chunks)
+        sums = _split_axis.whole_sums(item_of_each(results, 0, _split_axis.PART, axes), axes)
+        sums = reshaped(sums, self.plan.values_shape)
+        size = sums.map_blocks(_split_axis.logsumexp_of, returns_sign, self.real, dtype=self.real)
+        return (size, sums["sign"].astype(self.real)) if returns_sign else size
+
+    def _split_softmax(self) -> da.Array:
+        x, axes, real = self.arguments["x"].array, self.class_axes, self.real
+        temperature, floor = map(self.plan.settings["numbers"].get, ("temperature", "floor"))
+        if floor > -np.inf:
+            x = _split_axis.floored(x, axes, temperature, floor)
+            real, temperature = x.dtype, 1.0
+        operands = {"x": Operand(x, x.shape)}
+        task = functools.partial(_split_axis.part_of_softmax, axes, real, temperature)
+        results = each_block(self.name, task, operands, self.chunks)
+        parts = item_of_each(results, 0, _split_axis.PART, axes)
+        sums = _split_axis.whole_sums(parts, axes, temperature)
+        operands.update(parts=Operand(parts, parts.shape), sums=Operand(sums, sums.shape))
+        task = functools.partial(
+            _split_axis.softmax_of_block, self.name, axes, real, self.dtype, temperature
+        )
+        return item_of_each(each_block(self.name, task, operands, self.chunks), 0, self.dtype)
+
     def function(self) -> Any:
+        if any(len(self.chunks[axis]) > 1 for axis in self.class_axes):
+            return self._split_logsumexp() if self.name == "logsumexp" else self._split_softmax()
         results = self._each_block(_run, self.name)
         if not self.plan.row["is_summary"]:
             return item_of_each(results, 0, self.dtype)
@@ -99,17 +141,25 @@ class _Call:
         size, sign = (self._per_sample(results, index, self.real) for index in range(2))
         return (size, sign) if self.plan.settings["returns_sign"] else size
 
-    def _whole_normalizer(self) -> da.Array:
-        """It waits for no block of the prediction, which would then all be held at once."""
-        settings, unread = self.plan.settings, {}
+    def _divided_by_whole(self) -> Arguments:
+        """The arguments that change when every block is to use the whole array's divisor.
+
+        That waits for no block of the prediction, which would then all be held at once.
+        """
+        settings, changes, unread = self.plan.settings, {}, {}
         reads_target = settings["has_labels"] or settings["has_ignored_target"]
         read = ("sample_weight", *("targets", "labels") * reads_target)
-        for key, each in self.arguments.items():
-            if isinstance(each, Operand) and key not in read:
-                array = each.array
+        operands = {key: each for key, each in self.arguments.items() if isinstance(each, Operand)}
+        for key, each in operands.items():
+            array, others = each.array, (operands[other] for other in operands if other != key)
+            if key not in read:
                 zeros = da.broadcast_to(np.zeros((), array.dtype), array.shape, array.chunks)
-                unread[key] = each._replace(array=zeros)
-        return _divisors.whole_normalizer(self._each_block(_divisor, self.name, **unread))
+                unread[key] = each._replace(array=with_one_root(zeros))
+            # A copy would compute again, apart, whatever the array has in common with another.
+            elif not any(array.dask.layers.keys() & other.array.dask.layers for other in others):
+                changes[key] = each._replace(array=with_one_root(array))
+        totals = self._each_block(_divisor, self.name, **changes, **unread)
+        return {**changes, "normalizer": _divisors.whole_normalizer(totals)}
 
     def _value(self, results: da.Array) -> da.Array:
         if self.given.get("reduction") != "none":
@@ -133,9 +183,9 @@ class _Call:
         plan, is_mean = self.plan, self.given.get("reduction", "mean") == "mean"
         changes: Arguments = {}
         if plan.weight_sum and not self.method:
-            return _divisors.mean_of_parts(self._each_block(_part_of_mean, self.name))
+            return _divisors.whole_mean(self._each_block(_part_of_mean, self.name))
         if plan.weight_sum:
-            changes["normalizer"] = self._whole_normalizer()
+            changes = self._divided_by_whole()
         elif is_mean and plan.settings["numbers"]["normalizer"] < 0:
             changes["normalizer"] = plan.sizes[0]
         for key in Layer._fields[1:] if self.name == LINEAR else ():

@@ -1,15 +1,19 @@
 """cyloss.dask: the battery's results whatever the chunks, lazily, and on a cluster."""
 
+import graphlib
 import inspect
+import itertools
 import pickle
 import re
 from contextlib import ExitStack
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import reference
 from support.catalog import (
     LOSSES,
+    REDUCTIONS,
     SCORES,
     VARIANT,
     VARIANTS,
@@ -27,6 +31,9 @@ from cyloss import _cpu
 
 dask, da = import_or_skip("dask"), import_or_skip("dask.array")
 distributed, layer = import_or_skip("distributed"), import_or_skip("cyloss.dask")
+Callback, dumps = import_or_skip("dask.callbacks").Callback, import_or_skip("cloudpickle").dumps
+convert_legacy_graph = import_or_skip("dask._task_spec").convert_legacy_graph
+_flattened = import_or_skip("cyloss.dask._functions")._flattened
 SHAPE = 5, 4, 3
 
 
@@ -102,6 +109,7 @@ def test_the_other_methods(variant):
     ("name", "changes"),
     [
         ("sce", {"normalizer": np.array(7), "grad_output": np.array(3.0)}),
+        ("sce", {"normalizer": np.array([7])}),
         ("sce", {"target": np.full((5, 4, 1), -100)}),
         ("sce", {"target": np.zeros((5, 4, 1)), "reduction": "none"}),
         ("sce", {"sample_weight": 1e-200 * weights((5, 1)), "class_weight": np.full(3, 1e-200)}),
@@ -181,9 +189,133 @@ def test_nothing_runs_early_and_each_block_runs_once_on_one_thread(monkeypatch, 
     assert _cpu._threads_of_task.get() == 0
 
 
-def test_a_split_class_axis_is_joined_in_blocks_of_the_same_size():
-    result = layer.softmax(da.zeros((4000, 1000), chunks=(1000, 100)))
+def test_a_loss_joins_a_split_class_axis_in_blocks_of_the_same_size():
+    result = layer.softmax_entropy.grad(da.zeros((4000, 1000), chunks=(1000, 100)))
     assert result.chunksize == (100, 1000)
+
+
+BY_PARTS = [each for each in VARIANTS if each.name in ("softmax", "log_softmax", "logsumexp")]
+
+
+@each_variant(BY_PARTS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_split_axis_with_hard_rows(variant, dtype):
+    call = variant.make((10, 40), dtype)
+    x = call.prediction
+    x[0, 7] += 60  # confident
+    x[1] += 1e7
+    x[2, :21], x[3], x[4, 30], x[5, 30] = -np.inf, -np.inf, np.inf, np.nan
+    x[6] = x[6].max()
+    x[7, ::2], x[7, 1::2] = np.finfo(dtype).max, np.finfo(dtype).min
+    check(call, size=(4, 2))
+    check(variant.make((3, 40), dtype).but(prediction=x[[0, 2, 8]], axis=None), size=(2, 7))
+
+
+def test_weights_of_both_signs_cancel_across_blocks():
+    x = da.full((3, 2), 1e8, dtype=np.float32, chunks=1)
+    size, sign = computed(layer.logsumexp(x, weights=[[-1, 3], [2, -2], [1, -3]], return_sign=True))
+    assert (size.tolist(), sign.tolist()) == ([1e8, -np.inf, 1e8], [1, 0, -1])
+    assert np.isnan(layer.logsumexp(x, weights=[1, -3]).compute()).all()
+
+
+@each_variant(BY_PARTS)
+def test_a_split_axis_is_never_joined(variant):
+    largest, call = [], variant.make((2, 4000))
+
+    def note(key, result, *_):
+        arrays = result if isinstance(result, tuple) else [result]
+        largest.extend(np.size(each) for each in arrays)
+
+    with Callback(posttask=note):
+        getattr(layer, call.name)(chunked(call.prediction, 100), **call.options).sum().compute()
+    assert max(largest) <= 200
+
+
+def size_of_graph(results):
+    """Its edges and its tasks' bytes, as optimised: fusing can repeat a task's inputs."""
+    (whole,) = dask.optimize(da.stack([each.sum() for each in results if each is not None]))
+    tasks = convert_legacy_graph(dict(whole.dask)).values()
+    return np.array([sum(len(t.dependencies) for t in tasks), sum(len(dumps(t)) for t in tasks)])
+
+
+def graph_of(variant, blocks, splits_classes, **options):
+    call = variant.make((4, blocks) if splits_classes else (blocks, 4), **options)
+    chunks = (-1, 1) if splits_classes else (1, -1)
+    arrays = [da.from_array(each, chunks[: each.ndim]) for each in call.arrays]
+    function = getattr(layer, call.name)
+    if call.name == "linear_cross_entropy":
+        del call.options["axis"]
+        arrays.insert(1, np.eye(4))
+    results = getattr(function, "value_and_grad", function)(*arrays, **call.options)
+    return size_of_graph(_flattened(results))
+
+
+LINEAR = VARIANT["sce"]._replace(id="linear", name="linear_cross_entropy")
+
+
+@each_variant([*{each.name: each for each in VARIANTS}.values(), LINEAR])
+def test_the_graph_grows_in_step_with_the_blocks(variant):
+    def assert_linear(size):
+        assert np.all(size(96) < 4.6 * size(24))
+
+    if variant.is_loss or variant is LINEAR:
+        for each in REDUCTIONS:
+            assert_linear(
+                lambda n, r=each: graph_of(variant, n, False, reduction=r, sample_weight=np.ones(n))
+            )
+    else:
+        assert_linear(lambda n: graph_of(variant, n, False))
+    if variant in BY_PARTS:
+        assert_linear(lambda n: graph_of(variant, n, True))
+
+
+@pytest.mark.parametrize("source", ["numpy", "lazy", "the logits"])
+def test_the_sets_of_roots_by_which_dask_orders_a_mean_grow_in_step_too(source):
+    def size(blocks):
+        logits, labels = da.zeros((blocks, 4), chunks=(1, 4)), np.zeros(blocks)
+        labels = {"numpy": labels, "lazy": da.zeros(blocks, chunks=1)}.get(source, logits[:, 0])
+        (whole,) = dask.optimize(layer.softmax_cross_entropy.grad(logits, labels).sum())
+        needs, roots = dask.core.get_deps(dict(whole.dask))[0], {}
+        for key in graphlib.TopologicalSorter(needs).static_order():
+            roots[key] = frozenset().union(*map(roots.get, needs[key])) or frozenset([key])
+        return sum(map(len, set(roots.values())))
+
+    assert size(200) < 2.3 * size(100)
+
+
+def test_labels_that_share_a_task_with_the_logits_share_its_result():
+    draws = itertools.count()
+
+    def shard():
+        return np.array([[0.0, 0, next(draws) % 2]])
+
+    shards = [da.from_delayed(dask.delayed(shard)(), (1, 3), float) for _ in range(4)]
+    whole = da.concatenate(shards)
+    gradient = layer.softmax_cross_entropy.grad(whole[:, :2], whole[:, 2])
+    gradient, labels = dask.compute(gradient, whole[:, 2])
+    assert next(draws) == 4
+    assert gradient[:, 0].tolist() == (labels / 4 - 1 / 8).tolist()
+
+
+def test_masks_and_series_are_refused():
+    masked = np.ma.array([0.0, 9.0], mask=[0, 1])
+    hidden = da.from_array(masked, 1).map_blocks(lambda block: block, meta=masked.data)
+    for call in (
+        lambda: layer.logsumexp(masked),
+        lambda: layer.logsumexp(da.from_array(masked, 1)),
+        lambda: cyloss.logsumexp(da.from_array(masked, 1)),
+        lambda: layer.logsumexp(hidden).compute(),
+        lambda: layer.softmax_cross_entropy(
+            da.zeros((2, 2)), [0, 1], class_weight=hidden[:2]
+        ).compute(),
+    ):
+        with pytest.raises(TypeError, match="is a masked array"):
+            call()
+    labels = import_or_skip("dask.dataframe").from_pandas(pd.Series([0, 1]), 2)
+    with pytest.raises(TypeError, match=re.escape("pass its to_dask_array(lengths=True)")):
+        layer.softmax_cross_entropy(da.zeros((2, 2)), labels)
+    loss = layer.softmax_cross_entropy(da.zeros((2, 2)), labels.to_dask_array(lengths=True))
+    assert loss.compute() == pytest.approx(np.log(2))
 
 
 @each_variant([variant for variant in LOSSES if variant.has_labels] + [VARIANT["bce"]])
@@ -240,6 +372,10 @@ def test_logits_far_beyond_the_workers_memory():
         loss, gradient = layer.softmax_cross_entropy.value_and_grad(logits, labels)
         results = client.gather(client.compute([loss, gradient.min(axis=1).sum(dtype=float)]))
         assert results == pytest.approx([-np.log(p).mean(), (p - 1).mean()], rel=1e-5)
+        held = layer.softmax_cross_entropy.grad(logits[:2048], client.persist(labels[:2048]))
+        assert client.compute(held.clip(0).sum(dtype=float)).result() == pytest.approx(
+            1 - p[:1638].mean(), rel=1e-5
+        )
         with pytest.raises(ValueError, match=r"labels\[1029\] is 8000"):
             bad = da.where(index == 1029, classes, labels)
             client.compute(layer.softmax_cross_entropy(logits[:2048], bad[:2048])).result()

@@ -1,0 +1,101 @@
+"""`logsumexp`, `softmax` and `log_softmax` over axes that are split between blocks.
+
+Each block gives its part of every sample's sum of exponentials, and a tree joins the parts. A
+softmax then takes a second pass, in which each block's own is scaled by its share of that sum.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import cyloss
+
+Axes = tuple[int, ...]
+
+# The sum `sign * exp(top / temperature + log_total)`. A large top would round away the digits of
+# `log_total`, so the two are kept apart. A sum of nothing has a sign of 0.
+PART = np.dtype([("top", float), ("log_total", float), ("sign", float)])
+
+
+def _parts(top: Any, log_total: Any, sign: Any) -> np.ndarray:
+    parts = np.empty(np.shape(log_total), PART)
+    parts["top"], parts["log_total"], parts["sign"] = top, log_total, sign
+    return parts
+
+
+def _distance(x: Any, top: Any, temperature: float) -> Any:
+    """`(x - top) / temperature` in float64. The difference is halved, for it could overflow."""
+    with np.errstate(all="ignore"):
+        return (x.astype(float) / 2 - top.astype(float) / 2) / temperature * 2
+
+
+def _log_sizes(parts: np.ndarray, top: np.ndarray, temperature: float) -> np.ndarray:
+    """The logarithm of each part's size, relative to a higher top."""
+    with np.errstate(all="ignore"):
+        sizes = _distance(parts["top"], top, temperature) + parts["log_total"]
+    return np.where(parts["sign"] == 0, -np.inf, sizes)
+
+
+def _joined(temperature: float, parts: np.ndarray, axis: Axes, keepdims: bool) -> np.ndarray:
+    top = np.where(parts["sign"] == 0, -np.inf, parts["top"]).max(axis, keepdims=True)
+    sizes = _log_sizes(parts, top, temperature)
+    joined = cyloss.logsumexp(sizes, axis, weights=parts["sign"], keepdims=True, return_sign=True)
+    return _parts(top, *joined)
+
+
+def whole_sums(parts: da.Array, axes: Axes, temperature: float = 1.0) -> da.Array:
+    """Joins the blocks' parts into one for each sample."""
+    join, meta = functools.partial(_joined, temperature), np.empty((0,) * parts.ndim, PART)
+    return da.reduction(parts, join, join, axes, True, PART, name="join-sums", meta=meta)
+
+
+def part_of_logsumexp(axes: Axes, real: Any, arguments: dict[str, Any]) -> tuple[np.ndarray]:
+    x, weights, top = arguments["x"], arguments.get("weights"), np.zeros(())
+    if weights is not None:  # parts of opposite signs may cancel, down to the digits below the top
+        with np.errstate(all="ignore"):
+            x, weights = x.astype(float), np.asarray(weights).astype(real)
+            top = np.where(np.isfinite(x) & (weights != 0), x, -np.inf).max(axes, keepdims=True)
+            top[np.isinf(top)] = 0
+            x -= top
+    sums = cyloss.logsumexp(x, axes, weights=weights, keepdims=True, return_sign=True)
+    return (_parts(top, *sums),)
+
+
+def logsumexp_of(sums: np.ndarray, returns_sign: bool, real: Any) -> np.ndarray:
+    size = np.where(sums["sign"] == 0, -np.inf, sums["top"] + sums["log_total"])
+    return (size if returns_sign else np.where(sums["sign"] < 0, np.nan, size)).astype(real)
+
+
+def floored(x: da.Array, axes: Axes, temperature: float, shift_floor: float) -> da.Array:
+    """Logits with the same `log_softmax`, that need neither option."""
+    distances = da.map_blocks(_distance, x, x.max(axes, keepdims=True), temperature, dtype=float)
+    return da.maximum(distances, shift_floor)
+
+
+def part_of_softmax(
+    axes: Axes, real: Any, temperature: float, arguments: dict[str, Any]
+) -> tuple[np.ndarray]:
+    x = arguments["x"].astype(real, copy=False)
+    top = x.max(axes, keepdims=True)
+    log_total = -cyloss.log_softmax(x, axes, temperature=temperature).max(axes, keepdims=True)
+    return (_parts(top, log_total, top != -np.inf),)
+
+
+def softmax_of_block(
+    name: str, axes: Axes, real: Any, dtype: Any, temperature: float, arguments: dict[str, Any]
+) -> tuple[np.ndarray]:
+    """`arguments` also holds the block's own `parts`, and the whole samples' `sums`."""
+    x, parts, sums = arguments["x"], arguments["parts"], arguments["sums"]
+    result = getattr(cyloss, name)(x.astype(real, copy=False), axes, temperature=temperature)
+    with np.errstate(all="ignore"):
+        log_share = _log_sizes(parts, sums["top"], temperature) - sums["log_total"]
+        np.copyto(result, 0, where=parts["sign"] == 0)  # a masked block has no softmax of its own
+        if name == "softmax":
+            result *= np.exp(log_share).astype(real)
+        else:
+            result += log_share.astype(real)
+        return (result.astype(dtype, copy=False),)
