@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import tempfile
@@ -25,15 +26,16 @@ INSTRUCTION_SETS = {"baseline": (16, []), "avx2": (32, AVX2), "avx512": (64, AVX
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
 # GCC must unroll the loops over the vectors in flight, even for the longest formula. Clang does.
 KERNEL_FLAGS += ["--param=max-completely-peeled-insns=600", "-Wno-unused-command-line-argument"]
-# What must be inlined, as Cython spells it. Elsewhere the compiler's own choice builds sooner.
+# The modules and functions that must be inlined. Elsewhere the compiler's choice builds sooner.
 FORCED_INLINE = [
     # Formulas reach the innermost loops as constant function pointers.
-    *("kernels_8formulas", "kernels_5loops", "kernels_6vector"),
+    *("_kernels.formulas", "_kernels.loops", "_kernels.vector"),
     # A C function's operation is a constant, and so most of its checks fold away.
-    *("operations", "lowering", "host_13from_pointers", "cpu"),
+    *("_core.operations", "_core.lowering", "_host.from_pointers", "_cpu"),
     # A short call passes through these many times.
-    *("kernels_2io_10conversion_block_at", "kernels_6tiling_5tasks"),
+    *("_kernels.io.conversion:block_at", "_kernels.tiling.tasks"),
 ]
+ALWAYS_INLINE = "static inline __attribute__((always_inline))"
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,
@@ -57,32 +59,61 @@ def chosen_instruction_sets() -> dict[str, tuple[int, list[str]]]:
 
 
 def translate(name: str) -> Extension:
+    """Runs Cython on a module, and returns the extension that compiles its C."""
     extension = Extension(
         name,
         [name.replace(".", "/") + ".pyx"],
         include_dirs=["cyloss"],
-        depends=["cyloss/_host/platform.h"],
+        depends=glob("cyloss/_core/*.h"),
         extra_compile_args=["-O2", "-g0"],
     )
-    (extension,) = cythonize(extension, build_dir=str(GENERATED), compiler_directives=DIRECTIVES)
-    settle_inlining(Path(extension.sources[0]))
+    (extension,) = cythonize(
+        extension,
+        build_dir=str(GENERATED),
+        include_path=[".", str(GENERATED)],
+        compiler_directives=DIRECTIVES,
+    )
+    force_inlining(Path(extension.sources[0]))
     return extension
 
 
-def settle_inlining(source: Path) -> None:
-    """Cython marks every body in a .pxd as inline, and has no way to say which must be."""
+def declaring(name: str) -> str:
+    """A pattern that looks ahead to a declaration in C of an entry of FORCED_INLINE."""
+    module, _, function = name.partition(":")
+    mangled = "".join(f"{len(part)}{part}_" for part in f"cyloss.{module}".split("."))
+    return rf"(?= [^(]*_{mangled}{function})"
+
+
+def force_inlining(source: Path) -> None:
+    """Rewrites Cython's C so that FORCED_INLINE is inlined, and the rest is not even hinted.
+
+    Cython marks every function in a .pxd as inline, and has no way to say which must be.
+    """
     text = source.read_text("utf-8")
-    hint = r"static CYTHON_INLINE(?= [^(]*_6cyloss_\d+_({}))"
-    always = "static inline __attribute__((always_inline))"
-    settled = re.sub(hint.format("|".join(FORCED_INLINE)), always, text)
-    settled = re.sub(hint.format(r"\w+"), "static __attribute__((unused))", settled)
-    assert always in settled, "Cython's names have changed; mend FORCED_INLINE"
-    if settled != text:
-        source.write_text(settled, "utf-8")
+    forced = "|".join(map(declaring, FORCED_INLINE))
+    edited = re.sub(f"static CYTHON_INLINE(?:{forced})", ALWAYS_INLINE, text)
+    edited = re.sub(
+        r"static CYTHON_INLINE(?= [^(]*_6cyloss_)", "static __attribute__((unused))", edited
+    )
+    if edited != text:
+        source.write_text(edited, "utf-8")
+
+
+def extensions(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Extension]:
+    """Every extension module, with its C written."""
+    runpy.run_path("cyloss/_host/c_functions.py")["write_sources"](Path("cyloss"), GENERATED)
+    modules = map(translate, ["cyloss._cpu", "cyloss._plan.plan", "cyloss._plan.view"])
+    found = [*kernel_variants(instruction_sets), *modules]
+    sources = GENERATED / "cyloss/_cpu.c", GENERATED / "cyloss/_kernels/kernels.c"
+    text = "".join(source.read_text("utf-8") for source in sources)
+    for name in FORCED_INLINE:
+        if not re.search(re.escape(ALWAYS_INLINE) + declaring(name), text):
+            raise SystemExit(f"FORCED_INLINE in setup.py names {name}, but the C has no such name")
+    return found
 
 
 def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Extension]:
-    """Cython runs once. Each variant includes its output under a module name of its own."""
+    """The kernels' extensions. Cython runs once, and each includes its C under another name."""
     source = Path(translate("cyloss._kernels.kernels").sources[0])
     variants = []
     for level, (vector_bytes, flags) in instruction_sets.items():
@@ -108,7 +139,7 @@ def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[
 
 
 def openmp_spellings() -> Iterator[tuple[list[str], list[str]]]:
-    """Flags to compile and to link."""
+    """The ways to ask a compiler for OpenMP: each is its flags to compile, and to link."""
     yield ["-fopenmp"], ["-fopenmp"]
     # Apple's clang knows the pragmas, but has no runtime. Homebrew keeps one off the search paths.
     for brew in filter(None, [os.environ.get("HOMEBREW_PREFIX"), "/opt/homebrew", "/usr/local"]):
@@ -117,7 +148,7 @@ def openmp_spellings() -> Iterator[tuple[list[str], list[str]]]:
 
 
 class BuildForCompiler(build_ext):
-    """Asks the compiler what it targets, which a platform's name does not tell."""
+    """Adapts the extensions to the compiler's target, which the platform's name may not tell."""
 
     def build_extensions(self) -> None:
         if not self.defines("__GNUC__"):
@@ -130,7 +161,7 @@ class BuildForCompiler(build_ext):
         super().build_extensions()
 
     def defines(self, macro: str) -> bool:
-        """For every architecture that it builds, as a universal build for macOS has two."""
+        """Whether the compiler defines a macro for each target: macOS may build two at once."""
         if self.compiler.compiler_type == "msvc":
             return False
         command = [*self.compiler.compiler_so, "-fsyntax-only", "-xc", "-"]
@@ -154,7 +185,7 @@ class BuildForCompiler(build_ext):
                 extension.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
 
     def add_openmp(self) -> None:
-        """Without it, `prange` is a plain loop."""
+        """Adds the flags for OpenMP, if the compiler has it. Otherwise `prange` is a plain loop."""
         for compile_flags, link_flags in openmp_spellings():
             if self.builds_openmp(compile_flags, link_flags):
                 self.ext_map["cyloss._cpu"].extra_compile_args += compile_flags
@@ -182,12 +213,7 @@ class BuildForCompiler(build_ext):
 if __name__ == "__main__":
     compiler = "mingw32" if os.name == "nt" and shutil.which(os.environ.get("CC", "gcc")) else None
     setup(
-        ext_modules=[
-            *kernel_variants(chosen_instruction_sets()),
-            translate("cyloss._cpu"),
-            translate("cyloss._plan"),
-            translate("cyloss._view"),
-        ],
+        ext_modules=extensions(chosen_instruction_sets()),
         cmdclass={"build_ext": BuildForCompiler},
         options={"build_ext": {"parallel": os.cpu_count(), "compiler": compiler}},
     )

@@ -82,7 +82,7 @@ def ratios(case: tuple[str, str, tuple[float, int]]) -> list[list[float]]:
         for start in (0 * log_odds, log_odds, boosting.initial_score(loss, data[1], **options)):
             row = []
             for step in STEPS:
-                with mock.patch("cyloss._margin_loss._LONGEST_FOCAL_STEP", step):
+                with mock.patch("cyloss.boosting._margin_loss._LONGEST_FOCAL_STEP", step):
                     row.append(precision(library, loss, options, start, data) / baseline)
             found.append(row)
     return found

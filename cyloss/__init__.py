@@ -1,10 +1,15 @@
 """Classification losses and their gradients for NumPy arrays."""
 
-from cyloss import _openmp, boosting, cuda  # noqa: F401  # _openmp must come first
-from cyloss._config import __version__, get_include, show_config
-from cyloss._cpu import get_num_threads, set_num_threads
-from cyloss._linear import linear_cross_entropy
-from cyloss._losses import (
+# isort: off
+from cyloss._host import openmp as _openmp  # noqa: F401  # it must load the CPU backend first
+
+# isort: on
+import sys as _sys
+
+from cyloss import boosting, cuda
+from cyloss._api import plain_functions as _plain_functions
+from cyloss._api.config import __version__, get_include, show_config
+from cyloss._api.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -16,9 +21,23 @@ from cyloss._losses import (
     softmax_focal_loss,
     softmax_kl_divergence,
 )
-from cyloss._scores import label_scores
-from cyloss._sigmoid import log_sigmoid, sigmoid
-from cyloss._softmax import log_softmax, log_softmax_grad, logsumexp, softmax, softmax_grad
+from cyloss._api.plain_functions import (
+    label_scores,
+    log_sigmoid,
+    log_softmax,
+    log_softmax_grad,
+    logsumexp,
+    sigmoid,
+    softmax,
+    softmax_grad,
+)
+from cyloss._cpu import get_num_threads, set_num_threads
+from cyloss._linear.loss import linear_cross_entropy
+
+# Stored pickles name these modules, so the names must go on leading to what they held.
+_sys.modules["cyloss._margin_loss"] = boosting._margin_loss
+for _name in "cyloss._scores", "cyloss._sigmoid", "cyloss._softmax":
+    _sys.modules[_name] = _plain_functions
 
 __all__ = [
     "__version__",

@@ -62,216 +62,240 @@ cdef inline Options default_options() noexcept nogil:
 
 cdef const char* status_message(int status) noexcept nogil
 
+# The build writes this list from _host/c_functions.py.
+
 cdef int binary_cross_entropy_f32(
     const float* probabilities, const float* targets, Py_ssize_t size, const Options* options,
-    double* loss, float* losses, float* grad, Py_ssize_t* bad_index,
+    double* loss, float* losses, float* grad, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int binary_cross_entropy_f64(
     const double* probabilities, const double* targets, Py_ssize_t size, const Options* options,
-    double* loss, double* losses, double* grad, Py_ssize_t* bad_index,
+    double* loss, double* losses, double* grad, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int binary_cross_entropy_with_logits_f32(
     const float* logits, const float* targets, Py_ssize_t size, const Options* options,
-    double* loss, float* losses, float* grad, Py_ssize_t* bad_index,
+    double* loss, float* losses, float* grad, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int binary_cross_entropy_with_logits_f64(
     const double* logits, const double* targets, Py_ssize_t size, const Options* options,
-    double* loss, double* losses, double* grad, Py_ssize_t* bad_index,
+    double* loss, double* losses, double* grad, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int sigmoid_focal_loss_f32(
     const float* logits, const int64_t* labels, const float* targets, Py_ssize_t rows,
     Py_ssize_t classes, const Options* options, double* loss, float* losses, float* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int sigmoid_focal_loss_f64(
     const double* logits, const int64_t* labels, const double* targets, Py_ssize_t rows,
     Py_ssize_t classes, const Options* options, double* loss, double* losses, double* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int cross_entropy_f32(
     const float* probabilities, const int64_t* labels, const float* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* loss, float* losses,
-    float* grad, Py_ssize_t* bad_index,
+    float* grad, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int cross_entropy_f64(
     const double* probabilities, const int64_t* labels, const double* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* loss, double* losses,
-    double* grad, Py_ssize_t* bad_index,
+    double* grad, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int nll_loss_f32(
     const float* log_probabilities, const int64_t* labels, const float* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* loss, float* losses,
-    float* grad, Py_ssize_t* bad_index,
+    float* grad, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int nll_loss_f64(
     const double* log_probabilities, const int64_t* labels, const double* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* loss, double* losses,
-    double* grad, Py_ssize_t* bad_index,
+    double* grad, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int softmax_cross_entropy_f32(
     const float* logits, const int64_t* labels, const float* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* loss, float* losses,
-    float* grad, Py_ssize_t* bad_index,
+    float* grad, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int softmax_cross_entropy_f64(
     const double* logits, const int64_t* labels, const double* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* loss, double* losses,
-    double* grad, Py_ssize_t* bad_index,
+    double* grad, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int log_softmax_f32(
     const float* x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options,
-    float* out,
+    float* out
 ) noexcept nogil
+
 cdef int log_softmax_f64(
     const double* x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options,
-    double* out,
+    double* out
 ) noexcept nogil
 
 cdef int log_softmax_grad_f32(
     const float* y, const float* grad_output, Py_ssize_t outer, Py_ssize_t classes,
-    Py_ssize_t inner, const Options* options, float* out,
+    Py_ssize_t inner, const Options* options, float* out
 ) noexcept nogil
+
 cdef int log_softmax_grad_f64(
     const double* y, const double* grad_output, Py_ssize_t outer, Py_ssize_t classes,
-    Py_ssize_t inner, const Options* options, double* out,
+    Py_ssize_t inner, const Options* options, double* out
 ) noexcept nogil
 
 cdef int softmax_f32(
     const float* x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options,
-    float* out,
+    float* out
 ) noexcept nogil
+
 cdef int softmax_f64(
     const double* x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options,
-    double* out,
+    double* out
 ) noexcept nogil
 
 cdef int softmax_grad_f32(
     const float* y, const float* grad_output, Py_ssize_t outer, Py_ssize_t classes,
-    Py_ssize_t inner, const Options* options, float* out,
+    Py_ssize_t inner, const Options* options, float* out
 ) noexcept nogil
+
 cdef int softmax_grad_f64(
     const double* y, const double* grad_output, Py_ssize_t outer, Py_ssize_t classes,
-    Py_ssize_t inner, const Options* options, double* out,
+    Py_ssize_t inner, const Options* options, double* out
 ) noexcept nogil
 
 cdef int logsumexp_f32(
     const float* x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options,
-    float* out,
+    float* out
 ) noexcept nogil
+
 cdef int logsumexp_f64(
     const double* x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options,
-    double* out,
+    double* out
 ) noexcept nogil
 
 cdef int softmax_focal_loss_f32(
     const float* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* loss, float* losses, float* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int softmax_focal_loss_f64(
     const double* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* loss, double* losses, double* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int softmax_kl_divergence_f32(
     const float* logits, const float* targets, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* loss, float* losses, float* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int softmax_kl_divergence_f64(
     const double* logits, const double* targets, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* loss, double* losses, double* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int binary_cross_entropy_with_logits_grad_and_hess_f32(
     const float* logits, const float* targets, Py_ssize_t size, const Options* options, float* grad,
-    float* hess, Py_ssize_t* bad_index,
+    float* hess, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int binary_cross_entropy_with_logits_grad_and_hess_f64(
     const double* logits, const double* targets, Py_ssize_t size, const Options* options,
-    double* grad, double* hess, Py_ssize_t* bad_index,
+    double* grad, double* hess, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int sigmoid_focal_loss_grad_and_hess_f32(
     const float* logits, const int64_t* labels, const float* targets, Py_ssize_t rows,
-    Py_ssize_t classes, const Options* options, float* grad, float* hess, Py_ssize_t* bad_index,
+    Py_ssize_t classes, const Options* options, float* grad, float* hess, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int sigmoid_focal_loss_grad_and_hess_f64(
     const double* logits, const int64_t* labels, const double* targets, Py_ssize_t rows,
-    Py_ssize_t classes, const Options* options, double* grad, double* hess, Py_ssize_t* bad_index,
+    Py_ssize_t classes, const Options* options, double* grad, double* hess, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int softmax_cross_entropy_grad_and_hess_f32(
     const float* logits, const int64_t* labels, const float* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, float* grad, float* hess,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int softmax_cross_entropy_grad_and_hess_f64(
     const double* logits, const int64_t* labels, const double* targets, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* grad, double* hess,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int softmax_focal_loss_grad_and_hess_f32(
     const float* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
-    Py_ssize_t inner, const Options* options, float* grad, float* hess, Py_ssize_t* bad_index,
+    Py_ssize_t inner, const Options* options, float* grad, float* hess, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int softmax_focal_loss_grad_and_hess_f64(
     const double* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
-    Py_ssize_t inner, const Options* options, double* grad, double* hess, Py_ssize_t* bad_index,
+    Py_ssize_t inner, const Options* options, double* grad, double* hess, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int distillation_loss_f32(
     const float* logits, const float* teacher_logits, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* loss, float* losses, float* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int distillation_loss_f64(
     const double* logits, const double* teacher_logits, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* loss, double* losses, double* grad,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int softmax_entropy_f32(
     const float* logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
-    const Options* options, double* loss, float* losses, float* grad, Py_ssize_t* bad_index,
+    const Options* options, double* loss, float* losses, float* grad, Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int softmax_entropy_f64(
     const double* logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
-    const Options* options, double* loss, double* losses, double* grad, Py_ssize_t* bad_index,
+    const Options* options, double* loss, double* losses, double* grad, Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int label_scores_f32(
     const float* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, float* log_prob, float* entropy, int64_t* rank,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
+
 cdef int label_scores_f64(
     const double* logits, const int64_t* labels, Py_ssize_t outer, Py_ssize_t classes,
     Py_ssize_t inner, const Options* options, double* log_prob, double* entropy, int64_t* rank,
-    Py_ssize_t* bad_index,
+    Py_ssize_t* bad_index
 ) noexcept nogil
 
 cdef int weighted_logsumexp_f32(
     const float* x, const float* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
-    const Options* options, float* out, float* sign,
+    const Options* options, float* out, float* sign
 ) noexcept nogil
+
 cdef int weighted_logsumexp_f64(
     const double* x, const double* weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner,
-    const Options* options, double* out, double* sign,
+    const Options* options, double* out, double* sign
 ) noexcept nogil
 
 cdef int sigmoid_f32(
     const float* x, Py_ssize_t size, const Options* options, float* out
 ) noexcept nogil
+
 cdef int sigmoid_f64(
     const double* x, Py_ssize_t size, const Options* options, double* out
 ) noexcept nogil
@@ -279,15 +303,17 @@ cdef int sigmoid_f64(
 cdef int log_sigmoid_f32(
     const float* x, Py_ssize_t size, const Options* options, float* out
 ) noexcept nogil
+
 cdef int log_sigmoid_f64(
     const double* x, Py_ssize_t size, const Options* options, double* out
 ) noexcept nogil
 
 cdef int logsumexp_grad_f32(
     const float* x, const float* weights, const float* grad_output, Py_ssize_t outer,
-    Py_ssize_t classes, Py_ssize_t inner, const Options* options, float* out,
+    Py_ssize_t classes, Py_ssize_t inner, const Options* options, float* out
 ) noexcept nogil
+
 cdef int logsumexp_grad_f64(
     const double* x, const double* weights, const double* grad_output, Py_ssize_t outer,
-    Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* out,
+    Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* out
 ) noexcept nogil

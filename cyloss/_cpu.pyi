@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from cyloss._plan import Plan
+from cyloss._plan.plan import Plan
 
 _instruction_set: str
 _has_openmp: bool

@@ -2,16 +2,15 @@
 from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
-from cyloss._host.from_plan cimport set_problem
-from cyloss._host.from_pointers cimport Arguments, Call, Extras, read_call, report_fault
-from cyloss._host.platform cimport (
+from cyloss._plan.to_problem cimport set_problem
+from cyloss._core.platform cimport (
     HAS_OPENMP, FloatMode, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
 )
-from cyloss._host.rescaling cimport rescale
-from cyloss._lowering cimport works_in_double
-from cyloss._operations cimport Operation
-from cyloss._plan cimport Plan
-from cyloss._problem cimport (
+from cyloss._core.rescaling cimport rescale
+from cyloss._core.lowering cimport works_in_double
+from cyloss._core.operations cimport Operation
+from cyloss._plan.plan cimport Plan
+from cyloss._core.problem cimport (
     BAD_INPUT, DONE, EXTREME_WEIGHTS, NO_KERNEL, NO_MEMORY, Axis, Dtype, Kernels, Problem,
     Resources, Status,
 )
@@ -22,15 +21,14 @@ import os
 
 import numpy as np
 
-from cyloss import _cgroup
+from cyloss._host.cgroup import cpu_quota
 
 include "_host/threads.pxi"
-include "_host/exports.pxi"
+include "_host/c_api.pxi"
 include "_host/ufuncs.pxi"
 
 cdef enum:
     GIL_ELEMENTS = 2048  # a smaller call ends sooner than the GIL could change hands
-    STACK_WORKSPACE = 48 << 10  # bytes; enough that a C call on one thread never allocates
 
 cdef object host_empty = np.empty
 cdef tuple LEVELS = ("baseline", "avx2", "avx512")
@@ -57,35 +55,6 @@ cdef inline Status run(
         status = run_rescaled(problem, resources, loss)
     leave_kernel_mode(mode)
     return status
-
-
-cdef inline int call_with_extras(
-    Operation operation, Dtype dtype, const Options* options, Arguments arguments, Extras extras
-) noexcept nogil:
-    """Runs a call from the C-level API."""
-    cdef char[STACK_WORKSPACE] workspace
-    cdef Resources resources = Resources(1, spread, &workspace[0], STACK_WORKSPACE)
-    cdef Status status
-    cdef double loss
-    cdef Call checked
-    cdef int refusal = read_call(&checked, operation, dtype, options, &arguments, extras)
-    if refusal != STATUS_OK:
-        return refusal
-    choose_threads(&resources, checked.elements, checked.threads)
-    status = run(&checked.problem, &resources, &loss)
-    if status == BAD_INPUT:
-        return report_fault(&checked.problem, arguments.bad_index)
-    if status != DONE:
-        return STATUS_NO_MEMORY if status == NO_MEMORY else STATUS_BAD_OPTION
-    if arguments.loss != NULL:
-        arguments.loss[0] = loss
-    return STATUS_OK
-
-
-cdef inline int call(
-    Operation operation, Dtype dtype, const Options* options, Arguments arguments
-) noexcept nogil:
-    return call_with_extras(operation, dtype, options, arguments, Extras(NULL, NULL, NULL))
 
 
 cdef inline raise_unless_done(Plan plan, Status status):

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from cyloss import _cpu, _softmax
-from cyloss._keywords import with_keyword_hints
-from cyloss._view import as_array
+from cyloss import _cpu
+from cyloss._api import plain_functions
+from cyloss._api.signature import with_keyword_hints
+from cyloss._plan.view import as_array
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from cyloss._types import Axes, Floats
+    from cyloss._api.types import Axes, Floats
 
 __all__ = ["expit", "log_expit", "log_softmax", "logsumexp", "softmax"]
 
@@ -77,7 +78,7 @@ def _restore_subnormals(result: np.ndarray, x: np.ndarray, axis: Axes) -> None:
     """Computes again those probabilities of 0 that the kernels flushed from a subnormal number."""
     least = np.log(np.nextafter(0, 1, dtype=result.dtype)) - 1
     with np.errstate(all="ignore"):
-        level = _softmax.logsumexp(x, axis, keepdims=True)
+        level = plain_functions.logsumexp(x, axis=axis, keepdims=True)
         is_flushed = (result == 0) & (x >= level + least)
         if is_flushed.any():
             top, peak = (each.max(axis, keepdims=True) for each in (x, result))
@@ -92,7 +93,7 @@ def softmax(x: ArrayLike, axis: Axes = None) -> Floats:
     if not _has_kernels(array):
         odds = np.exp(array - array.max(axis, keepdims=True))
         return odds / odds.sum(axis, keepdims=True)
-    result = _softmax.softmax(array, _axes_of(array, axis))
+    result = plain_functions.softmax(array, axis=_axes_of(array, axis))
     flat = result.ravel("K")  # whose argmin is quicker than min() or all()
     if flat.size and flat.itemsize > 2 and not flat[flat.argmin()] > 0:
         _restore_subnormals(result, array, _axes_of(array, axis))
@@ -106,7 +107,7 @@ def log_softmax(x: ArrayLike, axis: Axes = None) -> Floats:
     if not _has_kernels(array):
         return _direct_log_softmax(array, axis)
     axis = _axes_of(array, axis)
-    result = np.asarray(_softmax.log_softmax(array, axis), dtype.type)
+    result = np.asarray(plain_functions.log_softmax(array, axis=axis), dtype.type)
     # Beside +inf, the kernel gives a whole sample NaN, and SciPy -inf for its finite entries.
     firsts = [slice(1 if axis is None else None)] * array.ndim
     for each in () if axis is None else axis if isinstance(axis, tuple) else (axis,):
@@ -185,7 +186,9 @@ def logsumexp(
         x, weights = x[None], None if weights is None else weights[None]
     factors = np.broadcast_to(dtype.type(1), x.shape) if weights is None else weights
     if _has_kernels(x):
-        size, sign = _softmax.logsumexp(x, axis, weights=weights, keepdims=True, return_sign=True)
+        size, sign = plain_functions.logsumexp(
+            x, axis=axis, weights=weights, keepdims=True, return_sign=True
+        )
     else:
         size, sign = _wide_logsumexp(x, factors, axis)
     if size.itemsize <= 8 and x.size:

@@ -23,10 +23,10 @@ settings.load_profile("seeded")
 
 if sys.platform != "linux":  # these read /proc, map pages by hand, fork or run Linux's compilers
     collect_ignore = [
-        *(f"safety/test_{name}.py" for name in ("fork", "guard_pages", "leaks", "memory")),
-        *(f"safety/test_{name}.py" for name in ("neighbours", "thread_count")),
+        *(f"host/test_{name}.py" for name in ("fork", "guard_pages", "leaks", "memory")),
+        *(f"host/test_{name}.py" for name in ("neighbours", "thread_count")),
         *(f"c_api/test_c_{name}.py" for name in ("benchmark", "declarations", "memory")),
-        "test_vector_math.py",
+        "kernels/test_vector_math.py",
     ]
 
 MARKERS = [

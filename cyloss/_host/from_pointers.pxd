@@ -9,16 +9,16 @@ from cyloss._cpu cimport (
     STATUS_BAD_PREDICTION, STATUS_BAD_SIZE, STATUS_BAD_TARGET, STATUS_BAD_WEIGHT,
     STATUS_NULL_ARGUMENT, STATUS_OK, STATUS_OVERLAP, Options, default_options,
 )
-from cyloss._host.bad_input cimport CLASS_WEIGHT, POS_WEIGHT, TARGET, WEIGHT, Fault, find_fault
-from cyloss._lowering cimport (
+from cyloss._core.bad_input cimport CLASS_WEIGHT, POS_WEIGHT, TARGET, WEIGHT, Fault, find_fault
+from cyloss._core.lowering cimport (
     allows_hessian, allows_ignore_index, set_background, set_defaults, set_option,
 )
-from cyloss._operations cimport (
+from cyloss._core.operations cimport (
     ALPHA, BETA, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING, LOGSUMEXP, LOG_FLOOR,
     NORMALIZER, POS_WEIGHTS, RANKS, SHIFT_FLOOR, SOFTCAP, SOFTMAX, SOFTMAX_FOCAL_LOSS,
-    TEACHER_LOGITS, TEMPERATURE, TERM_WEIGHTS, Z_LOSS, Operation, Option, Rule, rule_of,
+    TEACHER_LOGITS, TEMPERATURE, TERM_WEIGHTS, Z_LOSS, Operation, Option, OptionSpec, spec_of,
 )
-from cyloss._problem cimport (
+from cyloss._core.problem cimport (
     FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
     is_loss,
 )
@@ -27,22 +27,20 @@ from cyloss._problem cimport (
 cdef extern from * nogil:
     bint product_overflows "__builtin_mul_overflow"(Py_ssize_t a, Py_ssize_t b, Py_ssize_t* product)
 
-ctypedef struct Arguments:
+# An exported function's arguments, but for its options. One that it lacks is NULL, or 1 for a size.
+ctypedef struct Pointers:
     const void* prediction
     const void* targets
     const int64_t* labels
+    const void* grad_output
     Py_ssize_t outer, classes, inner
     double* loss
-    void* losses
-    void* grad
-    void* hess
-    Py_ssize_t* bad_index
-
-# The arrays that only a summary of each sample has, named as in Problem.
-ctypedef struct Extras:
+    void* values  # this and the next four are the outputs of the same names in Problem
+    void* result
+    void* hessian
     void* second
     int64_t* rank
-    const void* grad_output
+    Py_ssize_t* bad_index
 
 # How contiguous operands are walked, by element, by sample, or not at all.
 ctypedef struct Walks:
@@ -56,31 +54,31 @@ ctypedef struct Call:
     int threads
 
 
-cdef inline bint offer(Settings* settings, Option option, double value) noexcept nogil:
+cdef inline bint set_if_taken(Settings* settings, Option option, double value) noexcept nogil:
     """An operation that lacks the option passes over it. False if it is refused."""
     return not settings.options & option or set_option(
-        rule_of(option, settings.operation, &settings.numbers), value
+        spec_of(option, settings.operation, &settings.numbers), value
     )
 
 
-cdef inline bint demand(Settings* settings, Option option, double value) noexcept nogil:
+cdef inline bint set_or_refuse(Settings* settings, Option option, double value) noexcept nogil:
     """An operation that lacks the option refuses it, unless it changes nothing."""
-    cdef Rule rule = rule_of(option, settings.operation, &settings.numbers)
-    if value == rule.neutral:
-        rule.field[0] = value
+    cdef OptionSpec spec = spec_of(option, settings.operation, &settings.numbers)
+    if value == spec.neutral:
+        spec.field[0] = value
         return True
-    return settings.options & option != 0 and set_option(rule, value)
+    return settings.options & option != 0 and set_option(spec, value)
 
 
 cdef inline bint set_alpha(Settings* settings, double alpha) noexcept nogil:
     """NaN is none. The softmax focal loss, which has no alpha, takes only that or the default."""
-    cdef Rule rule = rule_of(ALPHA, settings.operation, &settings.numbers)
+    cdef OptionSpec spec = spec_of(ALPHA, settings.operation, &settings.numbers)
     if isnan(alpha):
-        rule.field[0] = rule.neutral
+        spec.field[0] = spec.neutral
         return True
     if settings.operation == SOFTMAX_FOCAL_LOSS:
-        return alpha == rule.by_default
-    return offer(settings, ALPHA, alpha)
+        return alpha == spec.by_default
+    return set_if_taken(settings, ALPHA, alpha)
 
 
 cdef inline bint set_numbers(Settings* settings, const Options* options) noexcept nogil:
@@ -89,27 +87,27 @@ cdef inline bint set_numbers(Settings* settings, const Options* options) noexcep
         return False
     return (
         options.reserved == 1 and set_alpha(settings, options.alpha)
-        and (options.normalizer == 0 or offer(settings, NORMALIZER, options.normalizer))
-        and (isnan(options.log_floor) or offer(settings, LOG_FLOOR, options.log_floor))
-        and offer(settings, SHIFT_FLOOR, options.shift_floor)
-        and offer(settings, GAMMA, options.gamma)
-        and offer(settings, BETA, options.beta)
-        and demand(settings, TEMPERATURE, options.temperature)
-        and demand(settings, SOFTCAP, options.softcap)
+        and (options.normalizer == 0 or set_if_taken(settings, NORMALIZER, options.normalizer))
+        and (isnan(options.log_floor) or set_if_taken(settings, LOG_FLOOR, options.log_floor))
+        and set_if_taken(settings, SHIFT_FLOOR, options.shift_floor)
+        and set_if_taken(settings, GAMMA, options.gamma)
+        and set_if_taken(settings, BETA, options.beta)
+        and set_or_refuse(settings, TEMPERATURE, options.temperature)
+        and set_or_refuse(settings, SOFTCAP, options.softcap)
         and (not is_loss(settings) or (
-            demand(settings, LABEL_SMOOTHING, options.label_smoothing)
-            and demand(settings, Z_LOSS, options.z_loss)
+            set_or_refuse(settings, LABEL_SMOOTHING, options.label_smoothing)
+            and set_or_refuse(settings, Z_LOSS, options.z_loss)
         ))
     )
 
 
 cdef inline bint arrays_apply(
-    const Settings* settings, const Options* options, const Arguments* arguments
+    const Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
     if options.reduction == REDUCTION_NONE:
-        if arguments.loss != NULL:
+        if pointers.loss != NULL:
             return False
-    elif arguments.losses != NULL or options.grad_outputs != NULL:
+    elif pointers.values != NULL or options.grad_outputs != NULL:
         return False
     return (
         (options.pos_weight == NULL or settings.features & POS_WEIGHTS != 0)
@@ -119,12 +117,12 @@ cdef inline bint arrays_apply(
 
 
 cdef inline bint set_labels(
-    Settings* settings, const Options* options, const Arguments* arguments
+    Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
-    settings.has_labels = arguments.labels != NULL
+    settings.has_labels = pointers.labels != NULL
     if is_elementwise(settings):
         if settings.has_labels and not set_background(
-            settings, options.background, arguments.classes
+            settings, options.background, pointers.classes
         ):
             return False
         # The struct's default is the class-axis losses'. Here it stands for Python's None.
@@ -140,19 +138,19 @@ cdef inline bint set_labels(
 
 
 cdef inline bint set_settings(
-    Settings* settings, const Options* options, const Arguments* arguments
+    Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
     """False if an option is refused."""
     if not set_numbers(settings, options):
         return False
     if not is_loss(settings):
-        return options.weight == NULL and set_labels(settings, options, arguments)
+        return options.weight == NULL and set_labels(settings, options, pointers)
     settings.reduction, settings.grad_output = <Reduction>options.reduction, options.grad_output
     settings.weight_counts = options.sample_weight != NULL
     return (
         REDUCTION_MEAN <= options.reduction <= REDUCTION_NONE
-        and arrays_apply(settings, options, arguments) and set_labels(settings, options, arguments)
-        and (arguments.hess == NULL or allows_hessian(settings))
+        and arrays_apply(settings, options, pointers) and set_labels(settings, options, pointers)
+        and (pointers.hessian == NULL or allows_hessian(settings))
     )
 
 
@@ -161,18 +159,18 @@ cdef inline Operand contiguous(const void* data, Dtype dtype, const Axis* axis) 
 
 
 cdef inline void set_operands(
-    Problem* problem, Dtype dtype, const Options* options, const Arguments* arguments, Walks* walks
+    Problem* problem, Dtype dtype, const Options* options, const Pointers* pointers, Walks* walks
 ) noexcept nogil:
-    cdef Py_ssize_t itemsize = 4 if dtype == FLOAT32 else 8, inner = arguments.inner
-    cdef Axis rows = Axis(arguments.outer, arguments.classes * inner * itemsize)
-    cdef Operand whole = contiguous(arguments.prediction, dtype, &walks.each)
-    problem.classes, problem.inner = arguments.classes, inner
-    problem.count = arguments.outer * (
-        arguments.classes if is_elementwise(&problem.settings) else inner
+    cdef Py_ssize_t itemsize = 4 if dtype == FLOAT32 else 8, inner = pointers.inner
+    cdef Axis rows = Axis(pointers.outer, pointers.classes * inner * itemsize)
+    cdef Operand whole = contiguous(pointers.prediction, dtype, &walks.each)
+    problem.classes, problem.inner = pointers.classes, inner
+    problem.count = pointers.outer * (
+        pointers.classes if is_elementwise(&problem.settings) else inner
     )
     walks.each, walks.same = Axis(problem.count, itemsize), Axis(problem.count, 0)
-    walks.label = Axis(arguments.outer * inner, sizeof(int64_t))
-    problem.values = contiguous(arguments.losses, dtype, &walks.each)
+    walks.label = Axis(pointers.outer * inner, sizeof(int64_t))
+    problem.values = contiguous(pointers.values, dtype, &walks.each)
     problem.grad_output = contiguous(options.grad_outputs, dtype, &walks.each)
     problem.weight = contiguous(options.sample_weight, dtype, &walks.each)
     if options.weight != NULL:
@@ -184,10 +182,10 @@ cdef inline void set_operands(
         whole.axes, whole.class_stride = &walks.elements[inner <= 1], inner * itemsize
         whole.ndim = 2 if inner > 1 else 1
     problem.prediction = problem.target = problem.result = problem.hessian = whole
-    problem.hessian.data = <char*>arguments.hess
-    problem.target.data, problem.result.data = <char*>arguments.targets, <char*>arguments.grad
-    if arguments.labels != NULL:
-        problem.target = contiguous(arguments.labels, INT64, &walks.label)
+    problem.hessian.data = <char*>pointers.hessian
+    problem.target.data, problem.result.data = <char*>pointers.targets, <char*>pointers.result
+    if pointers.labels != NULL:
+        problem.target = contiguous(pointers.labels, INT64, &walks.label)
 
 
 cdef inline bint meet(
@@ -248,8 +246,7 @@ cdef inline int report_fault(const Problem* problem, Py_ssize_t* bad_index) noex
 
 
 cdef inline int read_call(
-    Call* call, Operation operation, Dtype dtype, const Options* given, const Arguments* arguments,
-    Extras extras,
+    Call* call, Operation operation, Dtype dtype, const Options* given, const Pointers* pointers
 ) noexcept nogil:
     """Returns a status."""
     cdef Problem* problem = &call.problem
@@ -259,11 +256,11 @@ cdef inline int read_call(
     set_defaults(&problem.settings, operation)
     takes_target = problem.settings.features & (DENSE_TARGETS | LABELS | TEACHER_LOGITS)
     if problem.settings.features & TERM_WEIGHTS:
-        problem.settings.has_term_weights = arguments.targets != NULL
+        problem.settings.has_term_weights = pointers.targets != NULL
         # The gradient is that of the logarithm of the sum's size, whatever its sign.
-        problem.settings.returns_sign = extras.second != NULL or arguments.grad != NULL
-    if arguments.bad_index != NULL:
-        arguments.bad_index[0] = -1
+        problem.settings.returns_sign = pointers.second != NULL or pointers.result != NULL
+    if pointers.bad_index != NULL:
+        pointers.bad_index[0] = -1
     if given != NULL:
         # A caller built against an earlier release gets the defaults of the later fields.
         if given.size == sizeof(Options):
@@ -273,29 +270,29 @@ cdef inline int read_call(
         else:
             return STATUS_BAD_OPTION
     if (
-        min(arguments.outer, arguments.classes, arguments.inner) < 0
-        or product_overflows(arguments.outer, arguments.inner, &samples)
-        or product_overflows(samples, arguments.classes, &elements)
+        min(pointers.outer, pointers.classes, pointers.inner) < 0
+        or product_overflows(pointers.outer, pointers.inner, &samples)
+        or product_overflows(samples, pointers.classes, &elements)
         or max(samples, elements) > PY_SSIZE_T_MAX // 8
     ):
         return STATUS_BAD_SIZE
-    if (arguments.labels != NULL and arguments.targets != NULL) or elements and (
-        arguments.prediction == NULL
-        or (arguments.hess != NULL and arguments.grad == NULL)
-        or (takes_target and arguments.labels == NULL and arguments.targets == NULL)
+    if (pointers.labels != NULL and pointers.targets != NULL) or elements and (
+        pointers.prediction == NULL
+        or (pointers.hessian != NULL and pointers.result == NULL)
+        or (takes_target and pointers.labels == NULL and pointers.targets == NULL)
     ):
         return STATUS_NULL_ARGUMENT
     if not 0 <= options.threads <= MAX_THREADS or not set_settings(
-        &problem.settings, &options, arguments
+        &problem.settings, &options, pointers
     ):
         return STATUS_BAD_OPTION
     if not is_loss(&problem.settings):
         options.sample_weight = options.class_weight = options.pos_weight = NULL
-        options.grad_outputs = extras.grad_output
-    set_operands(problem, dtype, &options, arguments, &call.walks)
+        options.grad_outputs = pointers.grad_output
+    set_operands(problem, dtype, &options, pointers, &call.walks)
     whole, each = elements * call.walks.each.stride, problem.count * call.walks.each.stride
-    problem.second = contiguous(extras.second, dtype, &call.walks.each)
-    problem.rank = contiguous(extras.rank, INT64, &call.walks.label)
+    problem.second = contiguous(pointers.second, dtype, &call.walks.each)
+    problem.rank = contiguous(pointers.rank, INT64, &call.walks.label)
     if (
         (problem.settings.features & (RANKS | TERM_WEIGHTS)
          and scores_overlap(problem, whole, each))

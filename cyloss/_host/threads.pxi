@@ -4,12 +4,12 @@ from libc.limits cimport INT_MAX
 from libc.stdlib cimport calloc, free, malloc
 
 from cyloss._host.crowding cimport Ledger, Shift, add_task, settle
-from cyloss._host.platform cimport (
+from cyloss._core.platform cimport (
     FloatMode, call_around_fork, end_helpers, enter_kernel_mode, leave_kernel_mode,
     omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit, seconds_now, stack_left,
 )
-from cyloss._planning.scalars cimport integer
-from cyloss._problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
+from cyloss._plan.scalars cimport integer
+from cyloss._core.problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
 
 
 ctypedef void (*Destructor)(void* value) noexcept nogil
@@ -42,7 +42,7 @@ cdef enum:
     STACK_FOR_EACH_THREAD = 512  # bytes; OpenMP takes under a third of it
 
 cdef int requested_threads = 0  # by set_num_threads
-cdef int quota_threads = _cgroup.cpu_quota() or INT_MAX
+cdef int quota_threads = cpu_quota() or INT_MAX
 cdef bint environment_decides = bool(os.environ.get("OMP_NUM_THREADS"))
 cdef bint is_forked = False
 cdef bint may_have_lost_helpers = False  # to a fork, while OpenMP still counts on them

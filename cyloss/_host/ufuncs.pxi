@@ -4,9 +4,9 @@ from libc.stdlib cimport llabs
 from libc.string cimport memset
 
 from cyloss._host.from_pointers cimport meet
-from cyloss._lowering cimport set_defaults
-from cyloss._operations cimport OPERATION_COUNT
-from cyloss._problem cimport Operand
+from cyloss._core.lowering cimport set_defaults
+from cyloss._core.operations cimport LOG_SIGMOID, OPERATION_COUNT, SIGMOID
+from cyloss._core.problem cimport FLOAT32, FLOAT64, Operand
 
 
 cdef extern from "<fenv.h>" nogil:

@@ -2,8 +2,8 @@
 from cyloss._kernels.loops.elementwise cimport EvaluateTile
 from cyloss._kernels.loops.sample_state cimport EmitHessians, RunPhase
 from cyloss._kernels.vector cimport real
-from cyloss._lowering cimport Constants
-from cyloss._problem cimport Problem, Resources, is_loss
+from cyloss._core.lowering cimport Constants
+from cyloss._core.problem cimport Problem, Resources, is_loss
 
 
 # A variant's formulas, compiled into their loops. What does not apply to it is NULL.
@@ -11,7 +11,7 @@ ctypedef struct Kernel:
     EvaluateTile evaluate_tile  # elementwise
     RunPhase run_phase  # class-axis
     RunPhase for_plain_labels  # a leaner one, if there are labels and no smoothing
-    RunPhase prelude
+    RunPhase prepass
     EmitHessians emit_hessians
 
 ctypedef struct Job:
@@ -20,7 +20,7 @@ ctypedef struct Job:
     const void* tiling  # a class-axis problem's Tiling
     Kernel kernel
     Constants constants
-    real unit  # multiplies every weight; see _scales.pxd
+    real weight_scale  # multiplies every weight; see _core/scales.pxd
     real value_scale, gradient_scale
     int threads
     bint streams  # the result is made in a buffer, and then written past the caches

@@ -21,11 +21,11 @@ from cyloss._kernels.tiling.sample_tiles cimport sample_loop
 from cyloss._kernels.tiling.tasks cimport MAX_TASKS, Outcome, run_ranges, task_size_for
 from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling, is_worth_streaming
 from cyloss._kernels.vector cimport CACHE_LINE, real, round_up
-from cyloss._lowering cimport constants_of, has_plain_labels, labels_decide_validity, variant_of
-from cyloss._problem cimport (
+from cyloss._core.lowering cimport constants_of, has_plain_labels, labels_decide_validity, variant_of
+from cyloss._core.problem cimport (
     BAD_INPUT, DONE, NO_KERNEL, NO_MEMORY, Problem, Resources, Status, is_elementwise, is_loss,
 )
-from cyloss._scales cimport SAMPLE_WEIGHTS
+from cyloss._core.scales cimport SAMPLE_WEIGHTS
 
 
 cdef enum:
@@ -105,7 +105,7 @@ cdef Status run_tiled(Job* job, const Resources* resources, double* loss) noexce
     cdef bint elementwise = is_elementwise(&problem.settings)
     cdef Status status
     cdef Tiling tiling
-    job.resources, job.tiling, job.unit = resources, &tiling, 1
+    job.resources, job.tiling, job.weight_scale = resources, &tiling, 1
     job.threads = resources.threads
     if memory == NULL:
         budget = min(<int>THREAD_WORKSPACE, ALL_THREADS // job.threads - THREAD_STACK)

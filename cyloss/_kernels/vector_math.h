@@ -2,7 +2,7 @@
  *
  * Every function passes NaN through. A result below the smallest normal number may be 0, except in
  * exp_subnormal.
- * tests/test_vector_math.py sweeps each range against the error stated here.
+ * tests/kernels/test_vector_math.py sweeps each range against the error stated here.
  */
 #ifndef CYLOSS_VECTOR_MATH_H
 #define CYLOSS_VECTOR_MATH_H

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator
 from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint64
 from enum import IntEnum
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-_HEADER = re.sub(r"//.*", "", Path(__file__).with_name("arguments.cuh").read_text())
+from cyloss.cuda._compiler import SOURCES
+
+_HEADER = re.sub(r"//.*", "", (SOURCES / "arguments.cuh").read_text())
 CONSTANTS = {name: int(n) for name, n in re.findall(r"constexpr int (\w+) = (\d+);", _HEADER)}
 
 

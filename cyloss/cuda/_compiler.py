@@ -20,7 +20,7 @@ from typing import Any, Callable
 
 from cyloss.cuda._driver import pycuda_driver
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).with_name("kernels")
 _CHECKSUM_BYTES = 32
 
 
@@ -56,7 +56,8 @@ def options_for(dtype_code: int) -> list[str]:
 
 @functools.cache
 def _fingerprint(nvcc: str) -> bytes:
-    return _version(nvcc) + b"".join(map(Path.read_bytes, sorted(SOURCES.rglob("*.cuh"))))
+    headers = [*sorted(SOURCES.rglob("*.cuh")), SOURCES.parents[1] / "_core/scales.h"]
+    return _version(nvcc) + b"".join(map(Path.read_bytes, headers))
 
 
 def _cache_folder() -> Path:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from cyloss.cuda import _driver
 from cyloss.cuda._context import Context, pycuda
-from cyloss.cuda._kernels import Kernel, Module
 from cyloss.cuda._memory import Pool
+from cyloss.cuda._modules import Kernel, Module
 from cyloss.cuda._tiling import Limits
 
 if TYPE_CHECKING:
-    from cyloss._view import View
+    from cyloss._plan.view import View
 
 _STATIC_SHARED_BYTES = 10240  # reduce.cuh's scratch
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cyloss._view import View, view_of_input
+from cyloss._plan.view import View, view_of_input
 from cyloss.cuda import _transfers
 from cyloss.cuda._arguments import Dtype, Status, structs
 from cyloss.cuda._context import pycuda
@@ -19,7 +19,7 @@ from cyloss.cuda._streams import LendingStream, Stream, stream_of
 from cyloss.cuda._tiling import PACK_BYTES
 
 if TYPE_CHECKING:
-    from cyloss._plan import Plan
+    from cyloss._plan.plan import Plan
 
 KEPT_PROGRAMS = 256
 _OUTCOMES = [np.dtype(structs(in_double).Outcome) for in_double in (False, True)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cyloss.cuda._compiler import SOURCES
 
 if TYPE_CHECKING:
-    from cyloss._plan import Plan
+    from cyloss._plan.plan import Plan
 
 
 class Kernels(NamedTuple):
@@ -18,7 +18,7 @@ class Kernels(NamedTuple):
     name: str
     reads_rows: bool
     has_label_rows: bool
-    prelude: str | None  # what the names of its prelude's kernels begin with
+    prepass: str | None  # what the names of its prepass's kernels begin with
 
 
 INDEX = {
@@ -27,7 +27,7 @@ INDEX = {
         name,
         reads_rows=macro != "LABEL_ONLY",
         has_label_rows=macro == "LABELS_OR_DENSE",
-        prelude=f"{path.stem}_prelude" if macro == "WITH_PRELUDE" else None,
+        prepass=f"{path.stem}_prepass" if macro == "WITH_PREPASS" else None,
     )
     for path in SOURCES.glob("formulas/*.cu")
     for macro, name in re.findall(r"^(\w+)_KERNELS\((\w+)", path.read_text(), re.MULTILINE)

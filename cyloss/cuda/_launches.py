@@ -15,7 +15,7 @@ from cyloss.cuda._program import Draft, Program, stand_in_address
 from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
 
 if TYPE_CHECKING:
-    from cyloss._plan import Plan
+    from cyloss._plan.plan import Plan
 
 WEIGHTS_PER_THREAD = 16
 _SETTINGS = (
@@ -70,11 +70,6 @@ class _Call:
         class_axes = plan.class_axes or (plan.axis,)
         self.samples = [1 if i in class_axes else plan.prediction.shape[i] for i in plan.axis_order]
         self.positions = self.elements if plan.row["is_elementwise"] else self.samples
-        self.may_rescale = (
-            (plan.weight_sum or self.settings["numbers"]["normalizer"] > 0)
-            and (self.settings["weight_counts"] or plan.class_weight is not None)
-            and not self.settings["rescaling"]["active"]
-        )
         self.argument = self.structs.ClassProblem()
         self.p = self.argument.p
 
@@ -116,10 +111,11 @@ class _Call:
             setattr(p, name, self.settings[name])
         p.stops = plan.stream is None
         fill(p.k, plan.constants)
-        fill(p.scales, {**plan.unweighted_scales, "class_unit": 1})
+        fill(p.scales, {**plan.unweighted_scales, "class_weight_scale": 1})
 
     def _weight_conversion(self) -> int:
-        return Conversion.TO_POSITIVE_OR_ZERO if self.may_rescale else Conversion.TO_NONNEGATIVE
+        may_rescale = self.plan.may_rescale
+        return Conversion.TO_POSITIVE_OR_ZERO if may_rescale else Conversion.TO_NONNEGATIVE
 
     def _set_class_weights(self) -> None:
         if self.arrays.class_weight:
@@ -210,22 +206,20 @@ class _Call:
         is_weighted = any((plan.weight, plan.class_weight, plan.pos_weight))
         if not (is_weighted or partial_count):
             return
-        normalizer = self.settings["numbers"]["normalizer"]
-        fixed = normalizer if normalizer >= 0 else plan.unweighted_scales["divisor"]
         divisor = self.structs.Divisor(
             partials=p.partials,
             class_weights=p.class_weight.data,
             outcome=self.outcome,
             partial_count=partial_count,
             classes=p.classes,
-            positions=max(p.count, 1),
-            is_weighted=is_weighted or not 1e-18 < abs(normalizer) < 1e18,
-            may_rescale=bool(self.may_rescale and p.count),
+            positions=p.count,
+            is_weighted=is_weighted,
+            may_rescale=bool(plan.may_rescale and p.count),
             is_rescaled=self.settings["rescaling"]["active"],
-            fixed=-1 if plan.weight_sum else fixed,
+            fixed=-1 if plan.weight_sum else plan.fixed_divisor,
             repeats=self.repeats if partial_count else 1,
             grad_output=self.settings["grad_output"],
-            unweighted_cost=plan.unweighted_cost,
+            z_loss=self.settings["numbers"]["z_loss"],
         )
         self.draft.launch("totals.cu", "set_scales", divisor)
         p.so_far = self.outcome
@@ -265,7 +259,7 @@ class _Call:
         others = p.weight.data or p.pos_weight.data or p.grad_output.data
         masks = p.has_labels or p.has_ignored_target
         broadcast = p.target.repeat != 1 or p.target.period
-        oddly_scaled = p.scales.unit != 1 or p.scales.gradient_scale == 0
+        oddly_scaled = p.scales.weight_scale != 1 or p.scales.gradient_scale == 0
         is_plain = not (others or masks or broadcast or oddly_scaled or p.hessian)
         if not self.plan.row["is_loss"]:
             self._launch("map", p, blocks)
@@ -282,7 +276,7 @@ class _Call:
     def _chosen_tiling(self) -> _tiling.Tiling:
         p, limits = self.p, self.draft.device.limits
         shape = p.count // p.inner, p.classes, p.inner
-        traits = self.has_pitch, self._reads_operands(), bool(self.kernels.prelude)
+        traits = self.has_pitch, self._reads_operands(), bool(self.kernels.prepass)
         return _tiling.choose(shape, self.itemsize, limits, *traits)
 
     def _sweep(self, tiling: _tiling.Tiling, phase: int, of: str | None = None) -> None:
@@ -301,15 +295,15 @@ class _Call:
 
     def _run_segments(self, tiling: _tiling.Tiling) -> int:
         p, fields, scratch = self.p, self.argument.tiling, self.draft.scratch
-        prelude = self.kernels.prelude
+        prepass = self.kernels.prepass
         fields.factors = scratch(p.count * ctypes.sizeof(self.structs.Factors))
         if self.kernels.reads_rows:
             sums = p.count * tiling.segments
             fields.segment_sums = scratch(sums * ctypes.sizeof(self.structs.Sums))
-            self._sweep(tiling, Phase.SEGMENT_SUMS, of=prelude)
-        blocks = self._merge(tiling.segments, of=prelude)
+            self._sweep(tiling, Phase.SEGMENT_SUMS, of=prepass)
+        blocks = self._merge(tiling.segments, of=prepass)
         # A floor hangs from the whole row's top, which only now is known.
-        if prelude or ("shift_floor" in self.plan.row["defaults"] and p.k.floor > -math.inf):
+        if prepass or ("shift_floor" in self.plan.row["defaults"] and p.k.floor > -math.inf):
             self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)
             blocks = self._merge(tiling.segments)
         if p.result:

@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from cyloss._dlpack import BFLOAT, CUDA_DEVICE, Tensor, capsule_pointer
+from cyloss._plan.dlpack import BFLOAT, CUDA_DEVICE, Tensor, capsule_pointer
 from cyloss.cuda._memory import Buffer, Pool
 from cyloss.cuda._streams import LEGACY_STREAM, Stream, make_wait
 

@@ -62,7 +62,7 @@ def choose(
     limits: Limits,
     has_pitch: bool = False,
     reads_operands: bool = False,
-    has_prelude: bool = False,
+    has_prepass: bool = False,
 ) -> Tiling:
     """No length may be 0. `reads_operands` is for dense targets or a row of class weights."""
     outer, classes, inner = shape
@@ -74,8 +74,8 @@ def choose(
     if is_narrow:
         return _tiles(shape, itemsize, classes, 1)
     held_packs = HELD_PACKS // 2 if reads_operands or itemsize == 8 else HELD_PACKS
-    # Each member takes part in finishing its sample, which with a prelude costs twice as much.
-    member_packs = 2 * held_packs if has_prelude else held_packs
+    # Each member takes part in finishing its sample, which with a prepass costs twice as much.
+    member_packs = 2 * held_packs if has_prepass else held_packs
     return _choose_rows(outer, classes, PACK_BYTES // itemsize, held_packs, member_packs, limits)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cyloss._dlpack import widened
-from cyloss._view import View, view_of_input
+from cyloss._plan.dlpack import widened
+from cyloss._plan.view import View, view_of_input
 from cyloss.cuda._arguments import Dtype
 from cyloss.cuda._context import pycuda
 from cyloss.cuda._memory import Buffer, Pool

@@ -16,18 +16,14 @@ from dask.base import tokenize
 from dask.core import flatten, get_deps
 from dask.highlevelgraph import HighLevelGraph
 
-from cyloss import _cpu
-from cyloss._errors import subscript
-from cyloss._view import as_array
-
-Arguments = dict[str, Any]
+from cyloss._interface import Arguments, as_array, in_whole_array, placeholder, threads_of_task
 
 
 class Operand(NamedTuple):
-    """An argument that is cut into blocks. It has the prediction's rank."""
+    """An argument that is cut into blocks. `array` has the prediction's rank."""
 
     array: da.Array
-    own_shape: tuple[int, ...]
+    own_shape: tuple[int, ...]  # as the user passed it, for error messages
     dropped: tuple[int, ...] = ()  # axes of length 1 that a block's call does not get
 
 
@@ -35,17 +31,17 @@ def is_array(value: Any) -> bool:
     return isinstance(value, da.Array) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def placeholder(name: str, value: Any) -> Any:
-    """What stands for an array while a call is planned. It takes no memory."""
+def without_data(name: str, value: Any) -> Any:
+    """Replaces an array by a placeholder, so that a call can be checked without computing it."""
     if not is_array(value):
         return value
     if any(map(math.isnan, value.shape)):
         raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
-    return np.broadcast_to(np.ones((), value.dtype), value.shape)
+    return placeholder(value.shape, value.dtype)
 
 
 def chunks_with_whole_axes(x: da.Array, axes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """Its own, if they split none of these axes. Otherwise, blocks of about the same size."""
+    """Chunks for `x` that split none of these axes: its own, or else blocks of about that size."""
     chunks = [tuple(n for n in sizes if n) or (0,) for sizes in x.chunks]
     if x.size == 0 or all(len(chunks[axis]) == 1 for axis in axes):
         return tuple((x.shape[i],) if i in axes else sizes for i, sizes in enumerate(chunks))
@@ -55,7 +51,7 @@ def chunks_with_whole_axes(x: da.Array, axes: Sequence[int]) -> tuple[tuple[int,
 
 
 def lined_up(array: Any, shape: Sequence[int], chunks: Sequence[tuple[int, ...]]) -> da.Array:
-    """`shape` is the array's own, but for axes of length 1."""
+    """Cuts an array into the prediction's chunks, in a `shape` that differs by axes of length 1."""
     chunks = [sizes if length == sum(sizes) else (length,) for length, sizes in zip(shape, chunks)]
     if not isinstance(array, da.Array):
         return da.from_array(np.reshape(array, shape), tuple(chunks))
@@ -71,7 +67,10 @@ def reshaped(array: da.Array, shape: Sequence[int]) -> da.Array:
 
 
 class _Task:
-    """Runs a function on one block. Each task carries it, so its size must not grow with theirs."""
+    """Runs a function on one block.
+
+    Every task of the graph carries this object, so it holds nothing that grows with the blocks.
+    """
 
     def __init__(self, function: Any, arguments: Arguments) -> None:
         self.function, self.options, self.layouts, self.whole = function, {}, {}, []
@@ -84,28 +83,20 @@ class _Task:
                 self.options[name] = each
 
     def __call__(self, *inputs: Any) -> Any:
-        """The inputs are the operands' blocks, the whole arrays, and the block's first index."""
+        """Takes the operands' blocks, then the whole arrays, then the block's first index."""
         arguments, rest = dict(self.options), iter(inputs)
         for name, (_, _, dropped) in self.layouts.items():
             arguments[name] = np.squeeze(as_array(name, next(rest)), dropped)
         for name in self.whole:
             arguments[name] = as_array(name, next(rest))[()]
-        token = _cpu._threads_of_task.set(1)  # Dask gives every core a block of its own
+        token = threads_of_task.set(1)  # Dask gives every core a block of its own
         try:
             return self.function(arguments)
         except ValueError as error:
-            raise self._in_whole_array(error, next(rest)) from None
+            shapes = {name: layout[:2] for name, layout in self.layouts.items()}
+            raise in_whole_array(error, next(rest), shapes) from None
         finally:
-            _cpu._threads_of_task.reset(token)
-
-    def _in_whole_array(self, error: ValueError, origin: Sequence[int]) -> ValueError:
-        name, position = getattr(error, "_position", ("", ()))
-        parameter = "targets" if name == "labels" and name not in self.layouts else name
-        if parameter not in self.layouts:
-            return error
-        shape, own_shape, _ = self.layouts[parameter]
-        where = subscript(name, np.add(position, origin).tolist(), shape, own_shape)
-        return ValueError(f"{where} is {str(error).partition(' is ')[2]}")
+            threads_of_task.reset(token)
 
 
 def _last(*inputs: Any) -> Any:
@@ -151,7 +142,7 @@ def each_block(
     arguments: Arguments,
     chunks: Sequence[tuple[int, ...]],
 ) -> da.Array:
-    """An array whose blocks are whatever `function` makes of a block's arguments."""
+    """Applies `function` to each block's arguments. Each result is a block of an object array."""
     axes, task = tuple(range(len(chunks))), _Task(function, arguments)
     pairs: list[Any] = [(arguments[key].array, axes) for key in task.layouts]
     further_axes = itertools.count(len(axes))
@@ -183,7 +174,10 @@ def item_of_each(
     unit_axes: Sequence[int] = (),
     further_shape: Sequence[int] = (),
 ) -> da.Array:
-    """The array of one result from each block, in which it has length 1 on some axes."""
+    """Assembles item `index` of each block's results into an array.
+
+    An item has length 1 on the `unit_axes`, which it may lack, and ends with `further_shape`.
+    """
     axes, rank = tuple(range(results.ndim)), results.ndim + len(further_shape)
     item = functools.partial(_item_as_block, index=index, unit_axes=tuple(unit_axes), rank=rank)
     return da.blockwise(

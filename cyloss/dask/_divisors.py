@@ -1,4 +1,7 @@
-"""A mean's divisor over all the blocks. Fractions hold it, since weights may have any scale."""
+"""Adds up a mean's divisor, and its loss, over all the blocks.
+
+The sums are exact fractions, because weights may have any scale, even beyond a float's range.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,7 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 
-from cyloss import _cpu
-from cyloss._plan import Plan, WideNormalizer
+from cyloss._interface import WideNormalizer
 
 
 class Totals(NamedTuple):
@@ -24,8 +26,7 @@ class Totals(NamedTuple):
     unbounded_loss: float = 0.0  # inf or NaN, which no fraction holds
 
 
-def divisor_of(plan: Plan) -> Fraction:
-    divisor = _cpu._mean_divisor(plan)
+def as_fraction(divisor: float | WideNormalizer) -> Fraction:
     if isinstance(divisor, WideNormalizer):
         return Fraction(divisor.fraction) * Fraction(2) ** divisor.exponent
     return Fraction(divisor)
@@ -39,7 +40,7 @@ def as_normalizer(divisor: Fraction) -> Any:
 
 
 def totals_of(mean: float, divisor: Fraction) -> Totals:
-    """`mean` is a block's loss over its own divisor, or over 1 if that is 0."""
+    """A block's totals, from its loss over its own divisor (or over 1, if that divisor is 0)."""
     if math.isfinite(mean):
         return Totals(divisor, Fraction(mean) * (divisor or 1))
     return Totals(divisor, unbounded_loss=mean)
@@ -55,7 +56,10 @@ def _concluded(conclude: Callable[[Totals], Any], kind: Any, nested: Any, **unus
 
 
 def _of_all_blocks(totals: da.Array, conclude: Callable[[Totals], Any], dtype: Any) -> da.Array:
-    """Adds them up in a tree. Dask would fuse a single blockwise task into each that reads it."""
+    """Adds the blocks' totals up in a tree, and applies `conclude` to the sum.
+
+    A single blockwise task would not do: Dask would copy it into each task that reads its result.
+    """
     last = functools.partial(_concluded, conclude, dtype)
     return da.reduction(
         totals, _added, last, combine=_added, dtype=dtype, concatenate=False,

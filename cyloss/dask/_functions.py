@@ -9,26 +9,25 @@ import dask
 import dask.array as da
 import numpy as np
 
-from cyloss._linear_call import Layer, result_dtype, working_dtype
-from cyloss._linear_gradients import checked_names
-from cyloss._scores import LabelScores
-from cyloss._view import host_array, refuse_masks
-from cyloss.dask import _blocks, _divisors, _split_axis
-from cyloss.dask._blocks import (
+from cyloss._interface import (
+    ARRAY_PARAMETERS,
+    EXAMPLE_INPUTS,
+    FUNCTIONS,
     Arguments,
-    Operand,
-    each_block,
-    item_of_each,
-    placeholder,
-    reshaped,
-    with_one_root,
+    Function,
+    LabelScores,
+    docstring_of,
+    host_array,
+    refuse_masks,
+    result_dtype,
+    signature_of,
+    with_methods,
 )
+from cyloss.dask import _blocks, _divisors, _split_axis
+from cyloss.dask._blocks import Operand, each_block, item_of_each, reshaped, with_one_root
 from cyloss.dask._divisors import Totals
-from cyloss.dask._plans import LINEAR, parameters_of, plan_of
 
-_METHODS = "grad", "value_and_grad", "grad_and_hess"
-_WHOLE_ARRAYS = "class_weight", "alpha"  # that every block gets
-_BY_PARTS = "logsumexp", "softmax", "log_softmax"  # which need no whole sample in a block
+_BY_PARTS = "logsumexp", "softmax", "log_softmax"  # these need no whole sample in one block
 
 
 def _flattened(results: Any) -> tuple[Any, ...]:
@@ -37,13 +36,15 @@ def _flattened(results: Any) -> tuple[Any, ...]:
     return (results,)
 
 
-def _run(path: str, arguments: Arguments) -> tuple[Any, ...]:
-    parameters = parameters_of(path)
-    return _flattened(parameters.call(parameters.function, arguments))
+# The tasks that run on each block. They name their function, so that they pickle small.
+
+
+def _run(name: str, arguments: Arguments, method: str = "") -> tuple[Any, ...]:
+    return _flattened(FUNCTIONS[name].run(arguments, method))
 
 
 def _divisor(name: str, arguments: Arguments) -> Totals:
-    return Totals(_divisors.divisor_of(plan_of(name, arguments)))
+    return Totals(_divisors.as_fraction(FUNCTIONS[name].mean_divisor(arguments)))
 
 
 def _part_of_mean(name: str, arguments: Arguments) -> Totals:
@@ -52,7 +53,8 @@ def _part_of_mean(name: str, arguments: Arguments) -> Totals:
     return _divisors.totals_of(value, divisor)
 
 
-def _as_array(name: str, value: Any, is_array: bool) -> Any:
+def _as_array(name: str, value: Any) -> Any:
+    """Makes a Dask or NumPy array of an argument that holds one. Any other stays as it is."""
     refuse_masks(name, value)
     if dask.is_dask_collection(value) and hasattr(value, "to_dask_array"):
         raise TypeError(
@@ -61,62 +63,55 @@ def _as_array(name: str, value: Any, is_array: bool) -> Any:
         )
     if dask.is_dask_collection(value):
         return da.asarray(value)
-    return host_array(name, value) if is_array and np.ndim(value) else value
+    return host_array(name, value) if name in ARRAY_PARAMETERS and np.ndim(value) else value
 
 
 class _Call:
-    def __init__(self, name: str, method: str, args: tuple[Any, ...], kwargs: Arguments) -> None:
-        self.name, self.method, self.path = name, method, f"{name}.{method}".rstrip(".")
-        parameters = parameters_of(self.path)
-        self.prediction = parameters.required[0]
-        self.given = {
-            key: _as_array(key, value, key in parameters.arrays)
-            for key, value in parameters.bind(args, kwargs).items()
-        }
-        placeholders = {key: placeholder(key, value) for key, value in self.given.items()}
-        self.plan = plan = plan_of(name, placeholders)
-        self.class_axes = plan.class_axes or (plan.axis,) * (plan.axis >= 0)
-        x = da.asarray(self.given[self.prediction])
-        whole_axes = [x.ndim - 1] if plan.settings["has_class_alphas"] else self.class_axes
-        is_by_parts = name in _BY_PARTS and x.size > 0
-        self.chunks = _blocks.chunks_with_whole_axes(x, () if is_by_parts else whole_axes)
-        self.arguments = {**self.given, **self._operands(x)}
-        if "axis" in parameters.defaults and plan.class_axes is None:
-            self.arguments["axis"] = plan.axis
-        self.dtype, self.real = result_dtype(x), working_dtype([plan.prediction.array])
+    """A checked call, with its arrays cut into matching blocks. `function` or `loss` graphs it."""
 
-    def _operands(self, x: da.Array) -> dict[str, Operand]:
-        operands = {self.prediction: Operand(_blocks.lined_up(x, x.shape, self.chunks), x.shape)}
-        for view in (*self.plan.checked_inputs[1:], self.plan.grad_output):
-            if view and view.own_shape and view.name not in _WHOLE_ARRAYS:
-                key = view.name if view.name in self.given else "targets"
-                array = _blocks.lined_up(self.given[key], view.shape, self.chunks)
-                is_labels = view.name == "labels"
-                operands[key] = Operand(array, view.own_shape, self.class_axes * is_labels)
-        return operands
+    def __init__(self, function: Function, method: str, given: Arguments) -> None:
+        self.eager, self.name, self.method = function, function.name, method
+        self.given = {key: _as_array(key, value) for key, value in given.items()}
+        self.outline = outline = function.outline(
+            {key: _blocks.without_data(key, value) for key, value in self.given.items()}
+        )
+        x = da.asarray(self.given[function.prediction])
+        is_by_parts = self.name in _BY_PARTS and x.size > 0
+        self.chunks = _blocks.chunks_with_whole_axes(x, () if is_by_parts else outline.whole_axes)
+        self.class_axes = outline.class_axes
+        self.dtype, self.real = result_dtype(x.dtype), outline.working_dtype
+        self.arguments = dict(self.given)
+        for key, shape in {function.prediction: x.shape, **outline.lined_up}.items():
+            own = x if key == function.prediction else self.given[key]
+            dropped = self.class_axes if key == outline.labels else ()
+            self.arguments[key] = Operand(
+                _blocks.lined_up(own, shape, self.chunks), own.shape, dropped
+            )
+        if "axis" in function.signature.defaults and len(self.class_axes) == 1:
+            (self.arguments["axis"],) = self.class_axes  # a block's shapes may not tell
 
-    def _each_block(self, task: Any, name: str, **changes: Any) -> da.Array:
-        arguments = {**self.arguments, **changes}
-        return each_block(name, functools.partial(task, name), arguments, self.chunks)
+    def _each_block(self, task: Any, **changes: Any) -> da.Array:
+        name, arguments = f"{self.name}.{self.method}".rstrip("."), {**self.arguments, **changes}
+        return each_block(name, functools.partial(task, self.name), arguments, self.chunks)
 
     def _per_sample(self, results: da.Array, index: int, dtype: Any) -> da.Array:
         values = item_of_each(results, index, dtype, self.class_axes)
-        return reshaped(values, self.plan.values_shape)
+        return reshaped(values, self.outline.values_shape)
 
     def _split_logsumexp(self) -> Any:
-        axes, returns_sign = self.class_axes, self.plan.settings["returns_sign"]
+        axes, returns_sign = self.class_axes, bool(self.given.get("return_sign"))
         task = functools.partial(_split_axis.part_of_logsumexp, axes, self.real)
         results = each_block(self.name, task, self.arguments, self.chunks)
         sums = _split_axis.whole_sums(item_of_each(results, 0, _split_axis.PART, axes), axes)
-        sums = reshaped(sums, self.plan.values_shape)
+        sums = reshaped(sums, self.outline.values_shape)
         size = sums.map_blocks(_split_axis.logsumexp_of, returns_sign, self.real, dtype=self.real)
         return (size, sums["sign"].astype(self.real)) if returns_sign else size
 
     def _split_softmax(self) -> da.Array:
         x, axes, real = self.arguments["x"].array, self.class_axes, self.real
-        temperature, floor = map(self.plan.settings["numbers"].get, ("temperature", "floor"))
-        if floor > -np.inf:
-            x = _split_axis.floored(x, axes, temperature, floor)
+        temperature, floor = float(self.given.get("temperature", 1)), self.given.get("shift_floor")
+        if floor is not None and floor > -np.inf:
+            x = _split_axis.floored(x, axes, temperature, float(floor))
             real, temperature = x.dtype, 1.0
         operands = {"x": Operand(x, x.shape)}
         task = functools.partial(_split_axis.part_of_softmax, axes, real, temperature)
@@ -130,72 +125,76 @@ class _Call:
         return item_of_each(each_block(self.name, task, operands, self.chunks), 0, self.dtype)
 
     def function(self) -> Any:
+        """The lazy results of a function that is not a loss."""
         if any(len(self.chunks[axis]) > 1 for axis in self.class_axes):
             return self._split_logsumexp() if self.name == "logsumexp" else self._split_softmax()
-        results = self._each_block(_run, self.name)
-        if not self.plan.row["is_summary"]:
+        results = self._each_block(_run)
+        if not self.eager.is_summary:
             return item_of_each(results, 0, self.dtype)
-        if self.plan.row["takes_labels"]:
+        if self.outline.labels:
             dtypes = enumerate((self.real, self.real, np.int64))
             return LabelScores._make(self._per_sample(results, *each) for each in dtypes)
         size, sign = (self._per_sample(results, index, self.real) for index in range(2))
-        return (size, sign) if self.plan.settings["returns_sign"] else size
+        return (size, sign) if self.given.get("return_sign") else size
 
-    def _divided_by_whole(self) -> Arguments:
-        """The arguments that change when every block is to use the whole array's divisor.
+    def _with_whole_divisor(self) -> Arguments:
+        """The changes to the arguments that make every block divide by the whole array's divisor.
 
-        That waits for no block of the prediction, which would then all be held at once.
+        The divisor's tasks get zeros for the arrays that they do not read. If they waited for the
+        prediction, all its blocks would be in memory at once.
         """
-        settings, changes, unread = self.plan.settings, {}, {}
-        reads_target = settings["has_labels"] or settings["has_ignored_target"]
-        read = ("sample_weight", *("targets", "labels") * reads_target)
+        changes, unread = {}, {}
         operands = {key: each for key, each in self.arguments.items() if isinstance(each, Operand)}
         for key, each in operands.items():
             array, others = each.array, (operands[other] for other in operands if other != key)
-            if key not in read:
+            if key not in self.outline.divisor_inputs:
                 zeros = da.broadcast_to(np.zeros((), array.dtype), array.shape, array.chunks)
                 unread[key] = each._replace(array=with_one_root(zeros))
-            # A copy would compute again, apart, whatever the array has in common with another.
+            # A copy of an array would compute again whatever it has in common with another.
             elif not any(array.dask.layers.keys() & other.array.dask.layers for other in others):
                 changes[key] = each._replace(array=with_one_root(array))
-        totals = self._each_block(_divisor, self.name, **changes, **unread)
+        totals = self._each_block(_divisor, **changes, **unread)
         return {**changes, "normalizer": _divisors.whole_normalizer(totals)}
 
     def _value(self, results: da.Array) -> da.Array:
         if self.given.get("reduction") != "none":
             return item_of_each(results, 0, np.float64, range(results.ndim)).sum()
-        if self.plan.row["is_elementwise"]:
+        if self.eager.is_elementwise:
             return item_of_each(results, 0, self.dtype)
         return self._per_sample(results, 0, self.real)
 
     def _layer_gradients(self, results: da.Array, first: int) -> tuple[Any, ...]:
-        wanted, axes = checked_names(self.given.get("wrt", Layer._fields)), range(results.ndim)
+        """The linear loss's gradients. Those of the weight and bias are summed over the blocks."""
+        names, axes = self.eager.differentiable, range(results.ndim)
+        wrt = self.given.get("wrt", names)
+        wanted = [wrt] if isinstance(wrt, str) else wrt
         gradients = [item_of_each(results, first, self.dtype) if "hidden" in wanted else None]
-        for index, key in enumerate(Layer._fields[1:], first + 1):
+        for index, key in enumerate(names[1:], first + 1):
             array = self.given.get(key) if key in wanted else None
             if array is not None:
                 parts = item_of_each(results, index, self.real, axes, array.shape)
-                array = parts.sum(tuple(axes)).astype(result_dtype(array))
+                array = parts.sum(tuple(axes)).astype(result_dtype(array.dtype))
             gradients.append(array)
         return tuple(gradients)
 
     def loss(self) -> Any:
-        plan, is_mean = self.plan, self.given.get("reduction", "mean") == "mean"
+        """The lazy results of a loss, or of one of its gradient methods."""
         changes: Arguments = {}
-        if plan.weight_sum and not self.method:
-            return _divisors.whole_mean(self._each_block(_part_of_mean, self.name))
-        if plan.weight_sum:
-            changes = self._divided_by_whole()
-        elif is_mean and plan.settings["numbers"]["normalizer"] < 0:
-            changes["normalizer"] = plan.sizes[0]
-        for key in Layer._fields[1:] if self.name == LINEAR else ():
+        if self.outline.divisor_inputs and not self.method:
+            return _divisors.whole_mean(self._each_block(_part_of_mean))
+        if self.outline.divisor_inputs:
+            changes = self._with_whole_divisor()
+        elif self.outline.mean_count is not None:
+            changes["normalizer"] = self.outline.mean_count
+        layer_parameters = self.eager.differentiable[1:]  # the linear loss's weight and bias
+        for key in layer_parameters:
             if self.given.get(key) is not None:  # so that the blocks' shares add up unrounded
                 changes[key] = self.given[key].astype(self.real, copy=False)
-        results = self._each_block(_run, self.path, **changes)
+        results = self._each_block(functools.partial(_run, method=self.method), **changes)
         if not self.method:
             return self._value(results)
         first = int(self.method == "value_and_grad")
-        if self.name == LINEAR:
+        if layer_parameters:
             gradient: Any = self._layer_gradients(results, first)
         else:
             gradient = item_of_each(results, first, self.dtype)
@@ -204,17 +203,34 @@ class _Call:
         return (self._value(results), gradient) if first else gradient
 
 
-def _lazy_method(name: str, method: str, is_loss: bool) -> Any:
-    def function(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(name, method, args, kwargs)
-        return call.loss() if is_loss else call.function()
+def _example(name: str, required: list[str]) -> str:
+    """An example for the docstring of the function or method `name`."""
+    lines = [
+        "import dask.array",
+        "import cyloss.dask",
+        *(f"{key} = dask.array.from_array({EXAMPLE_INPUTS[key]}, {{0: 1}})" for key in required),
+        f"(result,) = dask.compute(cyloss.dask.{name}({', '.join(required)}))",
+    ]
+    return "\n".join(f">>> {line}" for line in lines)
 
-    parameters = parameters_of(f"{name}.{method}".rstrip("."))
-    return parameters.present(function, "cyloss.dask", "of Dask arrays and lazily.")
+
+def _lazy_method(eager: Function, method: str) -> Any:
+    signature = signature_of(eager, method, eager.name)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        call = _Call(eager, method, signature.bind(args, kwargs))
+        return call.loss() if eager.is_loss else call.function()
+
+    note = (
+        f"This is `cyloss.{signature.name}` for Dask's arrays, with any chunks.\n"
+        "Every result is a lazy Dask array, and a bad value raises when it is computed."
+    )
+    example = _example(signature.name, signature.required)
+    return signature.label(
+        function, "cyloss.dask", docstring_of(eager, method, signature, note, example)
+    )
 
 
 def lazy(name: str) -> Any:
-    methods = [method for method in _METHODS if hasattr(parameters_of(name).function, method)]
-    function = _lazy_method(name, "", bool(methods))
-    vars(function).update({method: _lazy_method(name, method, True) for method in methods})
-    return function
+    """Makes the function of `cyloss.dask` that stands for `cyloss.<name>`, with its methods."""
+    return with_methods(FUNCTIONS[name], _lazy_method)

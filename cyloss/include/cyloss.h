@@ -83,89 +83,92 @@ static inline cyloss_options cyloss_default_options(void) {
     return options;
 }
 
-/* Each of these is cyloss_<name>_f32 with float for `real`, and cyloss_<name>_f64 with double. */
+/* Each of these is cyloss_<name>_f32 with float for `real`, and cyloss_<name>_f64 with double.
+ * The build writes this list from _host/c_functions.py. */
 #define CYLOSS_FUNCTIONS(X, real, suffix) \
-    X(binary_cross_entropy##suffix, \
-      (const real *probabilities, const real *targets, Py_ssize_t size, \
-       const cyloss_options *options, double *loss, real *losses, real *grad, Py_ssize_t *bad_index)) \
-    X(binary_cross_entropy_with_logits##suffix, \
-      (const real *logits, const real *targets, Py_ssize_t size, const cyloss_options *options, \
-       double *loss, real *losses, real *grad, Py_ssize_t *bad_index)) \
-    X(sigmoid_focal_loss##suffix, \
-      (const real *logits, const int64_t *labels, const real *targets, Py_ssize_t rows, \
-       Py_ssize_t classes, const cyloss_options *options, double *loss, real *losses, real *grad, \
-       Py_ssize_t *bad_index)) \
-    X(cross_entropy##suffix, \
-      (const real *probabilities, const int64_t *labels, const real *targets, Py_ssize_t outer, \
-       Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, double *loss, \
-       real *losses, real *grad, Py_ssize_t *bad_index)) \
-    X(nll_loss##suffix, \
-      (const real *log_probabilities, const int64_t *labels, const real *targets, Py_ssize_t outer, \
-       Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, double *loss, \
-       real *losses, real *grad, Py_ssize_t *bad_index)) \
-    X(softmax_cross_entropy##suffix, \
-      (const real *logits, const int64_t *labels, const real *targets, Py_ssize_t outer, \
-       Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, double *loss, \
-       real *losses, real *grad, Py_ssize_t *bad_index)) \
-    X(log_softmax##suffix, \
-      (const real *x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
-       const cyloss_options *options, real *out)) \
-    X(log_softmax_grad##suffix, \
-      (const real *y, const real *grad_output, Py_ssize_t outer, Py_ssize_t classes, \
-       Py_ssize_t inner, const cyloss_options *options, real *out)) \
-    X(softmax##suffix, \
-      (const real *x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
-       const cyloss_options *options, real *out)) \
-    X(softmax_grad##suffix, \
-      (const real *y, const real *grad_output, Py_ssize_t outer, Py_ssize_t classes, \
-       Py_ssize_t inner, const cyloss_options *options, real *out)) \
-    X(logsumexp##suffix, \
-      (const real *x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
-       const cyloss_options *options, real *out)) \
-    X(softmax_focal_loss##suffix, \
-      (const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
-       Py_ssize_t inner, const cyloss_options *options, double *loss, real *losses, real *grad, \
-       Py_ssize_t *bad_index)) \
-    X(softmax_kl_divergence##suffix, \
-      (const real *logits, const real *targets, Py_ssize_t outer, Py_ssize_t classes, \
-       Py_ssize_t inner, const cyloss_options *options, double *loss, real *losses, real *grad, \
-       Py_ssize_t *bad_index)) \
-    X(binary_cross_entropy_with_logits_grad_and_hess##suffix, \
-      (const real *logits, const real *targets, Py_ssize_t size, const cyloss_options *options, \
-       real *grad, real *hess, Py_ssize_t *bad_index)) \
-    X(sigmoid_focal_loss_grad_and_hess##suffix, \
-      (const real *logits, const int64_t *labels, const real *targets, Py_ssize_t rows, \
-       Py_ssize_t classes, const cyloss_options *options, real *grad, real *hess, \
-       Py_ssize_t *bad_index)) \
-    X(softmax_cross_entropy_grad_and_hess##suffix, \
-      (const real *logits, const int64_t *labels, const real *targets, Py_ssize_t outer, \
-       Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, real *grad, real *hess, \
-       Py_ssize_t *bad_index)) \
-    X(softmax_focal_loss_grad_and_hess##suffix, \
-      (const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
-       Py_ssize_t inner, const cyloss_options *options, real *grad, real *hess, \
-       Py_ssize_t *bad_index)) \
-    X(distillation_loss##suffix, \
-      (const real *logits, const real *teacher_logits, Py_ssize_t outer, Py_ssize_t classes, \
-       Py_ssize_t inner, const cyloss_options *options, double *loss, real *losses, real *grad, \
-       Py_ssize_t *bad_index)) \
-    X(softmax_entropy##suffix, \
-      (const real *logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
-       const cyloss_options *options, double *loss, real *losses, real *grad, \
-       Py_ssize_t *bad_index)) \
-    X(label_scores##suffix, \
-      (const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
-       Py_ssize_t inner, const cyloss_options *options, real *log_prob, real *entropy, \
-       int64_t *rank, Py_ssize_t *bad_index)) \
-    X(weighted_logsumexp##suffix, \
-      (const real *x, const real *weights, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
-       const cyloss_options *options, real *out, real *sign)) \
-    X(sigmoid##suffix, (const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
-    X(log_sigmoid##suffix, \
-      (const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
-    X(logsumexp_grad##suffix, \
-      (const real *x, const real *weights, const real *grad_output, Py_ssize_t outer, \
-       Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, real *out))
+    X(binary_cross_entropy##suffix, ( \
+        const real *probabilities, const real *targets, Py_ssize_t size, \
+        const cyloss_options *options, double *loss, real *losses, real *grad, \
+        Py_ssize_t *bad_index)) \
+    X(binary_cross_entropy_with_logits##suffix, ( \
+        const real *logits, const real *targets, Py_ssize_t size, const cyloss_options *options, \
+        double *loss, real *losses, real *grad, Py_ssize_t *bad_index)) \
+    X(sigmoid_focal_loss##suffix, ( \
+        const real *logits, const int64_t *labels, const real *targets, Py_ssize_t rows, \
+        Py_ssize_t classes, const cyloss_options *options, double *loss, real *losses, \
+        real *grad, Py_ssize_t *bad_index)) \
+    X(cross_entropy##suffix, ( \
+        const real *probabilities, const int64_t *labels, const real *targets, Py_ssize_t outer, \
+        Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, double *loss, \
+        real *losses, real *grad, Py_ssize_t *bad_index)) \
+    X(nll_loss##suffix, ( \
+        const real *log_probabilities, const int64_t *labels, const real *targets, \
+        Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, \
+        double *loss, real *losses, real *grad, Py_ssize_t *bad_index)) \
+    X(softmax_cross_entropy##suffix, ( \
+        const real *logits, const int64_t *labels, const real *targets, Py_ssize_t outer, \
+        Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, double *loss, \
+        real *losses, real *grad, Py_ssize_t *bad_index)) \
+    X(log_softmax##suffix, ( \
+        const real *x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
+        const cyloss_options *options, real *out)) \
+    X(log_softmax_grad##suffix, ( \
+        const real *y, const real *grad_output, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, real *out)) \
+    X(softmax##suffix, ( \
+        const real *x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
+        const cyloss_options *options, real *out)) \
+    X(softmax_grad##suffix, ( \
+        const real *y, const real *grad_output, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, real *out)) \
+    X(logsumexp##suffix, ( \
+        const real *x, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
+        const cyloss_options *options, real *out)) \
+    X(softmax_focal_loss##suffix, ( \
+        const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, double *loss, real *losses, real *grad, \
+        Py_ssize_t *bad_index)) \
+    X(softmax_kl_divergence##suffix, ( \
+        const real *logits, const real *targets, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, double *loss, real *losses, real *grad, \
+        Py_ssize_t *bad_index)) \
+    X(binary_cross_entropy_with_logits_grad_and_hess##suffix, ( \
+        const real *logits, const real *targets, Py_ssize_t size, const cyloss_options *options, \
+        real *grad, real *hess, Py_ssize_t *bad_index)) \
+    X(sigmoid_focal_loss_grad_and_hess##suffix, ( \
+        const real *logits, const int64_t *labels, const real *targets, Py_ssize_t rows, \
+        Py_ssize_t classes, const cyloss_options *options, real *grad, real *hess, \
+        Py_ssize_t *bad_index)) \
+    X(softmax_cross_entropy_grad_and_hess##suffix, ( \
+        const real *logits, const int64_t *labels, const real *targets, Py_ssize_t outer, \
+        Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, real *grad, \
+        real *hess, Py_ssize_t *bad_index)) \
+    X(softmax_focal_loss_grad_and_hess##suffix, ( \
+        const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, real *grad, real *hess, \
+        Py_ssize_t *bad_index)) \
+    X(distillation_loss##suffix, ( \
+        const real *logits, const real *teacher_logits, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, double *loss, real *losses, real *grad, \
+        Py_ssize_t *bad_index)) \
+    X(softmax_entropy##suffix, ( \
+        const real *logits, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
+        const cyloss_options *options, double *loss, real *losses, real *grad, \
+        Py_ssize_t *bad_index)) \
+    X(label_scores##suffix, ( \
+        const real *logits, const int64_t *labels, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, real *log_prob, real *entropy, \
+        int64_t *rank, Py_ssize_t *bad_index)) \
+    X(weighted_logsumexp##suffix, ( \
+        const real *x, const real *weights, Py_ssize_t outer, Py_ssize_t classes, \
+        Py_ssize_t inner, const cyloss_options *options, real *out, real *sign)) \
+    X(sigmoid##suffix, ( \
+        const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
+    X(log_sigmoid##suffix, ( \
+        const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
+    X(logsumexp_grad##suffix, ( \
+        const real *x, const real *weights, const real *grad_output, Py_ssize_t outer, \
+        Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, real *out))
 
 /* Until cyloss_import() succeeds, each function only says that it has not. */
 #define CYLOSS_DECLARE(name, parameters) \

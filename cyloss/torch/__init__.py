@@ -1,12 +1,15 @@
-"""The losses and functions of cyloss for PyTorch's tensors, with autograd."""
+"""The losses and functions of cyloss for PyTorch's tensors, with autograd.
+
+They take the keywords of cyloss, and work under `torch.compile` and `torch.export`.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cyloss import _openmp
+from cyloss import _interface
 
-_openmp.load_pytorchs_runtime()
+_interface.load_pytorchs_runtime()  # before anything imports PyTorch
 
 from cyloss.torch._autograd import differentiable as _differentiable  # noqa: E402
 

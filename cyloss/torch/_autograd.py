@@ -1,4 +1,4 @@
-"""Puts each function under autograd.
+"""Makes the public functions of `cyloss.torch`, each of which puts a rule under autograd.
 
 A call that is traced goes through the operators of `_operators.py`. Any other skips them, since the
 dispatcher would double the time of a small call. Both ways take the same arguments to the same
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from cyloss._interface import EXAMPLE_INPUTS, Arguments, docstring_of
 from cyloss.torch._operators import STRUCTURAL, Operators
-from cyloss.torch._rules import Given, Tensors, rule_for
+from cyloss.torch._rules import Rule, Tensors, rule_for
 from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
@@ -35,7 +36,7 @@ def _is_traced(tensors: Iterable[Tensor]) -> bool:
 
 
 def _refuse_transforms(name: str, tensors: Iterable[Tensor]) -> None:
-    """An operator would drop a forward-mode tangent without a word."""
+    """Raises under `torch.func` and forward-mode AD, where a tangent would be silently dropped."""
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError(
             f"cyloss.torch.{name} does not work under the transforms of torch.func; "
@@ -47,7 +48,10 @@ def _refuse_transforms(name: str, tensors: Iterable[Tensor]) -> None:
         raise NotImplementedError(f"cyloss.torch.{name} has no forward-mode derivative (jvp)")
 
 
-def _save(ctx: Any, operators: Operators, given: Given, expected: str, results: Tensors) -> None:
+def _save(
+    ctx: Any, operators: Operators, given: Arguments, expected: str, results: Tensors
+) -> None:
+    """Keeps what the backward pass needs in autograd's context."""
     rule, tensors, ctx.options = operators.rule, {}, {}
     for name, value in given.items():
         if not isinstance(value, Tensor):
@@ -64,7 +68,7 @@ def _save(ctx: Any, operators: Operators, given: Given, expected: str, results: 
 
 
 def _backward(ctx: Any, names: Sequence[str], upstreams: Tensors) -> tuple[Tensor | None, ...]:
-    """The gradient of each input. The first has none, and `names` are those of the rest."""
+    """Returns a gradient or None for each input. `names` are those of all but the first input."""
     operators, saved = ctx.operators, ctx.saved_tensors
     wanted = [name for name, is_needed in zip(names, ctx.needs_input_grad[1:]) if is_needed]
     given, kept = dict(zip(ctx.saved_names, saved), **ctx.options), saved[len(ctx.saved_names) :]
@@ -91,8 +95,10 @@ def _backward_of_operator(ctx: Any, upstreams: Tensors) -> Any:
 
 
 class _Direct(torch.autograd.Function):
+    """The way into a rule for a call that is not traced."""
+
     @staticmethod
-    def forward(ctx: Any, call: tuple[Operators, Given, str], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, call: tuple[Operators, Arguments, str], *tensors: Tensor) -> Any:
         operators, given, expected = call
         results = operators.rule.forward(given, expected.split())
         _save(ctx, operators, given, expected, results)
@@ -103,11 +109,35 @@ class _Direct(torch.autograd.Function):
         return _backward(ctx, ctx.saved_names, upstreams)
 
 
-def _needing_gradients(tensors: Given) -> str:
-    """Their names, with spaces between."""
+def _needing_gradients(tensors: Arguments) -> str:
+    """The names of the tensors that need a gradient, with spaces between."""
     if not torch.is_grad_enabled():
         return ""
     return " ".join([name for name, each in tensors.items() if each.requires_grad])
+
+
+def _example(rule: Rule) -> str:
+    """An example for the function's docstring."""
+    names = rule.signature.required
+    lines = ["import torch", "import cyloss.torch"]
+    for name in names:
+        flag = ", requires_grad=True" if name in rule.differentiable else ""
+        lines.append(f"{name} = torch.tensor({EXAMPLE_INPUTS[name]}{flag})")
+    lines.append(f"result = cyloss.torch.{rule.name}({', '.join(names)})")
+    if rule.differentiable:
+        lines.append("result.backward()" if rule.function.is_loss else "result.sum().backward()")
+        lines.append(f"{names[0]}.grad.shape\ntorch.Size([2, 3])")
+    return "\n".join(f">>> {line}" for line in lines)
+
+
+def _docstring(rule: Rule) -> str:
+    names = ", ".join(f"`{name}`" for name in rule.differentiable)
+    note = f"This is `cyloss.{rule.function.name}` for tensors. Every result is a tensor.\n" + (
+        f"Autograd differentiates it once, with respect to {names}."
+        if names
+        else "It has no gradient."
+    )
+    return docstring_of(rule.function, "", rule.signature, note, _example(rule))
 
 
 def differentiable(name: str, public_name: str | None = None) -> Callable[..., Tensor]:
@@ -119,7 +149,7 @@ def differentiable(name: str, public_name: str | None = None) -> Callable[..., T
     )
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        given, tensors = rule.parameters.bind(args, kwargs), {}
+        given, tensors = rule.signature.bind(args, kwargs), {}
         x = given[rule.prediction]
         if not isinstance(x, Tensor):
             raise TypeError(f"{rule.prediction} is a {type(x).__name__}; expected a tensor")
@@ -139,4 +169,4 @@ def differentiable(name: str, public_name: str | None = None) -> Callable[..., T
             return rule.returned(rule.forward(given, ()))
         return rule.returned(_Direct.apply((operators, given, expected), *tensors.values()))
 
-    return rule.parameters.present(function, "cyloss.torch", "of tensors and under autograd.")
+    return rule.signature.label(function, "cyloss.torch", _docstring(rule))

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cyloss.torch._rules import Given, Rule, Tensors
+from cyloss._interface import Arguments
+from cyloss.torch._rules import Rule, Tensors
 from cyloss.torch._tensors import empty_like, tensor_of_number
 
 # The arguments that decide the results' shapes, with their types. Every other one reaches an
@@ -17,11 +18,14 @@ STRUCTURAL = {"axis": "int[]?", "reduction": "str", "keepdims": "bool", "return_
 
 
 class Operators:
-    """A rule's two operators. Each takes some gradients' names, with spaces between, and ends
-    with every argument of the function."""
+    """The forward and the backward operator of a rule.
+
+    The first argument of each names the gradients that are expected or wanted, with spaces between.
+    The last arguments are all those of the function.
+    """
 
     def __init__(self, rule: Rule) -> None:
-        self.rule, self.names = rule, list(rule.parameters.signature.parameters)
+        self.rule, self.names = rule, list(rule.signature.parameters)
         schema = ", ".join(f"{STRUCTURAL.get(name, 'Tensor?')} {name}" for name in self.names)
         self.forward = torch.library.custom_op(
             f"cyloss::{rule.name}",
@@ -39,11 +43,11 @@ class Operators:
         self.backward.register_fake(self._empty_gradients)
         self.backward.register_autograd(self._refuse_second_derivative)
 
-    def arguments(self, given: Given) -> list[Any]:
-        """Every argument, in the operators' order and types."""
+    def arguments(self, given: Arguments) -> list[Any]:
+        """Lists every argument of the function, in the order and the types that operators take."""
         values = []
         for name in self.names:
-            value = given[name] if name in given else self.rule.parameters.defaults[name]
+            value = given[name] if name in given else self.rule.signature.defaults[name]
             if name == "axis" and value is not None:
                 value = list(value) if isinstance(value, tuple) else [value]
             elif not (name in STRUCTURAL or value is None or isinstance(value, Tensor)):
@@ -51,8 +55,8 @@ class Operators:
             values.append(value)
         return values
 
-    def named(self, values: Sequence[Any]) -> Given:
-        """The reverse of `arguments`, but for the numbers, which stay tensors."""
+    def named(self, values: Sequence[Any]) -> Arguments:
+        """Turns that list back into arguments by name. The numbers stay tensors."""
         given = dict(zip(self.names, values))
         if given.get("axis") is not None:
             given["axis"] = given["axis"][0] if len(given["axis"]) == 1 else tuple(given["axis"])

@@ -1,65 +1,57 @@
-"""Each kind of operation's results, their shapes, and its gradients."""
+"""The differentiation rules: how each kind of function gives its results and its gradients."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-import cyloss
-from cyloss._derived import Parameters
-from cyloss._plan import OPERATIONS
-from cyloss._scores import LabelScores
-from cyloss._softmax import logsumexp_grad
+from cyloss._interface import FUNCTIONS, Arguments, LabelScores, signature_of, values_shape
 from cyloss.torch._tensors import empty_like, run, working_dtype
 
-Given = dict[str, Any]
 Tensors = Sequence[Tensor]
 
 
-@functools.cache
-def _parameters_of(function: Any) -> Parameters:
-    return Parameters(function)
-
-
-def _mapped(function: Any, *args: Any, **kwargs: Any) -> Tensor:
-    parameters = _parameters_of(function)
-    return run(parameters, function, parameters.bind(args, kwargs), True)
+def _empty_values(x: Tensor, given: Arguments, axes: Any) -> Tensor:
+    """A tensor for a result that has a value for each sample of the prediction `x`."""
+    target = given.get("targets", given.get("labels"))
+    target_shape = None if target is None else tuple(target.shape)
+    shape = values_shape(tuple(x.shape), axes, target_shape, given.get("keepdims", False))
+    return x.new_empty(shape, dtype=working_dtype(x))
 
 
 class Rule:
-    """How one function runs on tensors. This base suits a map that has no gradient.
+    """How one function runs on tensors.
 
-    `given` holds a call's arguments by name. `wanted` names those whose gradients are asked for.
+    This base class suits a function whose result has its input's shape, and no gradient. In the
+    methods, `given` holds the arguments, and `wanted` names those whose gradients are asked for.
     """
 
-    differentiable: Sequence[str] = ()
-    differentiable_results = 1  # how many, from the first
-    keeps_prediction = True  # if not, `backward` gets the first result in its place
-    starts_early = False  # whether `forward` computes gradients, as results after the first
-    remedy = "it is a gradient itself"
+    differentiable: Sequence[str] = ()  # the arguments that have a gradient
+    differentiable_results = 1  # how many of the results, from the first, lead to one
+    keeps_prediction = True  # if not, `backward` gets the first result in the prediction's place
+    starts_early = False  # whether `forward` computes gradients too, as results after the first
+    remedy = "it is a gradient itself"  # ends the error for an argument that has no gradient
 
     def __init__(self, name: str, public_name: str) -> None:
-        self.name, self.function = public_name, getattr(cyloss, name)
-        self.parameters = Parameters(self.function, public_name)
-        self.prediction = self.parameters.required[0]
+        self.name, self.function = public_name, FUNCTIONS[name]
+        self.signature = signature_of(self.function, name_in_layer=public_name)
+        self.prediction = self.function.prediction
 
-    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
+    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         """The results. `expected` is a guess at `wanted`, for a rule that starts early."""
-        return [run(self.parameters, self.function, given, True)]
+        return [run(self.function, given, like_x=True)]
 
-    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
-        """Tensors of the results' shapes and dtypes, for a tracer. Every argument is given here."""
+    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        """Empty tensors like the results, for a tracer. Here `given` holds the defaults too."""
         return [empty_like(given[self.prediction])]
 
     def gradients(
-        self, given: Given, wanted: Sequence[str], kept: Tensors, upstreams: Tensors
+        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstreams: Tensors
     ) -> Tensors:
-        """The wanted gradients. `kept` are those that `forward` began, if it did."""
+        """Computes the wanted gradients. `kept` holds any that `forward` computed early."""
         missing = [name for name in wanted if name not in self.differentiable]
         if not missing:
             return self.backward(given, wanted, kept, upstreams[0])
@@ -72,69 +64,73 @@ class Rule:
         return [empty_like(given[name]).zero_() for name in wanted]
 
     def backward(
-        self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
+        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
+        """Does the work of `gradients`, once all that are wanted are known to exist."""
         raise NotImplementedError
 
     def returned(self, results: Tensors) -> Any:
-        """What the caller gets."""
+        """Puts the results in the form that the public function returns."""
         return results[0]
 
 
 class Loss(Rule):
-    """A loss. Backward computes the gradient afresh. That keeps nothing but the inputs, and
-    applies a loss scale before a 16-bit gradient is rounded."""
+    """A loss, whose backward pass computes the gradient from the inputs.
+
+    So nothing else is kept, and a loss scale applies before a 16-bit gradient is rounded.
+    """
 
     remedy = "detach it"
 
     def __init__(self, name: str, public_name: str) -> None:
         super().__init__(name, public_name)
         self.differentiable = (self.prediction,)
-        self.is_elementwise = OPERATIONS[name]["is_elementwise"]
 
-    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
-        like_x = self.is_elementwise and given.get("reduction") == "none"
-        return [run(self.parameters, self.function, given, like_x)]
+    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        like_x = self.function.is_elementwise and given.get("reduction") == "none"
+        return [run(self.function, given, like_x=like_x)]
 
-    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
-        x, targets = given[self.prediction], given.get("targets", given.get("labels"))
-        shape = list(x.shape)
+    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        x = given[self.prediction]
         if given["reduction"] != "none":
-            shape = []
-        elif self.is_elementwise:
+            return [x.new_empty((), dtype=working_dtype(x))]
+        if self.function.is_elementwise:
             return [empty_like(x)]
-        elif targets is not None and list(targets.shape) != shape:
-            shape = list(targets.shape)
-        else:
-            del shape[-1 if given["axis"] is None else given["axis"]]
-        return [x.new_empty(shape, dtype=working_dtype(x))]
+        return [_empty_values(x, given, -1 if given["axis"] is None else given["axis"])]
 
     def backward(
-        self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
+        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
         given["grad_output"] = upstream if upstream.ndim or upstream.is_cuda else upstream.item()
-        return [run(self.parameters, self.function.grad, given, True)]
+        return [run(self.function, given, "grad", like_x=True)]
 
 
 class Softmax(Rule):
+    """`softmax` and `log_softmax`, whose gradients are computed from their results."""
+
     differentiable, keeps_prediction, remedy = ("x",), False, "detach it"
 
     def backward(
-        self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
+        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
         options = {name: given[name] for name in ("axis", "temperature") if name in given}
-        return [_mapped(getattr(cyloss, f"{self.name}_grad"), given["x"], upstream, **options)]
+        arguments: Arguments = {"y": given["x"], "grad_output": upstream, **options}
+        return [run(FUNCTIONS[f"{self.name}_grad"], arguments, like_x=True)]
 
 
 class Sigmoid(Rule):
-    """Both derivatives are those of the binary cross entropy of logits, against a target of 1."""
+    """`sigmoid` and `log_sigmoid`.
+
+    The binary cross entropy of logits against a target of 1 is `-log_sigmoid(x)`, and its Hessian
+    is the derivative of the sigmoid. So that loss's kernels give both gradients.
+    """
 
     differentiable = ("x",)
 
     def backward(
-        self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
+        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        loss: Any = cyloss.binary_cross_entropy_with_logits
+        loss = FUNCTIONS["binary_cross_entropy_with_logits"]
         arguments = {
             "logits": given["x"],
             "targets": 1,
@@ -142,70 +138,67 @@ class Sigmoid(Rule):
             "grad_output": upstream,
         }
         if self.name == "log_sigmoid":
-            return [run(_parameters_of(loss), loss.grad, arguments, True).neg_()]
-        return [run(_parameters_of(loss), _hessian_of_logits, arguments, True)]
-
-
-def _hessian_of_logits(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-    """The gradient beside it is dropped. Raw bfloat16 needs an `out` for that too."""
-    unused = out if out is None else (torch if isinstance(out, Tensor) else np).empty_like(out)
-    function = cyloss.binary_cross_entropy_with_logits.grad_and_hess
-    return function(*args, out=(unused, out), **kwargs)[1]
+            return [run(loss, arguments, "grad", like_x=True).neg_()]
+        return run(loss, arguments, "grad_and_hess", like_x=True)[1:]
 
 
 class LogSumExp(Rule):
     differentiable, remedy = ("x",), "detach it"
 
-    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
-        results = run(self.parameters, self.function, given, False)
+    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        results = run(self.function, given, like_x=False)
         return results if isinstance(results, list) else [results]
 
-    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
-        x, axis = given["x"], given["axis"]
-        named = range(x.ndim) if axis is None else axis if type(axis) is tuple else [axis]
-        axes, keepdims = [each % x.ndim for each in named], given["keepdims"]
-        shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
-        return [x.new_empty(shape, dtype=working_dtype(x)) for _ in range(1 + given["return_sign"])]
+    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        count = 2 if given["return_sign"] else 1
+        return [_empty_values(given["x"], given, given["axis"]) for _ in range(count)]
 
     def backward(
-        self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
+        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        return [_mapped(logsumexp_grad, given.pop("x"), upstream, **given)]
+        return [run(self.function, {**given, "grad_output": upstream}, like_x=True)]
 
     def returned(self, results: Tensors) -> Any:
         return tuple(results) if len(results) == 2 else results[0]
 
 
 class Scores(Rule):
+    """`label_scores`, which has no gradient."""
+
     differentiable_results = 2
     remedy = "use softmax_cross_entropy and softmax_entropy with reduction='none', or detach it"
 
-    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
-        return run(self.parameters, self.function, given, False)
+    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        return run(self.function, given, like_x=False)
 
-    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
-        x, real = given["logits"], working_dtype(given["logits"])
-        return [x.new_empty(given["labels"].shape, dtype=t) for t in (real, real, torch.int64)]
+    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        values = _empty_values(given["logits"], given, -1)
+        return [values, torch.empty_like(values), torch.empty_like(values, dtype=torch.int64)]
 
     def returned(self, results: Tensors) -> Any:
         return LabelScores._make(results)
 
 
 class Linear(Rule):
-    """The gradients of a mean or a sum come with its value, which saves a matrix product."""
+    """`linear_cross_entropy`.
+
+    For a mean or a sum, the forward pass computes the gradients too, which saves a matrix product.
+    The backward pass then only multiplies them by the upstream gradient.
+    """
 
     differentiable, starts_early, remedy = ("hidden", "weight", "bias"), True, "detach it"
 
-    def _working_dtype(self, given: Given) -> torch.dtype:
+    def _working_dtype(self, given: Arguments) -> torch.dtype:
         layer = map(given.get, self.differentiable)
         return working_dtype(*(each for each in layer if isinstance(each, Tensor)))
 
     @staticmethod
-    def _empty_gradients(given: Given, wanted: Sequence[str]) -> Tensors:
-        """In at least float32, where a loss scale that comes later finds their digits."""
+    def _empty_gradients(given: Arguments, wanted: Sequence[str]) -> Tensors:
+        """Tensors for the gradients, in at least float32: a loss scale may multiply them later."""
         return [torch.empty_like(given[name], dtype=working_dtype(given[name])) for name in wanted]
 
-    def _call(self, given: Given, wanted: Sequence[str]) -> tuple[Any, Tensors]:
+    def _call(self, given: Arguments, wanted: Sequence[str]) -> tuple[Any, Tensors]:
+        """Returns the loss, and the wanted gradients."""
         if not given["hidden"].is_cpu:
             raise ValueError(
                 f"hidden is on {given['hidden'].device}, but {self.name} runs on the CPU only; "
@@ -213,33 +206,34 @@ class Linear(Rule):
             )
         arguments = dict(given)
         for name, each in given.items():
-            if isinstance(each, Tensor) and each.ndim == 0 and name not in self.parameters.required:
+            if isinstance(each, Tensor) and each.ndim == 0 and name not in self.signature.required:
                 arguments[name] = each.item()
             elif isinstance(each, Tensor):
                 is_short = each.is_floating_point() and each.itemsize < 4
                 arguments[name] = (each.float() if is_short else each).numpy(force=True)
         if not wanted:
-            return self.parameters.call(self.function, arguments), []
+            return self.function.run(arguments), []
         gradients = self._empty_gradients(given, wanted)
         outs = {name: gradient.numpy() for name, gradient in zip(wanted, gradients)}
         arguments.update(wrt=tuple(wanted), out=tuple(map(outs.get, self.differentiable)))
-        return self.parameters.call(self.function.value_and_grad, arguments)[0], gradients
+        return self.function.run(arguments, "value_and_grad")[0], gradients
 
-    def _early(self, given: Given, expected: Sequence[str]) -> Sequence[str]:
+    def _early(self, given: Arguments, expected: Sequence[str]) -> Sequence[str]:
+        """The gradients that the forward pass computes."""
         is_reduced = given.get("reduction") != "none"
         return [name for name in expected if is_reduced and name in self.differentiable]
 
-    def forward(self, given: Given, expected: Sequence[str]) -> Tensors:
+    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         value, gradients = self._call(given, self._early(given, expected))
         return [torch.as_tensor(value, dtype=self._working_dtype(given), device="cpu"), *gradients]
 
-    def empty_results(self, given: Given, expected: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         shape = given["labels"].shape if given["reduction"] == "none" else ()
         value = given["hidden"].new_empty(shape, dtype=self._working_dtype(given))
         return [value, *self._empty_gradients(given, self._early(given, expected))]
 
     def backward(
-        self, given: Given, wanted: Sequence[str], kept: Tensors, upstream: Tensor
+        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
         if kept and upstream != 0:  # a product with 0 would keep a NaN
             return [
@@ -254,7 +248,6 @@ _RULES = {
     **dict.fromkeys(["softmax", "log_softmax"], Softmax),
     **dict.fromkeys(["sigmoid", "log_sigmoid"], Sigmoid),
     **dict.fromkeys(["softmax_grad", "log_softmax_grad"], Rule),
-    **{name: Loss for name, row in OPERATIONS.items() if row["is_loss"]},
     "logsumexp": LogSumExp,
     "label_scores": Scores,
     "linear_cross_entropy": Linear,
@@ -262,4 +255,4 @@ _RULES = {
 
 
 def rule_for(name: str, public_name: str) -> Rule:
-    return _RULES[name](name, public_name)
+    return _RULES.get(name, Loss)(name, public_name)

@@ -1,27 +1,32 @@
-"""Calls a function of cyloss on tensors, where they lie."""
+"""Runs a function of cyloss on tensors, on the device that holds them and without copying."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cyloss._derived import Parameters
-from cyloss._dlpack import RAW_BFLOAT16
-from cyloss._view import host_array
-from cyloss.cuda._streams import LendingStream
+from cyloss._interface import (
+    ARRAY_PARAMETERS,
+    RAW_BFLOAT16,
+    Arguments,
+    Function,
+    LendingStream,
+    host_array,
+)
 
 NUMBER_TYPES = int, float
-_LABELS = "ignore_index", "background"  # numbers whose being whole matters
+_LABELS = "ignore_index", "background"  # these options must stay integers
 
 
 def tensor_of_number(name: str, value: float) -> Tensor:
-    """Under `torch.compile`, a product follows a number that changes from call to call.
+    """Makes a 0-d tensor of a number, which may change between calls of a compiled graph.
 
-    `torch.scalar_tensor` would go stale, and `torch.as_tensor` compile again for each value.
+    Only a product does that: `torch.scalar_tensor` would silently keep the first value, and
+    `torch.as_tensor` would compile again for each one.
     """
     dtype = torch.int64 if name in _LABELS and isinstance(value, int) else torch.float64
     return torch.ones((), dtype=dtype, device="cpu") * value
@@ -34,7 +39,10 @@ def _holds_only_numbers(value: Any) -> bool:
 
 
 def tensor_of_array(name: str, value: Any) -> Tensor:
-    """Copies a list or another library's array, which could change before the backward pass."""
+    """Copies a list or another library's array into a tensor. Python floats become float64.
+
+    It is a copy because the original could change before the backward pass.
+    """
     if torch.compiler.is_dynamo_compiling() and _holds_only_numbers(value):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
     if torch.compiler.is_dynamo_compiling() and type(value) is np.ndarray:
@@ -45,11 +53,13 @@ def tensor_of_array(name: str, value: Any) -> Tensor:
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """The precision in which cyloss computes on these tensors."""
     is_single = all(each.is_floating_point() and each.itemsize <= 4 for each in tensors)
     return torch.float32 if is_single else torch.float64
 
 
 def empty_like(x: Tensor) -> Tensor:
+    """A tensor for a result in the shape of `x`. The result for integers is float64."""
     return torch.empty_like(x, dtype=x.dtype if x.is_floating_point() else torch.float64)
 
 
@@ -65,36 +75,44 @@ def _from_host(result: Any, x: Tensor) -> Tensor:
     return torch.from_numpy(np.asarray(result))
 
 
-def _run_on_cpu(
-    parameters: Parameters, function: Any, given: dict[str, Any], x: Tensor, like_x: bool
-) -> Any:
+def _set_out(arguments: Arguments, x: Tensor, method: str, convert: Callable[[Tensor], Any]) -> Any:
+    """Allocates the results that have the shape of `x`, and passes them as `out`."""
+    if method == "grad_and_hess":
+        outs = [empty_like(x), empty_like(x)]
+        arguments["out"] = tuple(map(convert, outs))
+        return outs
+    out = empty_like(x)
+    arguments["out"] = convert(out)
+    return out
+
+
+def _run_on_cpu(function: Function, given: Arguments, method: str, x: Tensor, like_x: bool) -> Any:
     arguments = dict(given)
     for name, value in given.items():
         if isinstance(value, Tensor):
-            is_number = value.ndim == 0 and name not in parameters.required
+            is_number = value.ndim == 0 and name not in function.signature.required
             arguments[name] = value.item() if is_number else _on_host(value)
-    # Where it can, NumPy allocates: it asks for huge pages, which are several times as quick.
+    # NumPy allocates where it can: it asks for huge pages, which fill several times as quickly.
     if like_x and (x.dtype is torch.bfloat16 or not x.is_contiguous()):
-        out = empty_like(x)
-        arguments["out"] = _on_host(out)
-        parameters.call(function, arguments)
-        return out
-    result = parameters.call(function, arguments)
-    if isinstance(result, tuple):
-        return [_from_host(each, x) for each in result]
-    return _from_host(result, x)
+        results = _set_out(arguments, x, method, _on_host)
+        function.run(arguments, method)
+        return results
+    results = function.run(arguments, method)
+    if isinstance(results, tuple):
+        return [_from_host(each, x) for each in results]
+    return _from_host(results, x)
 
 
 def _empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tensor:
     return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
 
 
-def _for_gpu(parameters: Parameters, name: str, value: Any, device: torch.device) -> Any:
-    is_array = name in parameters.arrays or name == "grad_output"
+def _for_gpu(name: str, value: Any, device: torch.device) -> Any:
+    """An argument as a call on a stream takes it: arrays on the GPU, and numbers on the host."""
     if (
-        name in ("fg_num", "normalizer")
+        name not in ARRAY_PARAMETERS
+        or name in ("fg_num", "normalizer")
         or (name == "alpha" and np.ndim(value) == 0)
-        or not is_array
     ):
         return value.item() if isinstance(value, Tensor) else value
     if value is None:
@@ -103,26 +121,27 @@ def _for_gpu(parameters: Parameters, name: str, value: Any, device: torch.device
     return tensor.to(device)
 
 
-def _run_on_gpu(
-    parameters: Parameters, function: Any, given: dict[str, Any], x: Tensor, like_x: bool
-) -> Any:
-    arguments = {name: _for_gpu(parameters, name, each, x.device) for name, each in given.items()}
+def _run_on_gpu(function: Function, given: Arguments, method: str, x: Tensor, like_x: bool) -> Any:
+    arguments = {name: _for_gpu(name, each, x.device) for name, each in given.items()}
     handle = torch.cuda.current_stream(x.device).cuda_stream
     arguments["stream"] = LendingStream(handle, functools.partial(_empty_on, x.device))
     arguments["device"] = str(x.device)
     if like_x:
-        arguments["out"] = empty_like(x)
-    result = parameters.call(function, arguments)
-    if isinstance(result, tuple):
-        return list(result)
-    return result if like_x else result.to(working_dtype(x))
+        _set_out(arguments, x, method, lambda out: out)
+    results = function.run(arguments, method)
+    if isinstance(results, tuple):
+        return list(results)
+    return results if like_x else results.to(working_dtype(x))
 
 
-def run(parameters: Parameters, function: Any, given: dict[str, Any], like_x: bool) -> Any:
-    """A tensor, or a list of them. `like_x` says that it is one, in the prediction's shape."""
-    x = given[parameters.required[0]]
+def run(function: Function, given: Arguments, method: str = "", *, like_x: bool) -> Any:
+    """Returns the result as a tensor, or several in a list.
+
+    `like_x` says whether they have the shape and dtype of the prediction.
+    """
+    x = given[function.prediction]
     if x.is_cpu:
-        return _run_on_cpu(parameters, function, given, x, like_x)
+        return _run_on_cpu(function, given, method, x, like_x)
     if x.is_cuda:
-        return _run_on_gpu(parameters, function, given, x, like_x)
-    raise ValueError(f"{parameters.required[0]} is on {x.device}; expected the CPU or a CUDA GPU")
+        return _run_on_gpu(function, given, method, x, like_x)
+    raise ValueError(f"{function.prediction} is on {x.device}; expected the CPU or a CUDA GPU")

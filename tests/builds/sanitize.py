@@ -12,7 +12,7 @@ from pathlib import Path
 from setuptools import Distribution
 
 from cyloss._cpu import _instruction_sets
-from setup import INSTRUCTION_SETS, BuildForCompiler, kernel_variants, translate
+from setup import INSTRUCTION_SETS, BuildForCompiler, extensions
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "build/sanitize"
@@ -26,22 +26,22 @@ FLAGS = [
 ]
 # The others run compilers or fresh interpreters, measure memory, or test the tests.
 BATTERY = [
-    "test_dtypes.py",
-    "test_errors.py",
-    "test_extremes.py",
-    "test_layouts.py",
-    "test_looser_rules.py",
-    "test_out.py",
-    "test_several_axes.py",
-    "test_values.py",
-    "test_weight_scales.py",
-    "test_weights.py",
-    "test_widths.py",
+    "plan/test_dtypes.py",
+    "plan/test_errors.py",
+    "api/test_extremes.py",
+    "plan/test_layouts.py",
+    "api/test_target_forms.py",
+    "plan/test_out.py",
+    "api/test_several_axes.py",
+    "api/test_values.py",
+    "api/test_weight_scales.py",
+    "api/test_weights.py",
+    "kernels/test_widths.py",
     "c_api/test_c_statuses.py",
     "c_api/test_c_values.py",
-    "safety/test_fuzz.py",
-    "safety/test_threads.py::test_the_same_bits_on_64_threads",
-    "safety/test_user_input.py",
+    "host/test_fuzz.py",
+    "host/test_threads.py::test_the_same_bits_on_64_threads",
+    "host/test_user_input.py",
 ]
 # Slow, and they reach no code that the rest does not.
 LEFT_OUT = "not change_no_bit and not changes_no_bit and not tensor"
@@ -54,16 +54,15 @@ cyloss.softmax(np.lib.stride_tricks.as_strided(np.zeros(1000), (1001,)))
 
 def build():
     levels = {name: INSTRUCTION_SETS[name] for name in _instruction_sets()}
-    extensions = kernel_variants(levels)
-    extensions += [translate(f"cyloss.{path.stem}") for path in (ROOT / "cyloss").glob("*.pyx")]
-    for extension in extensions:
+    modules = extensions(levels)
+    for extension in modules:
         extension.extra_compile_args += FLAGS
         extension.extra_link_args += SANITIZERS
         extension.depends.append(__file__)
     ignored = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "cyloss", FOLDER / "cyloss", ignore=ignored, dirs_exist_ok=True)
     options = {"build_lib": str(FOLDER), "build_temp": str(FOLDER / "objects"), "parallel": 2}
-    settings = {"ext_modules": extensions, "cmdclass": {"build_ext": BuildForCompiler}}
+    settings = {"ext_modules": modules, "cmdclass": {"build_ext": BuildForCompiler}}
     Distribution({**settings, "options": {"build_ext": options}}).run_command("build_ext")
 
 
@@ -77,7 +76,7 @@ def run_sanitized(*arguments, **options):
     environment = {
         **os.environ,
         "LD_PRELOAD": " ".join(runtimes),
-        # Python frees little at exit; safety/test_leaks.py looks for leaks instead.
+        # Python frees little at exit; host/test_leaks.py looks for leaks instead.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8",
         "UBSAN_OPTIONS": "print_stacktrace=1",
     }

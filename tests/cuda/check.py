@@ -22,7 +22,7 @@ def stages(toy):
     battery = ["--ignore=tests/cuda/test_compilation.py", "--ignore=tests/cuda/test_check.py"]
     battery += ["--ignore=tests/cuda/test_benchmark_on_gpu.py", "-k", "not too_large_for_the_ref"]
     if toy:
-        battery = ["tests/test_values.py", "-k", "each_reduction and bce_hard"]
+        battery = ["tests/api/test_values.py", "-k", "each_reduction and bce_hard"]
     yield "Battery", 200, [*PYTEST, workers, "-m", "not real_gpu", *battery]
     yield "Past 2^32 elements", 50, [*PYTEST, STRATEGIES, "-k", "too_large_for_the_ref"]
     for library in ("PyTorch", "CuPy"):

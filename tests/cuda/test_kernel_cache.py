@@ -70,7 +70,7 @@ def test_a_home_that_cannot_be_written(tmp_path):
 def test_a_changed_header_is_compiled_again(cache, tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / "installed" / "cyloss")
     assert compilations(cache, package=package) == 0
-    with open(package / "cuda/formulas/exponentials.cuh", "a") as header:
+    with open(package / "cuda/kernels/formulas/exponentials.cuh", "a") as header:
         header.write("#error the header has changed\n")
     script = """
         try:

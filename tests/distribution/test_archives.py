@@ -31,6 +31,6 @@ def test_the_wheel_holds_the_package_and_its_openmp_runtime(wheel):
 
 def test_the_repaired_wheel_runs(installed):
     assert_installed_whole(installed)
-    installed.run_tests(EACH_OPERATION, "tests/test_configuration.py")
+    installed.run_tests(EACH_OPERATION, "tests/api/test_configuration.py")
     libraries = installed.printed_by("import cyloss; print(open('/proc/self/maps').read())")
     assert "cyloss.libs/libgomp" in libraries

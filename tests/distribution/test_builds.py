@@ -26,7 +26,9 @@ def test_a_git_url_with_clang(source, tmp_path):
     assert_installed_whole(environment)
     assert all(b"clang version" in path.read_bytes() for path in environment.package.rglob("*.so"))
     assert "threads: 2" in environment.printed_by(SHOW_THREADS).splitlines()
-    environment.run_tests(EACH_OPERATION, "tests/test_extremes.py", "tests/c_api/test_c_values.py")
+    environment.run_tests(
+        EACH_OPERATION, "tests/api/test_extremes.py", "tests/c_api/test_c_values.py"
+    )
 
 
 def test_the_sdist_with_a_compiler_that_has_no_openmp(dist, tmp_path):

@@ -9,12 +9,15 @@ from support.environments import SHOW_THREADS, TEST_TOOLS, copy_files, run, sour
 
 pytestmark = pytest.mark.xdist_group("aarch64")
 COMPILER = "aarch64-linux-gnu-gcc"
-TOPICS = (
-    "configuration dtypes errors extremes language layouts linear looser_rules out "
-    "reported_faults several_axes values weight_scales weights widths"
-)
-BATTERY = [f"tests/test_{topic}.py" for topic in TOPICS.split()]
-BATTERY += ["tests/c_api/test_c_values.py", "tests/safety/test_rounding_mode.py"]
+TOPICS = {
+    "api": "configuration extremes language reported_faults several_axes target_forms values "
+    "weight_scales weights",
+    "kernels": "widths",
+    "linear": "linear",
+    "plan": "dtypes errors layouts out",
+}
+BATTERY = [f"tests/{key}/test_{name}.py" for key, names in TOPICS.items() for name in names.split()]
+BATTERY += ["tests/c_api/test_c_values.py", "tests/host/test_rounding_mode.py"]
 NOT_HUGE = "not too_large_for_the_caches and not threads_change_no_bit"
 
 

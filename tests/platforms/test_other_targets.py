@@ -72,4 +72,4 @@ def test_every_operation_on_power(source, tmp_path):
     packages = ["python3-numpy", "python3-hypothesis", "python3-pytest"]
     python = Emulated(tmp_path, "ppc64el", "qemu-ppc64le", packages)
     python.cross_compile(source, "powerpc64le-linux-gnu-gcc", HASTIEST)
-    python.run_tests("--thin", EACH_OPERATION, "tests/safety/test_rounding_mode.py")
+    python.run_tests("--thin", EACH_OPERATION, "tests/host/test_rounding_mode.py")

@@ -17,7 +17,7 @@ from support.environments import (
     script,
 )
 
-SHORT_BATTERY = [EACH_OPERATION, "tests/test_interface.py", "tests/test_configuration.py"]
+SHORT_BATTERY = [EACH_OPERATION, "tests/api/test_interface.py", "tests/api/test_configuration.py"]
 NEWER = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 
 
@@ -48,10 +48,10 @@ def test_the_oldest_python_and_numpy_and_then_numpy_2(source):
     numpy_version = "import numpy; print(numpy.__version__)"
     assert environment.printed_by(numpy_version) == "1.19.5"
     # That file tests C headers, which need no Python and are not installed.
-    left_out = ["test_vector_math.py"]
+    left_out = ["kernels/test_vector_math.py"]
     # These are slow, and test the kernels, which are the same on every Python.
-    left_out += ["test_widths.py", "c_api/test_c_memory.py"]
-    left_out += [f"safety/test_{name}.py" for name in ("guard_pages", "memory", "size", "threads")]
+    left_out += ["kernels/test_widths.py", "c_api/test_c_memory.py"]
+    left_out += [f"host/test_{name}.py" for name in ("guard_pages", "memory", "size", "threads")]
     environment.run_tests("--thin", *(f"--ignore=tests/{name}" for name in left_out))
 
     environment.install("numpy>=2", "ml_dtypes")
@@ -68,6 +68,6 @@ def test_free_threaded_python_stays_free(source):
     environment = installed_on("3.14t", source, HASTY, *TEST_TOOLS)
     has_gil = "import sys, cyloss, cyloss.special; print(sys._is_gil_enabled())"
     assert environment.printed_by(has_gil) == "False"
-    concurrent = ["tests/safety/test_threads.py", "-k", "not the_same_bits"]
+    concurrent = ["tests/host/test_threads.py", "-k", "not the_same_bits"]
     # A test tool's own extension module must not bring the GIL back.
     environment.run_tests(*SHORT_BATTERY, *concurrent, PYTHON_GIL=0)

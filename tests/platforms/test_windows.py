@@ -94,4 +94,4 @@ def test_a_build_without_gcc_says_what_it_needs(checkout, windows):
 
 
 def test_the_suite(windows):
-    run_with_our_reference(windows, "--thin", "--ignore=tests/layers/test_types.py")
+    run_with_our_reference(windows, "--thin", "--ignore=tests/api/test_types.py")

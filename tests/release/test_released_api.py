@@ -4,6 +4,7 @@ import ctypes
 import inspect
 import math
 import operator
+import pickle
 import re
 import subprocess
 import sys
@@ -93,6 +94,15 @@ def test_python_signature(name):
 )
 def test_a_break_would_show(current, broken):
     assert breaks(lambda x, /, axis=-1, *, out=None: 0, current) == broken
+
+
+def test_pickles_of_functions_and_their_results():
+    """The objectives for boosters are in tests/boosting/."""
+    stored = pickle.loads((FROZEN / "functions.pickle").read_bytes())
+    scores = stored.pop("scores")
+    assert (type(scores), scores.rank) == (type(cyloss.label_scores([[0.0]], [0])), 3)
+    assert len(stored) == 19
+    assert stored == {name: getattr(cyloss, name) for name in stored}
 
 
 def test_make_targets():

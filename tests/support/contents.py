@@ -10,12 +10,12 @@ INSTRUCTION_SETS = (
     ["baseline", "avx2", "avx512"] if platform.machine() == "x86_64" else ["baseline"]
 )
 INSTALLED_KINDS = ["*.py", "*.pyi", "*.cu", "*.cuh"]
-FOR_CONSUMERS = {"py.typed", "__init__.pxd", "_cpu.pxd", "include/cyloss.h"}
+OTHER_FILES = {"py.typed", "__init__.pxd", "_cpu.pxd", "include/cyloss.h", "_core/scales.h"}
 
 
 def extension_modules(instruction_sets):
     kernels = [f"_kernels/{name}_f{bits}" for name in instruction_sets for bits in (32, 64)]
-    return {f"{name}.so" for name in ["_cpu", "_plan", "_view", *kernels]}
+    return {f"{name}.so" for name in ["_cpu", "_plan/plan", "_plan/view", *kernels]}
 
 
 def untagged(name):
@@ -32,4 +32,4 @@ def assert_installed_whole(environment, instruction_sets=INSTRUCTION_SETS):
     assert environment.prefix in package.parents
     own = [name.removeprefix("cyloss/") for name in source_files() if name.startswith("cyloss/")]
     copied = {name for name in own if any(fnmatch(name, kind) for kind in INSTALLED_KINDS)}
-    assert files_under(package) == copied | FOR_CONSUMERS | extension_modules(instruction_sets)
+    assert files_under(package) == copied | OTHER_FILES | extension_modules(instruction_sets)

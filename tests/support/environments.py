@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 TEST_TOOLS = ["hypothesis", "ml_dtypes", "pytest"]
 # Every operation, dtype and reduction, on each instruction set.
-EACH_OPERATION = "tests/test_values.py::test_each_reduction"
+EACH_OPERATION = "tests/api/test_values.py::test_each_reduction"
 BASELINE_ONLY = {"CYLOSS_INSTRUCTION_SETS": "baseline"}
 # For a build that tests the code around the kernels, and not their optimisation.
 HASTY = "-O1 -Dalways_inline=unused"

@@ -10,8 +10,8 @@ from cyloss._kernels.vector cimport (
     log_likelihood, log_one_plus, log_probability, magnitude, maximum, minus_magnitude, mul_add,
     negated_if, no_lanes, splat, term, times_sign_of, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport (
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport (
     BINARY_CROSS_ENTROPY, BINARY_CROSS_ENTROPY_WITH_LOGITS, GENERAL, LOG_SIGMOID, SIGMOID,
 )
 

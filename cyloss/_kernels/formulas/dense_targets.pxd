@@ -8,7 +8,7 @@ from cyloss._kernels.vector cimport (
     REAL_MAX, exp_nonpositive, log_one_plus, mul_add, nan_if, nonzero, only, outside, real, splat,
     term, vec,
 )
-from cyloss._lowering cimport Constants
+from cyloss._core.lowering cimport Constants
 
 
 cdef enum:  # the sums, after those of the exponentials

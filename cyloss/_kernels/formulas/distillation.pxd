@@ -16,16 +16,16 @@ from cyloss._kernels.vector cimport (
     REAL_MAX, choose, equal, exp_nonpositive, expm1_nonpositive, less, log_one_plus, log_over,
     magnitude, mask, maximum, minimum, mul_add, only, splat, term, times_sign_of, unless, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport (
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport (
     DISTILLATION_LOSS, GENERAL, LOPSIDED, MIXED, REVERSED, TEACHER_LOGITS,
 )
 
 
-cdef enum:  # the prelude's sums are the student's exponentials, and from here the teacher's
+cdef enum:  # the prepass's sums are the student's exponentials, and from here the teacher's
     TEACHER_SUMS = TOTAL + 1
 
-cdef enum:  # the levels
+cdef enum:  # the stats
     STUDENT_PEAK = TARGET_TOP + 1  # the largest p
     TEACHER_PEAK
     HALF_GAP  # half the log of the teacher's peak over the student's; NaN if either is
@@ -47,31 +47,31 @@ ctypedef struct Pair:
     vec ratio, ratio_less_one  # the smaller over the larger
 
 
-cdef inline vec prelude_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
-    add_odds(k, plain_distance(k, entry.t, entry.levels[TARGET_TOP]), terms + TEACHER_SUMS)
+cdef inline vec prepass_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    add_odds(k, plain_distance(k, entry.t, entry.stats[TARGET_TOP]), terms + TEACHER_SUMS)
     return add_odds(k, plain_distance(k, entry.x, top), terms)
 
 
-cdef inline void prelude_finish(const Constants* k, Sample* s) noexcept nogil:
+cdef inline void prepass_finish(const Constants* k, Sample* s) noexcept nogil:
     cdef vec own = rest_in(s.sums), teachers = rest_in(s.sums + TEACHER_SUMS)
     cdef vec gap = log_one_plus(magnitude(own - teachers) / (splat(1) + minimum(own, teachers)))
-    s.levels[STUDENT_PEAK] = splat(1) / (splat(1) + own)
-    s.levels[TEACHER_PEAK] = splat(1) / (splat(1) + teachers)
-    s.levels[HALF_GAP] = times_sign_of(gap * splat(0.5), own - teachers)
+    s.stats[STUDENT_PEAK] = splat(1) / (splat(1) + own)
+    s.stats[TEACHER_PEAK] = splat(1) / (splat(1) + teachers)
+    s.stats[HALF_GAP] = times_sign_of(gap * splat(0.5), own - teachers)
 
 
 cdef inline vec student_probability(const Constants* k, Entry entry, vec top) noexcept nogil:
-    return odds_of(k, plain_distance(k, entry.x, top)) * entry.levels[STUDENT_PEAK]
+    return odds_of(k, plain_distance(k, entry.x, top)) * entry.stats[STUDENT_PEAK]
 
 
 cdef inline Pair pair_of(const Constants* k, Entry entry, vec top) noexcept nogil:
-    cdef const vec* levels = entry.levels
+    cdef const vec* stats = entry.stats
     cdef vec own = plain_distance(k, entry.x, top)
-    cdef vec teachers = plain_distance(k, entry.t, levels[TARGET_TOP])
+    cdef vec teachers = plain_distance(k, entry.t, stats[TARGET_TOP])
     cdef vec apart = unless(equal(own, teachers), own - teachers)
-    cdef vec half = mul_add(apart, splat(k.inverse_temperature), levels[HALF_GAP])
+    cdef vec half = mul_add(apart, splat(k.inverse_temperature), stats[HALF_GAP])
     cdef mask leads = less(splat(0), half)
-    cdef vec peak = choose(leads, levels[TEACHER_PEAK], levels[STUDENT_PEAK])
+    cdef vec peak = choose(leads, stats[TEACHER_PEAK], stats[STUDENT_PEAK])
     cdef Pair pair
     pair.teacher_leads, pair.apart, pair.half_log = leads, apart, magnitude(half)
     pair.larger = odds_of(k, choose(leads, teachers, own)) * peak
@@ -90,7 +90,7 @@ cdef inline vec half_divergence(Pair pair, mask first_leads, vec first_apart) no
 
 cdef inline void finish_divergence(Sample* s, vec half_mean, vec slope) noexcept nogil:
     """An infinite mean leaves no gradient."""
-    cdef vec nan_or_zero = s.levels[HALF_GAP] * splat(0)
+    cdef vec nan_or_zero = s.stats[HALF_GAP] * splat(0)
     s.value = splat(2) * maximum(splat(0), s.sums[HALF_LOSS]) + nan_or_zero
     s.factors[HALF_MEAN] = half_mean
     s.factors[PER_TERM] = s.scale * slope + mul_add(half_mean, splat(0), nan_or_zero)
@@ -186,8 +186,8 @@ cdef inline Traits comparing(int sums, bint keeps) noexcept nogil:
     return Traits(needs_top=True, sums=sums, keeps=keeps, dense=True, features=TEACHER_LOGITS)
 
 
-cdef inline bint prelude_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
-    return run_phase(sweep, phase, comparing(4, False), prelude_terms, prelude_finish, zero_emit)
+cdef inline bint prepass_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(sweep, phase, comparing(4, False), prepass_terms, prepass_finish, zero_emit)
 
 
 cdef inline bint forward_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
@@ -204,8 +204,8 @@ cdef inline bint mixed_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
 
 cdef inline void find_distillation_kernel(int code, Kernel* kernel) noexcept nogil:
     if code == DISTILLATION_LOSS | GENERAL:
-        kernel.prelude, kernel.run_phase = prelude_kernel, forward_kernel
+        kernel.prepass, kernel.run_phase = prepass_kernel, forward_kernel
     elif code == DISTILLATION_LOSS | REVERSED:
-        kernel.prelude, kernel.run_phase = prelude_kernel, reverse_kernel
+        kernel.prepass, kernel.run_phase = prepass_kernel, reverse_kernel
     elif code == DISTILLATION_LOSS | MIXED or code == DISTILLATION_LOSS | LOPSIDED:
-        kernel.prelude, kernel.run_phase = prelude_kernel, mixed_kernel
+        kernel.prepass, kernel.run_phase = prepass_kernel, mixed_kernel

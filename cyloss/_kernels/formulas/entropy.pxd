@@ -13,8 +13,8 @@ from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
     choose, equal, less, log_one_plus, mask, nonzero, only, splat, term, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport CAPPED, GENERAL, LABEL_SCORES, RANKS, SOFTMAX_ENTROPY
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport CAPPED, GENERAL, LABEL_SCORES, RANKS, SOFTMAX_ENTROPY
 
 
 cdef enum:  # the sums, after those of the exponentials
@@ -59,7 +59,7 @@ cdef inline vec entropy_emit(const Constants* k, Entry entry, const vec* factors
 
 cdef inline vec count_if_ahead(Entry entry) noexcept nogil:
     """The logits are compared as given, since a cap or a temperature could round them together."""
-    cdef vec picked = entry.levels[LABEL_LOGIT]
+    cdef vec picked = entry.stats[LABEL_LOGIT]
     cdef mask is_ahead = less(picked, entry.x) | entry.precedes & equal(picked, entry.x)
     return only(is_ahead, splat(1))
 

@@ -7,7 +7,7 @@ from cyloss._kernels.loops.sample_state cimport Sweep
 from cyloss._kernels.vector cimport (
     choose, exp_below, exp_nonpositive, less, mul_add, only, only_if_negative, splat, vec,
 )
-from cyloss._lowering cimport Constants
+from cyloss._core.lowering cimport Constants
 
 
 cdef enum:  # the sums, of e = exp(x - top)

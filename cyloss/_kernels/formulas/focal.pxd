@@ -18,8 +18,8 @@ from cyloss._kernels.vector cimport (
     REAL_MAX, REAL_MIN, choose, choose_by_sign, equal, exp_nonpositive, log_one_plus, magnitude,
     maximum, minimum, mul_add, negated_if, no_lanes, power_unit, splat, term, times_sign_of, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport GENERAL, SIGMOID_FOCAL_LOSS, SOFTMAX_FOCAL_LOSS
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport GENERAL, SIGMOID_FOCAL_LOSS, SOFTMAX_FOCAL_LOSS
 
 
 cdef enum:  # the sigmoid one's stage, after those of binary cross entropy

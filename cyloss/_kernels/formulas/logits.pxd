@@ -6,7 +6,7 @@ from cyloss._kernels.vector cimport (
     REAL_MAX, at_most, choose, equal, exp2_of_product, half_gap_under_cap, magnitude, maximum,
     minimum, mul_add, only, splat, vec,
 )
-from cyloss._lowering cimport Constants
+from cyloss._core.lowering cimport Constants
 
 
 ctypedef vec (*HalfDistance)(const Constants* k, vec x, vec top) noexcept nogil

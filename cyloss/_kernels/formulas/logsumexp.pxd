@@ -12,8 +12,8 @@ from cyloss._kernels.vector cimport (
     less, log_nonnegative, log_one_plus, magnitude, mask, maximum, minimum, nan_if, nonzero, only,
     real, splat, times_sign_of, unless, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport GENERAL, LOGSUMEXP, TERM_WEIGHTS, WEIGHTED
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport GENERAL, LOGSUMEXP, TERM_WEIGHTS, WEIGHTED
 
 
 cdef enum:  # the weighted sums

@@ -7,8 +7,8 @@ from cyloss._kernels.vector cimport (
     FLUSH_EDGE, REAL_MAX, exp_nonpositive, exp_subnormal, less, log_probability, magnitude, mask,
     maximum, nan_if, nonzero, only, outside, splat, term, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport CROSS_ENTROPY, GENERAL, LABELLED, NLL_LOSS
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport CROSS_ENTROPY, GENERAL, LABELLED, NLL_LOSS
 
 
 cdef enum:  # the sums

@@ -12,8 +12,8 @@ from cyloss._kernels.vector cimport (
     exp_any, exp_below, exp_nonpositive, log_one_plus, magnitude, maximum, mul_add, nonzero, only,
     splat, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport (
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport (
     GENERAL, LOG_SOFTMAX, LOG_SOFTMAX_GRAD, SOFTMAX, SOFTMAX_GRAD, TEMPERED,
 )
 

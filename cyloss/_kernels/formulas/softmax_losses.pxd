@@ -10,8 +10,8 @@ from cyloss._kernels.loops.class_formulas cimport Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport exp_nonpositive, log_one_plus, splat, term, vec
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport GENERAL, LABELLED, SOFTMAX_CROSS_ENTROPY
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport GENERAL, LABELLED, SOFTMAX_CROSS_ENTROPY
 
 
 cdef inline void labelled_finish(const Constants* k, Sample* s) noexcept nogil:

@@ -16,8 +16,8 @@ from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
     REAL_MAX, exp_nonpositive, log_nonnegative, magnitude, minimum, real, splat, term, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport (
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport (
     CAPPED, GENERAL, SOFTMAX_CROSS_ENTROPY, SOFTMAX_KL_DIVERGENCE, TEMPERED,
 )
 

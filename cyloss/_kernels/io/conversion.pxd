@@ -8,7 +8,7 @@ from cyloss._kernels.vector cimport (
     BATCH, IN_FLIGHT, LANES, REAL_MIN, load, load_bfloat16, load_float16, real, splat, store,
     store_bfloat16, store_float16, stream_items, vec,
 )
-from cyloss._problem cimport (
+from cyloss._core.problem cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT16,
     UINT32, UINT64, Axis, Dtype, Operand, address_of,
 )

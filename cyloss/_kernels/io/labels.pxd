@@ -9,7 +9,7 @@ from cyloss._kernels.io.conversion cimport (
 from cyloss._kernels.vector cimport (
     BATCH, LANES, divide_up, first_lane, load_bfloat16, real, round_up,
 )
-from cyloss._problem cimport (
+from cyloss._core.problem cimport (
     BAD_LABEL, BFLOAT16, BOOL, FLOAT32, FLOAT64, IGNORED, INT8, INT16, INT32, INT64, LONGDOUBLE,
     UINT8, UINT16, UINT32, UINT64, Operand, Problem, float_label, highest_label, integer_label,
     read_scalar,

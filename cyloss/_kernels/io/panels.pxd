@@ -10,7 +10,7 @@ from cyloss._kernels.vector cimport (
     rows_to_vectors, short_rows_to_vectors, store, two_pieces_to_vectors, vectors_to_rows,
     vectors_to_short_rows, vectors_to_two_pieces,
 )
-from cyloss._problem cimport Axis, Operand, address_of
+from cyloss._core.problem cimport Axis, Operand, address_of
 
 
 cdef enum:

@@ -11,34 +11,34 @@ from cyloss._kernels.vector cimport (
     BATCH, LANES, REAL_MAX, any_lane, divide_up, equal, less, load, mask, max_of_lanes, maximum,
     no_lanes, nonzero, only, outside, real, round_up, splat, store, term, unless, vec,
 )
-from cyloss._problem cimport BAD_LABEL, FLOAT32, IGNORED, Axis, Operand, Problem, stored_weight
-from cyloss._scales cimport WeightRange, rescaled_class_weight, rescaled_weight, tiny_weight
+from cyloss._core.problem cimport BAD_LABEL, FLOAT32, IGNORED, Axis, Operand, Problem, stored_weight
+from cyloss._core.scales cimport WeightRange, rescaled_class_weight, rescaled_weight, tiny_weight
 
 
 cdef inline bint read_factors(
-    const Operand* operand, Py_ssize_t first, Py_ssize_t count, Domain domain, real unit,
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, Domain domain, real weight_scale,
     real* weights,
 ) noexcept nogil:
-    """The weights (1 if absent) times `unit`, then 0 to a whole batch. True if one is bad."""
+    """The weights (1 if absent) times `weight_scale`, then 0 to a whole batch. True if one is bad."""
     cdef real highest = 1 if domain == UNIT_INTERVAL else REAL_MAX
     cdef const real* source
     cdef mask bad = no_lanes()
     cdef Py_ssize_t i
     if operand.data == NULL:
-        fill(weights, count, unit)
+        fill(weights, count, weight_scale)
         pad_batch(weights, count)
         return False
     source = view_positions(operand, first, count, domain, weights)
     for i in range(divide_up(count, LANES)):
         bad |= outside(load(source + i * LANES), 0, highest)
-        store(weights + i * LANES, load(source + i * LANES) * splat(unit))
+        store(weights + i * LANES, load(source + i * LANES) * splat(weight_scale))
     return any_lane(bad)
 
 
 cdef inline bint read_weights(
-    const Operand* operand, Py_ssize_t first, Py_ssize_t count, real unit, real* weights
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, real weight_scale, real* weights
 ) noexcept nogil:
-    return read_factors(operand, first, count, NONNEGATIVE, unit, weights)
+    return read_factors(operand, first, count, NONNEGATIVE, weight_scale, weights)
 
 
 cdef inline void leave_out_ignored(
@@ -90,7 +90,7 @@ cdef inline void rescale_weights(
     cdef int64_t label
     for i in range(count):
         label = 0 if labels == NULL else labels[i]
-        weights[i] = <real>rescaled_weight(job.problem, first + i, label) * job.unit
+        weights[i] = <real>rescaled_weight(job.problem, first + i, label) * job.weight_scale
         if labels != NULL and label >= 0:
             label_weights[i] = <real>rescaled_class_weight(job.problem, label)
 
@@ -105,7 +105,7 @@ cdef inline bint weigh_samples(
 ) noexcept nogil:
     """An ignored sample gets weight 0. `classless` is from `read_labels`. True on bad input."""
     cdef const Problem* problem = job.problem
-    cdef bint bad = read_weights(&problem.weight, first, count, job.unit, weights)
+    cdef bint bad = read_weights(&problem.weight, first, count, job.weight_scale, weights)
     cdef Py_ssize_t i
     fill(label_weights, count, 1)
     if problem.settings.rescaling.active:
@@ -116,7 +116,7 @@ cdef inline bint weigh_samples(
     elif problem.settings.has_labels and problem.class_weight.data != NULL:
         gather_labelled(&problem.class_weight, first, count, labels, label_weights)
         for i in range(count):
-            label_weights[i] *= job.constants.class_unit
+            label_weights[i] *= job.constants.class_weight_scale
     if classless:
         for i in range(count):
             bad |= (labels[i] == BAD_LABEL) & (weights[i] != 0)

@@ -4,26 +4,26 @@ from libc.math cimport INFINITY
 from cyloss._kernels.io.panels cimport COLUMNS_AHEAD, Lookahead, line_of
 from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, LEVELS, MAX_SUMS, Emit, Entry, Hessian, Terms, Traits, entry_of,
+    CURVATURES, FACTORS, STATS, MAX_SUMS, Emit, Entry, Hessian, Terms, Traits, entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
     FIRST_CURVATURE, FIRST_FACTOR, LABEL, LABEL_GRADIENT, LABEL_HESSIAN, OVERRIDDEN, PICKED, TOP,
-    Sweep, leave_backlog, load_levels, state_row, take_backlog,
+    Sweep, leave_backlog, load_stats, state_row, take_backlog,
 )
 from cyloss._kernels.vector cimport (
     BATCH, IN_FLIGHT, LANES, SIDE_BY_SIDE, choose, divide_up, equal, equal_or_nan, less, load,
     maximum, prefetch_batch, prefetch_bytes, real, splat, store, stream_items, vec,
 )
-from cyloss._lowering cimport Constants
+from cyloss._core.lowering cimport Constants
 
 
 cdef inline Entry entry_across(
     const Sweep* sweep, Traits traits, const real* x, const real* t, vec w, Py_ssize_t column,
-    Py_ssize_t at, vec* levels,
+    Py_ssize_t at, vec* stats,
 ) noexcept nogil:
     cdef Entry entry = entry_of(load(x + at), load(t + at) if t != NULL else splat(0), w)
-    load_levels(sweep, traits, at, True, levels)
-    entry.levels = levels
+    load_stats(sweep, traits, at, True, stats)
+    entry.stats = stats
     entry.precedes = less(splat(sweep.first_class + column), load(state_row(sweep, LABEL) + at))
     return entry
 
@@ -31,7 +31,7 @@ cdef inline Entry entry_across(
 cdef inline vec weight_of_class(
     const Constants* k, const Sweep* sweep, Traits traits, Py_ssize_t column
 ) noexcept nogil:
-    return splat(sweep.w[column] * k.class_unit if traits.dense and sweep.w != NULL else 1)
+    return splat(sweep.w[column] * k.class_weight_scale if traits.dense and sweep.w != NULL else 1)
 
 
 cdef inline void scan_across(Sweep sweep, bint picks) noexcept nogil:
@@ -86,7 +86,7 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
     cdef vec[SIDE_BY_SIDE] tops, kept
     cdef vec[MAX_SUMS][SIDE_BY_SIDE] sums
     cdef vec[MAX_SUMS] terms
-    cdef vec[LEVELS] levels
+    cdef vec[STATS] stats
     cdef Entry entry
     cdef Py_ssize_t column, first = 0
     cdef Backlog backlog = take_backlog(&sweep)
@@ -114,7 +114,7 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
             t = line_of(sweep.t, column) if traits.dense else NULL
             w = weight_of_class(&k, &sweep, traits, column)
             for i in range(SIDE_BY_SIDE):
-                entry = entry_across(&sweep, traits, x, t, w, column, first + i * LANES, levels)
+                entry = entry_across(&sweep, traits, x, t, w, column, first + i * LANES, stats)
                 kept[i] = formula(&k, entry, tops[i], terms)
                 for j in range(traits.sums):
                     sums[j][i] += terms[j]
@@ -163,7 +163,7 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
     cdef const real* x = sweep.x.data if traits.sums else sweep.out.data
     cdef real* out = sweep.out.data
     cdef vec[FACTORS] factors
-    cdef vec[LEVELS] levels
+    cdef vec[STATS] stats
     cdef Py_ssize_t column, first, at
     cdef const real* t
     cdef vec[IN_FLIGHT] results
@@ -182,7 +182,7 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
                     factors[j] = load(state_row(&sweep, FIRST_FACTOR + j) + at)
                 results[i] = with_override(
                     &sweep, index, at, LABEL_GRADIENT,
-                    formula(&k, entry_across(&sweep, traits, x, t, w, column, at, levels), factors),
+                    formula(&k, entry_across(&sweep, traits, x, t, w, column, at, stats), factors),
                 )
             for i in range(IN_FLIGHT):
                 store(out + first + i * LANES, results[i])

@@ -5,20 +5,20 @@ from libc.string cimport memset
 from cyloss._kernels.io.panels cimport line_of
 from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, LEVELS, MAX_SUMS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
+    CURVATURES, FACTORS, STATS, MAX_SUMS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
     entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
     FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample,
-    leave_backlog, load_levels, state_row, take_backlog,
+    leave_backlog, load_stats, state_row, take_backlog,
 )
 from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane, lane_numbers,
     last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store,
     sum_in_order, sum_of_lanes, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport RANKS, TEACHER_LOGITS
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
 
 
 cdef enum:
@@ -34,11 +34,11 @@ cdef inline bint is_active(const Sweep* sweep, Py_ssize_t sample) noexcept nogil
 
 
 cdef inline Row row_at(
-    const Sweep* sweep, Traits traits, Py_ssize_t sample, vec* levels
+    const Sweep* sweep, Traits traits, Py_ssize_t sample, vec* stats
 ) noexcept nogil:
     cdef const real* x = sweep.x.data + sample * sweep.x.pitch
-    cdef Row row = Row(x, NULL, NULL, line_of(sweep.out, sample), sweep.classes, levels, 0)
-    load_levels(sweep, traits, sample, False, levels)
+    cdef Row row = Row(x, NULL, NULL, line_of(sweep.out, sample), sweep.classes, stats, 0)
+    load_stats(sweep, traits, sample, False, stats)
     if traits.features & RANKS:
         row.label = sweep.labels[sample] - sweep.first_class
     if traits.features & TEACHER_LOGITS:
@@ -56,14 +56,14 @@ cdef inline void load_entries(
     cdef int i
     for i in range(vectors):
         entries[i] = entry_of(load(x + at + i * LANES), splat(0), splat(1))
-        entries[i].levels = row.levels
+        entries[i].stats = row.stats
         entries[i].precedes = less(lane_numbers() + splat(i * LANES), splat(row.label - at))
     if row.t != NULL:
         for i in range(vectors):
             entries[i].t = load(row.t + at + i * LANES)
     if row.w != NULL:
         for i in range(vectors):
-            entries[i].w = load(row.w + at + i * LANES) * splat(k.class_unit)
+            entries[i].w = load(row.w + at + i * LANES) * splat(k.class_weight_scale)
 
 
 cdef inline vec top_of(const real* x, Py_ssize_t length) noexcept nogil:
@@ -176,14 +176,14 @@ cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formul
     cdef Backlog backlog = take_backlog(sweep)
     cdef const char* ahead[3]
     cdef vec[MAX_SUMS] total
-    cdef vec[LEVELS] levels
+    cdef vec[STATS] stats
     cdef Py_ssize_t sample
     cdef int i
     for sample in range(sweep.samples):
         for i in range(3):
             ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
         sum_row(
-            &k, row_at(sweep, traits, sample, levels),
+            &k, row_at(sweep, traits, sample, stats),
             splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
             traits, formula, ahead, &backlog, total,
         )
@@ -247,14 +247,14 @@ cdef inline void emit_row(
 cdef inline void emit_along(const Sweep* sweep, Traits traits, Emit formula) noexcept nogil:
     cdef Constants k = sweep.constants[0]
     cdef vec[FACTORS] factors
-    cdef vec[LEVELS] levels
+    cdef vec[STATS] stats
     cdef Py_ssize_t sample
     cdef int i
     for sample in range(sweep.samples):
         for i in range(FACTORS):
             factors[i] = splat_state(sweep, FIRST_FACTOR + i, sample)
         emit_row(
-            &k, row_at(sweep, traits, sample, levels), is_active(sweep, sample), factors, traits,
+            &k, row_at(sweep, traits, sample, stats), is_active(sweep, sample), factors, traits,
             formula,
         )
 

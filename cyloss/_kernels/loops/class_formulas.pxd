@@ -8,11 +8,11 @@
 # They see only vectors, and never learn whether the lanes hold classes or samples. Each file of
 # formulas names its own sums, factors and curvatures.
 #
-# An operation that compares `x` with other logits in `t` has a prelude: a `terms` and a `finish`
-# that come first, and leave levels for all its own formulas. With TERM_WEIGHTS, the top is the
+# An operation that compares `x` with other logits in `t` has a prepass: a `terms` and a `finish`
+# that come first, and leave stats for all its own formulas. With TERM_WEIGHTS, the top is the
 # largest of what `terms` returns, which must not depend on it.
 from cyloss._kernels.vector cimport mask, no_lanes, splat, vec
-from cyloss._lowering cimport Constants
+from cyloss._core.lowering cimport Constants
 
 
 cdef enum:
@@ -20,8 +20,8 @@ cdef enum:
     SHIFT = 3  # the last factor: `top`, unless a formula that keeps nothing sets it
     FACTORS = 4
     CURVATURES = 4
-    LEVELS = 4
-    TARGET_TOP = 0  # the level that the loops give a prelude: the largest t
+    STATS = 4
+    TARGET_TOP = 0  # the level that the loops give a prepass: the largest t
     LABEL_LOGIT = 0  # and the one that they give an operation that ranks
 
 cdef enum:  # the factors that are a summary's further results
@@ -33,13 +33,13 @@ ctypedef struct Traits:
     int sums  # if 0, only the labelled entries are read
     bint keeps  # `emit` gets what `terms` returned as its `x`
     bint dense  # reads `t` and `w`
-    int features  # TEACHER_LOGITS if it has or is a prelude, RANKS, TERM_WEIGHTS, or 0
+    int features  # TEACHER_LOGITS if it has or is a prepass, RANKS, TERM_WEIGHTS, or 0
 
 ctypedef struct Entry:
     vec x
     vec t  # 0 for labels
     vec w  # the class weight, or 1
-    const vec* levels  # of its sample
+    const vec* stats  # of its sample
     mask precedes  # its class comes before the label's; only for RANKS
 
 ctypedef struct Sample:
@@ -47,7 +47,7 @@ ctypedef struct Sample:
     vec picked, label_weight  # x and w at the label
     vec[MAX_SUMS] sums
     vec scale  # multiplies the gradient; where it is 0, the result is 0
-    vec[LEVELS] levels  # only for TEACHER_LOGITS
+    vec[STATS] stats  # only for TEACHER_LOGITS
     # Set by `finish`:
     vec value
     vec label_gradient  # replaces what `emit` gives at the label
@@ -64,7 +64,7 @@ ctypedef vec (*Hessian)(const Constants* k, vec kept, const vec* curvatures) noe
 
 cdef inline Entry entry_of(vec x, vec t, vec w) noexcept nogil:
     cdef Entry entry  # for a constructor, Cython would try to convert the mask to Python
-    entry.x, entry.t, entry.w, entry.levels, entry.precedes = x, t, w, NULL, no_lanes()
+    entry.x, entry.t, entry.w, entry.stats, entry.precedes = x, t, w, NULL, no_lanes()
     return entry
 
 

@@ -7,8 +7,8 @@ from cyloss._kernels.vector cimport (
     magnitude, mask, max_of_lanes, maximum, minimum, no_lanes, nonzero, only, outside, prefetch,
     prefetch_batch, real, splat, store, term, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._problem cimport TARGET_SLACK
+from cyloss._core.lowering cimport Constants
+from cyloss._core.problem cimport TARGET_SLACK
 
 
 cdef enum:

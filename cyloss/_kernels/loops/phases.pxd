@@ -9,7 +9,7 @@ from cyloss._kernels.loops.class_formulas cimport Emit, Finish, Hessian, Terms, 
 from cyloss._kernels.loops.sample_state cimport (
     EMIT, FIND_TOP, FINISH, LONE_ROW, TELL_TRAITS, Phase, RunPhase, Sweep, finish_samples,
 )
-from cyloss._operations cimport TERM_WEIGHTS
+from cyloss._core.operations cimport TERM_WEIGHTS
 
 
 cdef inline bint run_phase(

@@ -11,14 +11,14 @@ from libc.stdint cimport int64_t
 from cyloss._kernels.io.panels cimport Lookahead, Panel
 from cyloss._kernels.loops.backlog cimport Backlog
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, LABEL_LOGIT, LEVELS, MAX_SUMS, SHIFT, Finish, Sample, Traits,
+    CURVATURES, FACTORS, LABEL_LOGIT, STATS, MAX_SUMS, SHIFT, Finish, Sample, Traits,
 )
 from cyloss._kernels.vector cimport (
     LANES, SIDE_BY_SIDE, any_lane, equal, load, mask, nan_if, no_lanes, nonzero, only,
     prefetch_bytes, real, splat, store, term, vec,
 )
-from cyloss._lowering cimport Constants
-from cyloss._operations cimport RANKS, TEACHER_LOGITS
+from cyloss._core.lowering cimport Constants
+from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
 
 
 # A tile's state is a row of one real for each sample, for each of these.
@@ -39,7 +39,7 @@ cdef enum:
     LABEL_HESSIAN = FIRST_PARTIAL + MAX_SUMS
     FIRST_CURVATURE
     STATE_ROWS = FIRST_CURVATURE + CURVATURES
-    FIRST_LEVEL = FIRST_CURVATURE  # no operation has both
+    FIRST_STAT = FIRST_CURVATURE  # no operation has both
 
 cdef enum Phase:
     FIND_TOP
@@ -55,7 +55,7 @@ ctypedef struct Row:
     const real* w
     real* out
     Py_ssize_t length
-    const vec* levels
+    const vec* stats
     Py_ssize_t label  # as an index of `x`, which may lie beyond its ends; only for RANKS
 
 ctypedef struct LoneRow:
@@ -100,17 +100,17 @@ cdef inline void leave_backlog(const Sweep* sweep, Backlog backlog) noexcept nog
         sweep.backlog[0] = backlog
 
 
-cdef inline void load_levels(
-    const Sweep* sweep, Traits traits, Py_ssize_t sample, bint across, vec* levels
+cdef inline void load_stats(
+    const Sweep* sweep, Traits traits, Py_ssize_t sample, bint across, vec* stats
 ) noexcept nogil:
     cdef const real* level
     cdef int i
-    for i in range(LEVELS if traits.features & TEACHER_LOGITS else 0):
-        level = state_row(sweep, FIRST_LEVEL + i) + sample
-        levels[i] = load(level) if across else splat(level[0])
+    for i in range(STATS if traits.features & TEACHER_LOGITS else 0):
+        level = state_row(sweep, FIRST_STAT + i) + sample
+        stats[i] = load(level) if across else splat(level[0])
     if traits.features & RANKS:
         level = state_row(sweep, PICKED) + sample
-        levels[LABEL_LOGIT] = load(level) if across else splat(level[0])
+        stats[LABEL_LOGIT] = load(level) if across else splat(level[0])
 
 
 cdef inline void finish_sample(
@@ -125,7 +125,7 @@ cdef inline void finish_sample(
     s.bad, s.factors[SHIFT] = no_lanes(), s.top
     formula(k, s)
     s.bad &= nonzero(weight)
-    # With its unit, a weight can overflow where its class has none.
+    # With its weight_scale, a weight can overflow where its class has none.
     s.value = only(nonzero(s.value), term(weight, s.value))
     s.label_gradient = only(nonzero(s.scale), s.label_gradient)
 
@@ -138,8 +138,8 @@ cdef inline void load_sample(
     s.label_weight, s.scale = load(state + LABEL_WEIGHT * pitch), load(state + SCALE * pitch)
     for i in range(traits.sums):
         s.sums[i] = load(state + (FIRST_SUM + i) * pitch)
-    for i in range(LEVELS if traits.features & TEACHER_LOGITS else 0):
-        s.levels[i] = load(state + (FIRST_LEVEL + i) * pitch)
+    for i in range(STATS if traits.features & TEACHER_LOGITS else 0):
+        s.stats[i] = load(state + (FIRST_STAT + i) * pitch)
 
 
 cdef inline void store_sample(
@@ -152,8 +152,8 @@ cdef inline void store_sample(
     for i in range(FACTORS):
         store(state + (FIRST_FACTOR + i) * pitch, s.factors[i])
     if traits.features & TEACHER_LOGITS:
-        for i in range(LEVELS):
-            store(state + (FIRST_LEVEL + i) * pitch, s.levels[i])
+        for i in range(STATS):
+            store(state + (FIRST_STAT + i) * pitch, s.stats[i])
     elif traits.keeps and with_hessian:
         store(state + LABEL_HESSIAN * pitch, only(nonzero(s.scale), s.label_hessian))
         for i in range(CURVATURES):

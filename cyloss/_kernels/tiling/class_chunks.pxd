@@ -16,7 +16,7 @@ from cyloss._kernels.vector cimport (
     LANES, REAL_MAX, at_most, divide_up, end_streaming, load, magnitude, maximum, only, real, splat,
     store, vec,
 )
-from cyloss._operations cimport TERM_WEIGHTS
+from cyloss._core.operations cimport TERM_WEIGHTS
 
 
 cdef enum:

@@ -12,13 +12,13 @@ from cyloss._kernels.tiling.tasks cimport Outcome, RangeLoop, accumulate, run_ra
 from cyloss._kernels.vector cimport (
     BATCH, LANES, divide_up, load, real, round_up, wide_add, wide_clear, wide_sum, wide_total,
 )
-from cyloss._lowering cimport set_class_unit
-from cyloss._problem cimport (
+from cyloss._core.lowering cimport set_class_weight_scale
+from cyloss._core.problem cimport (
     BAD_INPUT, DONE, EXTREME_WEIGHTS, FLOAT32, THREAD_ELEMENTS, Problem, Settings, Status,
 )
-from cyloss._scales cimport (
+from cyloss._core.scales cimport (
     ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, Scales, WeightRange, WeightSum,
-    class_unit_for, divides_by_weights, needs_rescaling, scales_for, weight_sum_of,
+    class_weight_scale_for, divides_by_weights, needs_rescaling, scales_for, weight_sum_of,
 )
 
 
@@ -57,7 +57,7 @@ cdef inline void sum_element_weights(
     cdef Py_ssize_t count
     while first < last:
         count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
-        outcome.bad |= read_weights(&job.problem.weight, first, count, job.unit, buffers.weights)
+        outcome.bad |= read_weights(&job.problem.weight, first, count, job.weight_scale, buffers.weights)
         if job.problem.settings.has_labels:
             expand_labels(job.problem, first, count, buffers.t, buffers.weights)
         elif job.problem.settings.has_ignored_target:
@@ -99,20 +99,26 @@ cdef inline Status set_scales(Job* job, double* divisor) noexcept nogil:
     if problem.class_weight.data != NULL:
         if scan_class_weights(problem, &classes):
             return BAD_INPUT
-        set_class_unit(&job.constants, class_unit_for(settings, classes.largest, sizeof(real) == 8))
+        if not settings.rescaling.active:
+            set_class_weight_scale(&job.constants, class_weight_scale_for(
+                classes.largest, settings.numbers.z_loss, sizeof(real) == 8
+            ))
     if divides_by_weights(settings):
         weight_sum = sum_of_weights(job, weight_sum_of(settings), &bad)
     if bad:
         return BAD_INPUT
-    if needs_rescaling(settings, weight_sum, classes, problem.prediction.dtype > FLOAT32):
+    if needs_rescaling(
+        settings, weight_sum, classes, job.constants.class_weight_scale,
+        problem.prediction.dtype > FLOAT32,
+    ):
         return EXTREME_WEIGHTS
     if settings.only_divisor:
-        divisor[0] = weight_sum / (job.constants.class_unit if settings.has_labels else 1)
+        divisor[0] = weight_sum / (job.constants.class_weight_scale if settings.has_labels else 1)
         return DONE if weight_sum == 0 or 1e-250 < divisor[0] < 1e250 else EXTREME_WEIGHTS
     scales = scales_for(
         settings, problem.count, not is_unweighted(problem) or problem.pos_weight.data != NULL,
-        sizeof(real) == 8, weight_sum, job.constants.class_unit,
+        sizeof(real) == 8, weight_sum, job.constants.class_weight_scale,
     )
-    job.unit, divisor[0] = <real>scales.unit, scales.divisor
+    job.weight_scale, divisor[0] = <real>scales.weight_scale, scales.divisor
     job.value_scale, job.gradient_scale = <real>scales.value_scale, <real>scales.gradient_scale
     return DONE

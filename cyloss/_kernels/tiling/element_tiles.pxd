@@ -16,7 +16,7 @@ from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, load, real, round_up, stream_items, vec,
     wide_add, wide_clear, wide_sum, wide_total,
 )
-from cyloss._problem cimport Operand, Problem, address_of
+from cyloss._core.problem cimport Operand, Problem, address_of
 
 
 cdef enum:
@@ -89,7 +89,7 @@ cdef inline void element_loop(
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
     cdef bint weighted = (
         problem.weight.data != NULL or problem.grad_output.data != NULL
-        or job.unit != 1 or job.gradient_scale == 0 or problem.settings.has_ignored_target
+        or job.weight_scale != 1 or job.gradient_scale == 0 or problem.settings.has_ignored_target
     )
     cdef ElementTile tile
     cdef bint hard
@@ -109,7 +109,7 @@ cdef inline void element_loop(
         tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
         # Zero weights also keep the spare lanes of the last batch out of the sum.
         if weighted or count % BATCH or problem.settings.has_labels:
-            outcome.bad |= read_weights(&problem.weight, first, count, job.unit, buffers.weights)
+            outcome.bad |= read_weights(&problem.weight, first, count, job.weight_scale, buffers.weights)
             tile.weights = buffers.weights
             if problem.settings.rescaling.active:
                 rescale_weights(job, first, count, NULL, buffers.weights, NULL)

@@ -5,8 +5,8 @@ from cyloss._kernels.io.panels cimport has_plain_rows, needs_row_buffer
 from cyloss._kernels.job cimport Job, overwrites_unchecked_input
 from cyloss._kernels.loops.sample_state cimport LONE_ROW, LoneRow, Row, Sweep
 from cyloss._kernels.vector cimport LANES, PAGE_REALS, load, load_last, real, store, store_last
-from cyloss._operations cimport RANKS, TEACHER_LOGITS
-from cyloss._problem cimport (
+from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
+from cyloss._core.problem cimport (
     IGNORED, INT64, Operand, Problem, Settings, integer_label, is_elementwise,
 )
 

@@ -12,7 +12,7 @@ from cyloss._kernels.loops.backlog cimport Backlog, send_rest
 from cyloss._kernels.loops.class_formulas cimport RANK, SECOND, TARGET_TOP
 from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport (
-    ADD_TERMS, EMIT, FIND_TOP, FINISH, FIRST_FACTOR, FIRST_LEVEL, LABEL, LABEL_WEIGHT, PICKED,
+    ADD_TERMS, EMIT, FIND_TOP, FINISH, FIRST_FACTOR, FIRST_STAT, LABEL, LABEL_WEIGHT, PICKED,
     SCALE, TOP, VALUE, WEIGHT, Sweep, state_row,
 )
 from cyloss._kernels.tiling.class_chunks cimport sweep_tile
@@ -22,7 +22,7 @@ from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
     LANES, divide_up, load, real, wide_add, wide_clear, wide_sum, wide_total,
 )
-from cyloss._problem cimport Problem, address_of
+from cyloss._core.problem cimport Problem, address_of
 
 
 # The sum of a task's values. Its order must not depend on the size of the tiles.
@@ -80,18 +80,18 @@ cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) n
     return bad
 
 
-cdef inline void run_prelude(Tile* tile) noexcept nogil:
+cdef inline void run_prepass(Tile* tile) noexcept nogil:
     """It finds the tops too."""
     cdef const Sweep* sweep = &tile.sweep
     tile.seeks_target_top = True
     sweep_tile(tile, FIND_TOP)
     tile.seeks_target_top = False
     memcpy(
-        state_row(sweep, FIRST_LEVEL + TARGET_TOP), state_row(sweep, TOP),
+        state_row(sweep, FIRST_STAT + TARGET_TOP), state_row(sweep, TOP),
         sweep.state_pitch * sizeof(real),
     )
     sweep_tile(tile, FIND_TOP)
-    tile.run_phase, tile.sums = tile.job.kernel.prelude, traits_of(tile.job.kernel.prelude).sums
+    tile.run_phase, tile.sums = tile.job.kernel.prepass, traits_of(tile.job.kernel.prepass).sums
     sweep_tile(tile, ADD_TERMS)
     tile.run_phase(sweep, FINISH)
     tile.run_phase, tile.sums = tile.job.kernel.run_phase, tile.tiling.traits.sums
@@ -146,8 +146,8 @@ cdef inline void sample_loop(
             sweep.labels_ahead = lookahead_for(&problem.target, tile.window, False, 2 * count, 0)
         if tiling.resident:
             open_panels(&tile, tile.window, False, workspace, sweep)
-        if job.kernel.prelude != NULL:
-            run_prelude(&tile)
+        if job.kernel.prepass != NULL:
+            run_prepass(&tile)
         elif tiling.traits.needs_top:
             sweep_tile(&tile, FIND_TOP)
         if tile.sweep.labels != NULL:

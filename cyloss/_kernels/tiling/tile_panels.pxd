@@ -11,16 +11,16 @@ from cyloss._kernels.loops.sample_state cimport (
 )
 from cyloss._kernels.tiling.tile_sizes cimport LONG_ROW_BYTES, Tiling, rescales_classes
 from cyloss._kernels.vector cimport real
-from cyloss._lowering cimport has_checked_targets
-from cyloss._problem cimport Operand, Problem, address_of
-from cyloss._scales cimport rescaled_class_weight
+from cyloss._core.lowering cimport has_checked_targets
+from cyloss._core.problem cimport Operand, Problem, address_of
+from cyloss._core.scales cimport rescaled_class_weight
 
 
 ctypedef struct Tile:
     const Job* job
     const Tiling* tiling
     Window window  # with all the classes
-    RunPhase run_phase  # the kernel's, or its prelude
+    RunPhase run_phase  # the kernel's, or its prepass
     int sums  # of that
     bint seeks_target_top  # in FIND_TOP
     real* outbox  # if the tiling defers

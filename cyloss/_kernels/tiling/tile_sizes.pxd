@@ -6,7 +6,7 @@
 from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
-from cyloss._host.platform cimport is_resident
+from cyloss._core.platform cimport is_resident
 from cyloss._kernels.io.conversion cimport is_working_dtype
 from cyloss._kernels.io.panels cimport lies_in_columns, needs_row_buffer
 from cyloss._kernels.job cimport Job
@@ -17,7 +17,7 @@ from cyloss._kernels.tiling.tasks cimport task_size_for
 from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, LANES, STREAMING_PAYS, divide_up, real, round_up,
 )
-from cyloss._problem cimport Axis, Operand, Problem, address_of, is_elementwise
+from cyloss._core.problem cimport Axis, Operand, Problem, address_of, is_elementwise
 
 
 cdef enum:

@@ -1,0 +1,1 @@
+"""The public functions: their signatures, their docstrings, and how a call reaches a device."""

@@ -1,0 +1,145 @@
+"""`Function`: one loss or function of cyloss, which takes its arguments as a dict.
+
+The public functions, the linear loss and the PyTorch and Dask layers all call through this class.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+
+import numpy as np
+
+from cyloss import _cpu
+from cyloss._api.signature import Arguments, Signature
+from cyloss._plan.plan import OPERATIONS, Plan, plan_call
+from cyloss._plan.view import cuda_interface, view_of_input
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+# Whether each method gives a loss's value, its gradient and its Hessian. "" is the plain call.
+METHODS = {
+    "": (True, False, False),
+    "grad": (False, True, False),
+    "value_and_grad": (True, True, False),
+    "grad_and_hess": (False, True, True),
+}
+FUNCTIONS: dict[str, Function] = {}  # by name; each is added as it is declared
+
+
+class Outline(NamedTuple):
+    """What follows from a call's shapes, dtypes and options, without reading any array."""
+
+    class_axes: tuple[int, ...]
+    whole_axes: tuple[int, ...]  # those that a caller must not split between calls
+    # The shape of each array that varies with the prediction's elements or samples, once it is
+    # lined up with the prediction. The two then have the same rank.
+    lined_up: dict[str, tuple[int, ...]]
+    labels: str | None  # the parameter that holds labels, if one does
+    values_shape: tuple[int, ...]  # of a class-axis result with a value for each sample
+    working_dtype: np.dtype[Any]
+    divisor_inputs: tuple[str, ...]  # the arrays that `mean_divisor` reads, if a mean needs it
+    mean_count: int | None  # the divisor of a mean that needs neither that nor has a normalizer
+    only_label_counts: bool  # whether a sample costs nothing if its label's class has no weight
+
+
+class Function:
+    """An operation of the table, with the Python function that declares its parameters.
+
+    The methods take `given`, the arguments by name. Those that it lacks have their defaults.
+    """
+
+    def __init__(self, declaration: Callable[..., Any], operation: str | None = None) -> None:
+        self.declaration, self.name = declaration, declaration.__name__
+        self.signature = Signature(declaration, self.name)
+        self.prediction = self.signature.required[0]
+        self.differentiable = [self.prediction]  # what a loss's gradient is taken with respect to
+        row = OPERATIONS[operation or self.name]
+        self.is_loss, self.is_elementwise = row["is_loss"], row["is_elementwise"]
+        self.is_summary = row["is_summary"]  # not a loss, but with a result for each sample
+        self.methods = list(METHODS)[: 4 if row["has_hessian"] else 3 if self.is_loss else 1]
+
+    def run(self, given: Arguments, method: str = "") -> Any:
+        """Computes the results, on the device that the arguments choose."""
+        if "normalizer" in given or "fg_num" in given:
+            given = self.with_divisor_on_host(given)
+        plan = plan_call(self.name, self.signature.defaults, given)
+        value, gradient, hessian = METHODS[method]
+        return (_execute_on_gpu if plan.on_gpu else _cpu._execute)(plan, value, gradient, hessian)
+
+    def outline(self, given: Arguments) -> Outline:
+        """Checks a call's shapes, dtypes and options. Its arrays may be `placeholder`s."""
+        return _outline_of(plan_call(self.name, self.signature.defaults, given))
+
+    def mean_divisor(self, given: Arguments) -> Any:
+        """Sums the weights that a mean divides by, and checks them and any labels on the way.
+
+        Only the outline's `divisor_inputs` are read. The sum can be passed as `normalizer`: it is
+        a float, or a `WideNormalizer` if it lies beyond a float's range.
+        """
+        return _cpu._mean_divisor(plan_call(self.name, self.signature.defaults, given))
+
+    @staticmethod
+    def with_divisor_on_host(given: Arguments) -> Arguments:
+        """Fetches a `normalizer` or `fg_num` that lies on a GPU, since the planner needs it."""
+        for name in "normalizer", "fg_num":
+            source = given.get(name)
+            if cuda_interface(name, source) is None:
+                continue
+            view = view_of_input(name, source)
+            if set(view.shape) - {1}:  # the planner refuses several elements
+                continue
+            if given.get("stream") is not None:
+                raise ValueError(
+                    f"stream was given, but {name} is on a GPU, and reading it would wait; "
+                    "pass a number"
+                )
+            from cyloss.cuda._execute import download
+
+            given = {**given, name: download(view)}
+        return given
+
+
+def _execute_on_gpu(plan: Plan, *wanted: bool) -> Any:
+    from cyloss.cuda._execute import execute  # which loads PyCUDA
+
+    return execute(plan, *wanted)
+
+
+def _outline_of(plan: Plan) -> Outline:
+    settings, target = plan.settings, str(plan.target_parameter)
+    class_axes = plan.class_axes or ((plan.axis,) if plan.axis >= 0 else ())
+    lined_up = {
+        target if view.name == "labels" else view.name: view.shape
+        for view in (plan.target, plan.weight, plan.pos_weight, plan.grad_output)
+        if view and view.own_shape and view.name != "alpha"
+    }
+    may_ignore = settings["has_labels"] or settings["has_ignored_target"]
+    weights = "sample_weight", "class_weight"
+    return Outline(
+        class_axes=class_axes,
+        whole_axes=(plan.prediction.ndim - 1,) if settings["has_class_alphas"] else class_axes,
+        lined_up=lined_up,
+        labels=target if settings["has_labels"] else None,
+        values_shape=plan.values_shape,
+        working_dtype=working_dtype([plan.prediction.dtype]),
+        divisor_inputs=((target, *weights) if may_ignore else weights) if plan.weight_sum else (),
+        mean_count=plan.mean_count,
+        only_label_counts=plan.only_label_counts,
+    )
+
+
+def placeholder(shape: tuple[int, ...], dtype: Any, value: float = 1) -> np.ndarray:
+    """An array that holds one value throughout, and so takes no memory."""
+    return np.ndarray(shape, dtype, np.array(value, dtype).tobytes(), strides=(0,) * len(shape))
+
+
+def result_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype of a result that has the shape of an input of this dtype."""
+    return np.dtype(np.float64) if dtype.kind in "biu" else dtype
+
+
+def working_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
+    """The precision in which inputs of these dtypes are computed together."""
+    is_double = any(result_dtype(dtype).itemsize == 8 for dtype in dtypes)
+    return np.dtype(np.float64 if is_double else np.float32)

@@ -1,0 +1,76 @@
+"""Decorators that turn a declaration into a public function.
+
+A declaration is a Python function with a signature and a docstring, but no body. What it computes
+is the operation of the same name in the table, `_core/operations.pxd`. The decorators differ only
+in what they tell type checkers.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable
+
+from cyloss._api.docstrings import docstring_of
+from cyloss._api.function import FUNCTIONS, Function
+from cyloss._api.signature import Signature
+
+if TYPE_CHECKING:
+    from cyloss._api import types
+    from cyloss._api.types import Floats, P
+
+_GRADIENT_KEYWORDS = "grad_output", "wrt"
+
+
+def signature_of(function: Function, method: str = "", name_in_layer: str = "") -> Signature:
+    """The signature of a function or of one of its methods.
+
+    In the PyTorch and Dask layers it has no `out`, `device` or `stream`: they place their arrays.
+    """
+    name, refusals = name_in_layer or function.name, {}
+    without: tuple[str, ...] = ("out", "device", "stream") if name_in_layer else ()
+    if function.is_loss and not method:
+        own = [keyword for keyword in _GRADIENT_KEYWORDS if keyword in function.signature.defaults]
+        message = "{0}() takes no {1}; {0}.grad and .value_and_grad do"
+        refusals = {} if name_in_layer else {each: message.format(name, each) for each in own}
+        without += _GRADIENT_KEYWORDS
+    return Signature(
+        function.declaration, f"{name}.{method}" if method else name, without, refusals
+    )
+
+
+def with_methods(function: Function, make: Callable[[Function, str], Any]) -> Any:
+    """Calls `make` for the function and for each method, and attaches the methods to the first."""
+    plain = make(function, "")
+    vars(plain).update({method: make(function, method) for method in function.methods[1:]})
+    return plain
+
+
+def _public_method(function: Function, method: str) -> Any:
+    signature = signature_of(function, method)
+    run, bind = function.run, signature.bind
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return run(bind(args, kwargs), method)
+
+    return signature.label(call, "cyloss", docstring_of(function, method, signature))
+
+
+def publish(function: Function) -> Any:
+    """Registers a function, and returns it as a plain Python function, which pickles by name."""
+    FUNCTIONS[function.name] = function
+    return with_methods(function, _public_method)
+
+
+def loss(declaration: Callable[P, None]) -> types.Loss[P, Floats]:
+    return publish(Function(declaration))
+
+
+def loss_with_hessian(declaration: Callable[P, None]) -> types.LossWithHessian[P]:
+    return publish(Function(declaration))
+
+
+def array_function(declaration: Callable[P, None]) -> types.ArrayFunction[P, Floats]:
+    return publish(Function(declaration))
+
+
+def function_with_sign(declaration: Callable[P, None]) -> types.LogSumExp[P]:
+    return publish(Function(declaration))

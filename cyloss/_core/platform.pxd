@@ -1,0 +1,17 @@
+# What differs between processors, compilers and systems.
+cdef extern from "_core/platform.h" nogil:
+    const bint HAS_OPENMP
+    ctypedef struct FloatMode:
+        pass
+    bint runs_avx2()
+    bint runs_avx512()
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    int omp_get_thread_limit()
+    double seconds_now()
+    bint end_helpers()
+    int call_around_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
+    Py_ssize_t stack_left()
+    bint is_resident(const char* address)
+    FloatMode enter_kernel_mode()
+    void leave_kernel_mode(FloatMode before)

@@ -1,0 +1,110 @@
+# The cold path for weights, or products of them, that the working precision cannot hold.
+#
+# The divisor is summed with an exponent of its own. The call then runs again with a normalizer
+# near 1, and each weight is scaled to match before it is rounded (see _core/scales.pxd).
+from libc.math cimport NAN, frexp, ldexp
+from libc.stdint cimport int64_t
+
+from cyloss._core.bad_input cimport exact_value, is_ignored_target, is_weight, label_at, sample_of
+from cyloss._core.lowering cimport only_label_counts, set_class_exponent
+from cyloss._core.problem cimport (
+    BOOL, FLOAT32, IGNORED, Problem, Rescaling, Settings, is_elementwise, stored_weight,
+)
+from cyloss._core.scales cimport class_weight_exponent, rescaled_class_weight, rescaled_weight
+
+
+# fraction * 2^exponent
+ctypedef struct WideSum:
+    double fraction, carry
+    int exponent
+
+
+cdef inline void add_product(WideSum* total, double a, double b) noexcept nogil:
+    """Kahan's sum. It takes the exponent of its largest term, if that term is far from 1."""
+    cdef int a_exponent, b_exponent, exponent = 0
+    cdef double before, term = a * b
+    if not 1e-200 < term < 1e200:
+        term = frexp(a, &a_exponent) * frexp(b, &b_exponent)
+        exponent = a_exponent + b_exponent
+    if term == 0:
+        return
+    if exponent > total.exponent or total.fraction == 0:
+        total.fraction = ldexp(total.fraction, total.exponent - exponent)
+        total.carry = ldexp(total.carry, total.exponent - exponent)
+        total.exponent = exponent
+    elif exponent < total.exponent:
+        term = ldexp(term, exponent - total.exponent)
+    before, term = total.fraction, term + total.carry
+    total.fraction += term
+    total.carry = term - (total.fraction - before)
+
+
+cdef inline int64_t label_of_position(const Problem* problem, Py_ssize_t position) noexcept nogil:
+    if not problem.settings.has_labels:
+        return IGNORED if is_ignored_target(problem, position) else 0
+    return label_at(
+        problem, sample_of(problem, position) if is_elementwise(&problem.settings) else position
+    )
+
+
+cdef inline WideSum mean_divisor(const Problem* problem) noexcept nogil:
+    cdef bint by_class = problem.settings.has_labels and problem.class_weight.data != NULL
+    cdef WideSum total = WideSum(0, 0, 0)
+    cdef Py_ssize_t position
+    cdef int64_t label
+    cdef double weight
+    for position in range(problem.count):
+        weight = stored_weight(&problem.weight, position, 0)
+        label = label_of_position(problem, position) if weight != 0 else IGNORED
+        if label >= 0:
+            add_product(
+                &total, weight, stored_weight(&problem.class_weight, 0, label) if by_class else 1
+            )
+    return total
+
+
+cdef inline int class_exponent_of(const Problem* problem) noexcept nogil:
+    cdef double largest = 0
+    cdef Py_ssize_t column
+    for column in range(problem.classes):
+        largest = max(largest, stored_weight(&problem.class_weight, 0, column))
+    return class_weight_exponent(
+        largest, problem.settings.numbers.z_loss, problem.prediction.dtype > FLOAT32
+    )
+
+
+cdef inline void rescale(Problem* problem) noexcept nogil:
+    """Changes the settings to those of the second run."""
+    cdef Settings* settings = &problem.settings
+    cdef WideSum divisor = WideSum(settings.numbers.normalizer, 0, settings.normalizer_exponent)
+    cdef Rescaling* rescaling = &settings.rescaling
+    cdef bint is_whole
+    cdef int exponent
+    if settings.numbers.normalizer < 0:
+        # Whole numbers alone come here only if they add up to 0, as a mask may.
+        is_whole = problem.class_weight.data == NULL and problem.weight.dtype >= BOOL
+        divisor = WideSum(0, 0, 0) if is_whole else mean_divisor(problem)
+    # Under 1/2, so that the weight_scale is 2.
+    settings.numbers.normalizer = frexp(divisor.fraction, &exponent) / 2
+    settings.normalizer_exponent = 0
+    rescaling.active = divisor.fraction != 0
+    if rescaling.active and problem.class_weight.data != NULL:
+        rescaling.moves_class_exponent = only_label_counts(settings)
+        if not rescaling.moves_class_exponent:
+            set_class_exponent(settings, class_exponent_of(problem))
+    rescaling.weight_exponent = -(divisor.exponent + exponent + 1) - rescaling.class_exponent
+
+
+cdef inline void write_rescaled(
+    const Problem* problem, double* weights, double* class_weights
+) noexcept nogil:
+    """For a GPU, whose kernels do not scale weights as they read them."""
+    cdef Py_ssize_t i
+    for i in range(problem.count):
+        weights[i] = rescaled_weight(problem, i, label_of_position(problem, i))
+        if problem.weight.data != NULL and not is_weight(
+            problem, exact_value(&problem.weight, i, 0)
+        ):
+            weights[i] = NAN  # for the kernels to refuse
+    for i in range(0 if class_weights == NULL else problem.classes):
+        class_weights[i] = rescaled_class_weight(problem, i)

@@ -1,0 +1,128 @@
+"""The table of the C-level functions, from which the build writes each form of their signatures.
+
+`write_sources` refreshes the lists of functions in `_cpu.pxd` and `include/cyloss.h`, and writes
+the definitions that `_cpu.pyx` includes. Compiled callers depend on every row: add rows at the end,
+and never change one. setup.py runs this file before anything is built, so it imports no cyloss.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+_LOSS = "options loss losses grad bad_index"
+_HESSIAN = "options grad hess bad_index"
+_AXES = "outer classes inner"
+
+# Each function's parameters. The function runs the operation of its own name, or the one after a
+# colon. A parameter goes to the field that PARAMETERS gives it, or to the one after a colon.
+FUNCTIONS = {
+    "binary_cross_entropy": f"probabilities targets size {_LOSS}",
+    "binary_cross_entropy_with_logits": f"logits targets size {_LOSS}",
+    "sigmoid_focal_loss": f"logits labels targets rows classes {_LOSS}",
+    "cross_entropy": f"probabilities labels targets {_AXES} {_LOSS}",
+    "nll_loss": f"log_probabilities labels targets {_AXES} {_LOSS}",
+    "softmax_cross_entropy": f"logits labels targets {_AXES} {_LOSS}",
+    "log_softmax": f"x {_AXES} options out",
+    "log_softmax_grad": f"y grad_output:targets {_AXES} options out",
+    "softmax": f"x {_AXES} options out",
+    "softmax_grad": f"y grad_output:targets {_AXES} options out",
+    "logsumexp": f"x {_AXES} options out:values",
+    "softmax_focal_loss": f"logits labels {_AXES} {_LOSS}",
+    "softmax_kl_divergence": f"logits targets {_AXES} {_LOSS}",
+    "binary_cross_entropy_with_logits_grad_and_hess": f"logits targets size {_HESSIAN}",
+    "sigmoid_focal_loss_grad_and_hess": f"logits labels targets rows classes {_HESSIAN}",
+    "softmax_cross_entropy_grad_and_hess": f"logits labels targets {_AXES} {_HESSIAN}",
+    "softmax_focal_loss_grad_and_hess": f"logits labels {_AXES} {_HESSIAN}",
+    "distillation_loss": f"logits teacher_logits {_AXES} {_LOSS}",
+    "softmax_entropy": f"logits {_AXES} {_LOSS}",
+    "label_scores": f"logits labels {_AXES} options log_prob entropy rank bad_index",
+    "weighted_logsumexp:logsumexp": f"x weights {_AXES} options out:values sign",
+    "sigmoid": "x size options out",
+    "log_sigmoid": "x size options out",
+    "logsumexp_grad:logsumexp": f"x weights grad_output {_AXES} options out",
+}
+# Each parameter's type, and its field of `Pointers` in from_pointers.pxd.
+PARAMETERS = {
+    **dict.fromkeys(
+        ["logits", "log_probabilities", "probabilities", "x", "y"], ("const real*", "prediction")
+    ),
+    **dict.fromkeys(["targets", "teacher_logits", "weights"], ("const real*", "targets")),
+    "labels": ("const int64_t*", "labels"),
+    "grad_output": ("const real*", "grad_output"),
+    **dict.fromkeys(["outer", "rows", "size"], ("Py_ssize_t", "outer")),
+    "classes": ("Py_ssize_t", "classes"),
+    "inner": ("Py_ssize_t", "inner"),
+    "options": ("const Options*", "options"),
+    "loss": ("double*", "loss"),
+    **dict.fromkeys(["losses", "log_prob"], ("real*", "values")),
+    **dict.fromkeys(["grad", "out"], ("real*", "result")),
+    "hess": ("real*", "hessian"),
+    **dict.fromkeys(["entropy", "sign"], ("real*", "second")),
+    "rank": ("int64_t*", "rank"),
+    "bad_index": ("Py_ssize_t*", "bad_index"),
+}
+_MARKER = "The build writes this list from _host/c_functions.py."
+
+
+def _rows() -> Iterator[tuple[str, str, list[tuple[str, str, str]]]]:
+    """Each function's name, its operation, and the type, name and field of each parameter."""
+    for key, words in FUNCTIONS.items():
+        name, _, operation = key.partition(":")
+        parameters = []
+        for parameter, _, field in (word.partition(":") for word in words.split()):
+            kind, usual_field = PARAMETERS[parameter]
+            parameters.append((kind, parameter, field or usual_field))
+        yield name, (operation or name.removesuffix("_grad_and_hess")).upper(), parameters
+
+
+def _wrapped(items: list[str], indent: int, width: int) -> list[str]:
+    """The lines of a list with commas, none of which breaks inside an item."""
+    text = ", ".join(item.replace(" ", "~") for item in items)
+    return [" " * indent + line.replace("~", " ") for line in textwrap.wrap(text, width - indent)]
+
+
+def _cython_functions() -> Iterator[tuple[str, str]]:
+    """Each function in each precision: its declaration, and its body."""
+    for name, operation, parameters in _rows():
+        fields = {field: "NULL" for _, field in PARAMETERS.values()}
+        fields.update(classes="1", inner="1")
+        fields.update((field, parameter) for _, parameter, field in parameters)
+        del fields["options"]  # which is passed apart
+        pointers = ", ".join(f"{field}={value}" for field, value in fields.items())
+        for bits, real in (32, "float"), (64, "double"):
+            typed = [f"{kind.replace('real', real)} {each}" for kind, each, _ in parameters]
+            lines = [f"cdef int {name}_f{bits}(", *_wrapped(typed, 4, 100), ") noexcept nogil"]
+            call = f"call(Operation.{operation}, Dtype.FLOAT{bits}, options, Pointers({pointers}))"
+            yield "\n".join(lines), f"return {call}"
+
+
+def _header_lines() -> Iterator[str]:
+    yield "#define CYLOSS_FUNCTIONS(X, real, suffix)"
+    for name, _, parameters in _rows():
+        typed = [f"{kind} {each}".replace("* ", " *") for kind, each, _ in parameters]
+        lines = _wrapped([each.replace("Options", "cyloss_options") for each in typed], 8, 96)
+        yield from [f"    X({name}##suffix, (", *lines[:-1], lines[-1] + "))"]
+
+
+def _write_if_changed(path: Path, text: str) -> None:
+    """Leaves an unchanged file's date alone, so that nothing is built again."""
+    if not path.exists() or path.read_text("utf-8") != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+
+
+def _replace_list(path: Path, text: str, end: str | None = None) -> None:
+    """Replaces what lies between the line that holds the marker and `end`, or the file's end."""
+    old = path.read_text("utf-8")
+    start = old.index("\n", old.index(_MARKER)) + 1
+    _write_if_changed(path, old[:start] + text + (old[old.index(end, start) :] if end else ""))
+
+
+def write_sources(package: Path, generated: Path) -> None:
+    functions = list(_cython_functions())
+    _replace_list(package / "_cpu.pxd", "".join(f"\n{head}\n" for head, _ in functions))
+    _replace_list(package / "include/cyloss.h", " \\\n".join(_header_lines()), "\n\n")
+    definitions = "".join(f"{head}:\n    {body}\n\n" for head, body in functions)
+    _write_if_changed(generated / "c_functions.pxi", definitions)

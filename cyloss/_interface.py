@@ -1,0 +1,46 @@
+"""All that the linear loss and the PyTorch and Dask layers may use of the layers below them.
+
+The centre is `Function`, of which `FUNCTIONS` holds one for each public function. It can run a
+call, outline its shapes without running it, and sum its mean's divisor. The other names read
+arrays as the planner does, and give a layer's functions their signatures and docstrings.
+"""
+
+from typing import TYPE_CHECKING
+
+from cyloss._api import losses  # noqa: F401  # which adds them to FUNCTIONS
+from cyloss._api.docstrings import EXAMPLE_INPUTS, docstring_of
+from cyloss._api.function import (
+    FUNCTIONS,
+    METHODS,
+    Function,
+    Outline,
+    placeholder,
+    result_dtype,
+    working_dtype,
+)
+from cyloss._api.plain_functions import LabelScores
+from cyloss._api.public import publish, signature_of, with_methods
+from cyloss._api.signature import ARRAY_PARAMETERS, Arguments
+from cyloss._cpu import _threads_of_task as threads_of_task
+from cyloss._host.openmp import load_pytorchs_runtime
+from cyloss._plan.dlpack import RAW_BFLOAT16
+from cyloss._plan.errors import in_whole_array
+from cyloss._plan.plan import WideNormalizer, values_shape
+from cyloss._plan.view import as_array, host_array, host_output, refuse_masks, single_number
+from cyloss.cuda._streams import LendingStream
+
+if TYPE_CHECKING:
+    from cyloss._api.types import Array, LayerGradients, Loss, P, Reduction  # noqa: F401
+
+__all__ = [
+    # Calls.
+    "FUNCTIONS", "METHODS", "Arguments", "Function", "LabelScores", "Outline", "WideNormalizer",
+    "in_whole_array", "placeholder", "result_dtype", "values_shape", "working_dtype",
+    # Signatures and docstrings.
+    "ARRAY_PARAMETERS", "EXAMPLE_INPUTS", "docstring_of", "publish", "signature_of",
+    "with_methods",
+    # Arrays.
+    "RAW_BFLOAT16", "as_array", "host_array", "host_output", "refuse_masks", "single_number",
+    # Threads and streams.
+    "LendingStream", "load_pytorchs_runtime", "threads_of_task",
+]  # fmt: skip

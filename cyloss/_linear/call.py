@@ -1,0 +1,157 @@
+"""Checks the arguments of `linear_cross_entropy`, and finds the divisor that its chunks share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cyloss._interface import (
+    FUNCTIONS,
+    Arguments,
+    Outline,
+    host_array,
+    placeholder,
+    working_dtype,
+)
+
+CROSS_ENTROPY, NLL_LOSS = FUNCTIONS["softmax_cross_entropy"], FUNCTIONS["nll_loss"]
+_SHARED_OPTIONS = (
+    "ignore_index", "class_weight", "label_smoothing", "temperature", "softcap", "z_loss",
+    "reduction", "normalizer",
+)  # fmt: skip
+
+
+class Layer(NamedTuple):
+    hidden: np.ndarray
+    weight: np.ndarray
+    bias: np.ndarray | None
+
+
+class LinearCall(NamedTuple):
+    """A call whose shapes, dtypes and options have been checked."""
+
+    layer: Layer
+    # The labels, and any `sample_weight` and `grad_output`, each with a value for every row.
+    per_sample: dict[str, np.ndarray]
+    options: Arguments  # the keywords of `softmax_cross_entropy` that all chunks share
+    wanted: Collection[str]  # the names in `wrt`
+    outline: Outline  # of `softmax_cross_entropy` on the whole logits
+
+    def inputs(self) -> list[np.ndarray]:
+        """Every array that the call reads, with `hidden` first."""
+        arrays = *self.layer, self.options["class_weight"], *self.per_sample.values()
+        return [array for array in arrays if array is not None]
+
+    def mean_divisor(self) -> Any:
+        """Sums the weights that a mean divides by. This also checks the labels and the weights."""
+        samples, labels = self.layer.hidden.shape[:-1], self.per_sample["labels"]
+        shape = (*samples, len(self.layer.weight))
+        return NLL_LOSS.mean_divisor(
+            {
+                "log_probabilities": placeholder(shape, self.outline.working_dtype),
+                # With one class, a column of labels would pass for dense targets.
+                "labels": labels.reshape(samples) if labels.shape == shape else labels,
+                "axis": -1,
+                "sample_weight": self.per_sample.get("sample_weight"),
+                "class_weight": self.options["class_weight"],
+                "ignore_index": self.options["ignore_index"],
+            }
+        )
+
+
+def checked_call(arguments: Arguments) -> LinearCall:
+    """Checks all that can be checked without reading an array. No argument may be missing."""
+    _require_cpu(arguments["device"], arguments["stream"])
+    layer = _checked_layer(arguments["hidden"], arguments["weight"], arguments["bias"])
+    samples, classes = layer.hidden.shape[:-1], len(layer.weight)
+    per_sample = {"labels": _per_sample("labels", arguments["labels"], layer.hidden)}
+    if arguments["sample_weight"] is not None:
+        per_sample["sample_weight"] = _per_sample(
+            "sample_weight", arguments["sample_weight"], layer.hidden, may_repeat=True
+        )
+    options = {name: arguments[name] for name in _SHARED_OPTIONS}
+    if options["class_weight"] is not None:
+        options["class_weight"] = _host_array("class_weight", options["class_weight"])
+    upstream = arguments["grad_output"]
+    upstream = None if upstream is None else _host_array("grad_output", upstream)
+
+    working = working_dtype(array.dtype for array in layer if array is not None)
+    on_logits = {**per_sample, **options, "axis": -1, "grad_output": upstream}
+    if classes < 2:  # or labels could pass for dense targets; `mean_divisor` checks the weights
+        classes, on_logits["class_weight"] = 2, None
+    outline = CROSS_ENTROPY.outline(
+        {**on_logits, "logits": placeholder((*samples, classes), working)}
+    )
+    if upstream is not None:
+        lined_up = upstream.reshape(outline.lined_up.get("grad_output", ()))
+        per_sample["grad_output"] = np.broadcast_to(lined_up, (*samples, 1))
+    return LinearCall(layer, per_sample, options, _checked_wrt(arguments["wrt"]), outline)
+
+
+def _require_cpu(device: object, stream: object) -> None:
+    if not (device is None or (isinstance(device, str) and device == "cpu")):
+        error = ValueError if isinstance(device, str) else TypeError
+        raise error(f"device is {device!r}; expected 'cpu' or None: this loss has no GPU kernel")
+    if stream is not None:
+        raise TypeError(f"stream is {stream!r}; expected None: this loss has no GPU kernel")
+
+
+def _checked_wrt(wrt: Any) -> Collection[str]:
+    expected = "expected a tuple of some of 'hidden', 'weight' and 'bias'"
+    names = [wrt] if isinstance(wrt, str) else wrt
+    if not isinstance(names, (tuple, list, set, frozenset)):
+        raise TypeError(f"wrt is {wrt!r}; {expected}")
+    if not all(isinstance(name, str) and name in Layer._fields for name in names):
+        raise ValueError(f"wrt is {wrt!r}; {expected}")
+    return names
+
+
+def _host_array(name: str, source: object) -> np.ndarray:
+    return host_array(name, source, ", or compute the logits there and use softmax_cross_entropy")
+
+
+def _checked_layer(hidden: object, weight: object, bias: object) -> Layer:
+    layer = Layer(
+        _host_array("hidden", hidden),
+        _host_array("weight", weight),
+        None if bias is None else _host_array("bias", bias),
+    )
+    for name, array in zip(Layer._fields, layer):
+        if array is not None and array.itemsize > 8:
+            raise TypeError(
+                f"{name} has dtype {array.dtype} (longdouble); "
+                "expected float16, bfloat16, float32 or float64"
+            )
+    if layer.hidden.ndim == 0:
+        raise ValueError("hidden has shape (); expected (..., width)")
+    shape, width = layer.weight.shape, layer.hidden.shape[-1]
+    if shape[1:] != (width,):
+        hint = ". Is it transposed?" if len(shape) == 2 and shape[0] == width else ""
+        raise ValueError(
+            f"weight has shape {shape}, but hidden has shape {layer.hidden.shape}; "
+            f"expected (classes, {width}){hint}"
+        )
+    if layer.bias is not None and layer.bias.shape != shape[:1]:
+        raise ValueError(
+            f"bias has shape {layer.bias.shape}; expected one for each class: shape {shape[:1]}"
+        )
+    return layer
+
+
+def _per_sample(
+    name: str, source: object, hidden: np.ndarray, may_repeat: bool = False
+) -> np.ndarray:
+    """An argument with a value for each row of `hidden`. With `may_repeat`, it may broadcast."""
+    array, samples = _host_array(name, source), hidden.shape[:-1]
+    shape = samples if array.ndim == len(samples) else (*samples, 1)
+    if array.shape == shape:
+        return array
+    fits = (own in (1, full) for own, full in zip(array.shape, shape))
+    if not (may_repeat and array.ndim == len(shape) and all(fits)):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but hidden has shape {hidden.shape}; "
+            f"expected one for each row: shape {samples}"
+        )
+    return np.broadcast_to(array, shape)

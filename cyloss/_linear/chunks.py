@@ -1,0 +1,143 @@
+"""The loop of `linear_cross_entropy`: it makes the logits of a chunk of rows, and their loss.
+
+Only one chunk's logits exist at a time, and their gradient overwrites them. Rows that cannot cost
+anything are left out of the matrix products.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cyloss._interface import Arguments, placeholder
+from cyloss._linear.call import CROSS_ENTROPY, NLL_LOSS, Layer, LinearCall
+from cyloss._linear.outputs import Gradients
+
+# A chunk's logits and rows of `hidden` together take the memory of this many float32 logits.
+CHUNK_LOGITS = 19_000_000
+# Every chunk reads all of `weight`, so BLAS needs some hundreds of rows in each to run at speed.
+LEAST_CHUNK_ROWS = 256
+# More rows gain no speed, and BLAS would take tens of megabytes to pack them.
+MOST_CHUNK_ROWS = 2**13
+# The rows that count are found among this many at a time, so that no mask grows with the input.
+SPAN_ROWS = 2**16
+
+
+def _flat(array: np.ndarray) -> Any:
+    """A view of the array that takes flat indices. `flat` alone fails beyond 32 axes."""
+    return array.reshape(-1) if array.flags.c_contiguous else array.squeeze().flat
+
+
+def _rows_at(array: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Any]:
+    """A view of a `(..., width)` array, and the index that picks these rows from that view.
+
+    `rows` are flat and increasing. The index is a slice if it can be, which spares a copy.
+    """
+    leading = [length for length in array.shape[:-1] if length != 1]
+    if len(leading) < 2 or array.flags.c_contiguous:
+        is_run = rows[-1] - rows[0] == len(rows) - 1
+        index = slice(rows[0], rows[-1] + 1) if is_run else rows
+        return array.reshape(math.prod(leading), array.shape[-1]), index
+    return array.reshape(*leading, array.shape[-1]), np.unravel_index(rows, leading)
+
+
+def _rows_per_chunk(call: LinearCall) -> int:
+    working = call.outline.working_dtype
+    hidden, (classes, width) = call.layer.hidden, call.layer.weight.shape
+    unconverted = 0 if hidden.dtype == working else width * hidden.itemsize
+    row_bytes = max((classes + width) * working.itemsize + unconverted, 1)
+    weight_bytes = classes * width * working.itemsize
+    least = min(LEAST_CHUNK_ROWS, weight_bytes // row_bytes)
+    return min(max(4 * CHUNK_LOGITS // row_bytes, least, 1), MOST_CHUNK_ROWS)
+
+
+def _which_rows_count(call: LinearCall, span: dict[str, np.ndarray]) -> np.ndarray:
+    """A mask of the rows that can cost anything, given their labels and weights.
+
+    It is where the negative log-likelihood of -1 is not 0. Each weight is first made 0 or 1, so
+    that no product of two underflows.
+    """
+    options, labels = call.options, span["labels"]
+    weights = {"sample_weight": span.get("sample_weight")}
+    if call.outline.only_label_counts:
+        weights["class_weight"] = options["class_weight"]
+    arguments = {
+        "log_probabilities": placeholder((len(labels), len(call.layer.weight)), np.float32, -1),
+        "labels": labels,
+        "ignore_index": options["ignore_index"],
+        "reduction": "none",
+        "normalizer": float(options["normalizer"] != 0),
+        **{name: each != 0 for name, each in weights.items() if each is not None},
+    }
+    return NLL_LOSS.run(arguments) != 0
+
+
+def _run_chunk(
+    call: LinearCall,
+    rows: np.ndarray,
+    per_sample: Arguments,
+    logits: np.ndarray,
+    gradients: Gradients | None,
+) -> Any:
+    """Returns the loss of some rows, and adds their gradients. `logits` is scratch memory."""
+    (_, weight, bias), working = call.layer, call.outline.working_dtype
+    all_hidden, index = _rows_at(call.layer.hidden, rows)
+    hidden = all_hidden[index].astype(working, copy=isinstance(index, slice))  # it is written
+    np.matmul(hidden, weight.T, out=logits)
+    if bias is not None:
+        logits += bias
+
+    arguments = {**call.options, **per_sample, "logits": logits}
+    upstream = arguments.pop("grad_output", None)
+    if gradients is None:
+        return CROSS_ENTROPY.run(arguments)
+    if upstream is not None:
+        hidden[upstream == 0] = 0  # or a NaN there would reach d_weight
+        arguments["grad_output"] = upstream if call.options["reduction"] == "none" else upstream[0]
+    value, d_logits = CROSS_ENTROPY.run({**arguments, "out": logits}, "value_and_grad")
+    gradients.add_to_layer(d_logits, hidden)
+    if gradients.hidden is not None:
+        d_hidden, index = _rows_at(gradients.hidden, rows)
+        d_hidden[index] = np.matmul(d_logits, weight, out=hidden)
+    return value
+
+
+def _equal_parts(rows: np.ndarray, most: int) -> list[np.ndarray]:
+    """Splits the rows evenly into as few parts as have at most `most` each."""
+    parts = math.ceil(len(rows) / most)
+    return [rows[len(rows) * i // parts : len(rows) * (i + 1) // parts] for i in range(parts)]
+
+
+def _zero_rows(rows: np.ndarray, losses: np.ndarray | None, gradients: Gradients | None) -> None:
+    if losses is not None:
+        _flat(losses)[rows] = 0
+    if gradients is not None and gradients.hidden is not None:
+        d_hidden, index = _rows_at(gradients.hidden, rows)
+        d_hidden[index] = 0
+
+
+def run_chunks(call: LinearCall, losses: np.ndarray | None, gradients: Gradients | None) -> float:
+    """Fills whichever of `losses` and `gradients` is given, and returns the reduced loss."""
+    (hidden, weight, bias), working = call.layer, call.outline.working_dtype
+    # BLAS takes either order, but no other strides.
+    weight = np.asarray(weight, working, "F" if weight.flags.f_contiguous else "C")
+    bias = None if bias is None else np.asarray(bias, working)
+    call = call._replace(layer=Layer(hidden, weight, bias))
+    count, most = call.per_sample["labels"].size, _rows_per_chunk(call)
+    logits, total = np.empty((min(most, count), len(weight)), working), 0.0
+    for start in range(0, count, SPAN_ROWS):
+        span = {name: _flat(x)[start : start + SPAN_ROWS] for name, x in call.per_sample.items()}
+        counts = _which_rows_count(call, span)
+        (counted,) = counts.nonzero()
+        if len(counted) < len(counts):
+            _zero_rows(start + np.flatnonzero(~counts), losses, gradients)
+        for part in _equal_parts(counted, most):
+            per_sample = {name: array[part] for name, array in span.items()}
+            value = _run_chunk(call, start + part, per_sample, logits[: len(part)], gradients)
+            if call.options["reduction"] != "none":
+                total += value
+            elif losses is not None:
+                _flat(losses)[start + part] = value
+    return total

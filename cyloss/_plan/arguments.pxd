@@ -1,0 +1,160 @@
+# Reads a call's arguments into its plan, for each kind of operation.
+#
+# `arguments` maps every parameter of the public function to its value. The plan already holds the
+# prediction and the options that are numbers.
+from cyloss._core.lowering cimport allows_ignore_index
+from cyloss._core.operations cimport (
+    ALPHA, CLASS_AXIS_LOSS, CLASS_AXIS_SUMMARY, DENSE_TARGETS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP,
+    LABELS, TEACHER_LOGITS, Option,
+)
+from cyloss._plan.class_axes cimport line_up_values, set_class_axes
+from cyloss._plan.plan cimport Plan
+from cyloss._plan.scalars cimport (
+    axis_of, flag, integer, normalizer_from_fg_num, set_ignore_index, set_ignored_element,
+    set_number, set_reduction,
+)
+from cyloss._plan.shapes cimport (
+    broadcast_argument, class_axis_of, element_sample_weight, line_up_class_target,
+    line_up_dense_elements, line_up_focal_labels, mismatch, require_class_axis, same_shape,
+    set_class_sample_weight, set_grad_output, shape_of_values, teacher_of, unlabelled_axis_of,
+    weights_of_classes,
+)
+from cyloss._plan.view cimport view_of_input
+
+
+cdef inline bint has_axes(value) except -1:
+    if hasattr(value, "shape"):
+        return len(value.shape) > 0
+    return isinstance(value, (list, tuple)) or hasattr(value, "__cuda_array_interface__")
+
+
+cdef inline read_number(Plan plan, Option option, value):
+    """Checks and sets an option that is a number. An array of alphas is only noted here."""
+    if option == ALPHA and not isinstance(value, float) and has_axes(value):
+        plan.settings.has_class_alphas, value = True, None
+    set_number(&plan.settings, option, value)
+
+
+cdef inline read_element_weights(Plan plan, dict arguments):
+    weight, sample_weight = arguments["weight"], arguments["sample_weight"]
+    if sample_weight is None:
+        plan.weight = broadcast_argument("weight", weight, plan.prediction)
+    elif weight is None:
+        plan.weight = element_sample_weight(sample_weight, plan.prediction)
+        plan.settings.weight_counts = True
+    else:
+        raise ValueError(
+            "weight and sample_weight were both given; pass their product as sample_weight, "
+            "or as weight with a normalizer"
+        )
+    plan.pos_weight = broadcast_argument("pos_weight", arguments.get("pos_weight"), plan.prediction)
+    if plan.settings.has_class_alphas:
+        require_class_axis(plan.prediction)
+        plan.pos_weight = weights_of_classes(
+            "alpha", arguments["alpha"], plan.prediction, plan.prediction.ndim - 1
+        )
+
+
+cdef inline read_elementwise_loss(Plan plan, dict arguments):
+    normalizer, fg_num = arguments["normalizer"], arguments.get("fg_num")
+    plan.target_parameter, plan.target = "targets", view_of_input("targets", arguments["targets"])
+    if arguments.get("background") is None:
+        line_up_dense_elements(plan)
+    else:
+        line_up_focal_labels(plan, arguments["background"])
+    if arguments["ignore_index"] is not None:
+        set_ignored_element(plan, arguments["ignore_index"])
+    if fg_num is not None:
+        if normalizer is not None:
+            raise ValueError(
+                "fg_num and normalizer were both given; fg_num=n is normalizer=max(n, 1)"
+            )
+        normalizer = normalizer_from_fg_num(fg_num)
+    set_reduction(&plan.settings, arguments["reduction"], normalizer)
+    read_element_weights(plan, arguments)
+    set_grad_output(plan, arguments["grad_output"])
+
+
+cdef inline read_class_target(Plan plan, dict arguments):
+    """Reads the labels or dense targets of a class-axis operation, and the axis that they imply."""
+    ignore_index = arguments.get("ignore_index")
+    plan.target_parameter = "labels" if "labels" in arguments else "targets"
+    plan.target = view_of_input(plan.target_parameter, arguments[plan.target_parameter])
+    plan.axis = class_axis_of(arguments["axis"], plan.prediction, plan.target)
+    line_up_class_target(plan)
+    if ignore_index is None:
+        return
+    ignore_index = integer("ignore_index", ignore_index, "an integer or None")
+    if not allows_ignore_index(&plan.settings, ignore_index < 0):
+        raise ValueError(
+            f"ignore_index is {ignore_index}, but it applies to labels and these targets are "
+            "dense; leave samples out with sample_weight"
+        )
+    if plan.settings.has_labels:
+        set_ignore_index(plan, ignore_index)
+
+
+cdef inline read_class_axis_loss(Plan plan, dict arguments):
+    class_weight = arguments.get("class_weight")
+    if plan.settings.features & (DENSE_TARGETS | LABELS):
+        read_class_target(plan, arguments)
+    else:
+        plan.axis = unlabelled_axis_of(arguments["axis"], plan.prediction)
+        plan.values_shape = shape_of_values(plan.prediction.own_shape, (plan.axis,), None, False)
+    if plan.settings.features & TEACHER_LOGITS:
+        plan.target = teacher_of(arguments["teacher_logits"], plan.prediction, plan.axis)
+    set_reduction(&plan.settings, arguments["reduction"], arguments["normalizer"])
+    set_class_sample_weight(plan, arguments["sample_weight"])
+    if class_weight is not None:
+        plan.class_weight = weights_of_classes(
+            "class_weight", class_weight, plan.prediction, plan.axis
+        )
+    set_grad_output(plan, arguments["grad_output"])
+
+
+cdef inline read_logsumexp(Plan plan, dict arguments):
+    """With a `grad_output`, which only `cyloss.torch` passes, the call gives the gradient."""
+    grad_output = arguments.get("grad_output")
+    plan.target = broadcast_argument("weights", arguments["weights"], plan.prediction)
+    plan.settings.has_term_weights = plan.target is not None
+    plan.settings.returns_sign = flag("return_sign", arguments["return_sign"])
+    plan.values_shape = shape_of_values(
+        plan.prediction.own_shape, (plan.axis,) if plan.class_axes is None else plan.class_axes,
+        None, flag("keepdims", arguments["keepdims"]),
+    )
+    plan.wants_value, plan.wants_result = grad_output is None, grad_output is not None
+    if grad_output is not None:
+        plan.grad_output = view_of_input("grad_output", grad_output)
+        assert plan.grad_output.own_shape == plan.values_shape
+        line_up_values(plan, plan.grad_output)
+
+
+cdef inline read_softmax_family(Plan plan, dict arguments):
+    axis = arguments["axis"]
+    if axis is None or isinstance(axis, tuple):
+        set_class_axes(plan, None if axis is None else tuple(axis))
+    else:
+        require_class_axis(plan.prediction)
+        plan.axis = axis_of(axis, plan.prediction)
+    if plan.settings.features & DENSE_TARGETS:
+        plan.target = view_of_input("grad_output", arguments["grad_output"])
+        if not same_shape(plan.target, plan.prediction):
+            raise ValueError(f"{mismatch(plan.target, plan.prediction)}; expected the same shape")
+    if plan.settings.kind == CLASS_AXIS_SUMMARY:
+        read_logsumexp(plan, arguments)
+    else:
+        plan.wants_result = True
+
+
+cdef inline read_arguments(Plan plan, dict arguments):
+    if plan.settings.kind == ELEMENTWISE_LOSS:
+        read_elementwise_loss(plan, arguments)
+    elif plan.settings.kind == CLASS_AXIS_LOSS:
+        read_class_axis_loss(plan, arguments)
+    elif plan.settings.kind == ELEMENTWISE_MAP:
+        plan.wants_result = True
+    elif plan.settings.features & LABELS:  # label_scores
+        read_class_target(plan, arguments)
+        plan.wants_value = True
+    else:
+        read_softmax_family(plan, arguments)

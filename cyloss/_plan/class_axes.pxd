@@ -1,0 +1,62 @@
+# Several class axes, or none. The walk takes them one after another, as if they were one.
+from cyloss._plan.plan cimport Plan
+from cyloss._plan.scalars cimport axis_of
+from cyloss._plan.view cimport View, host_view
+
+
+cdef inline set_class_axes(Plan plan, tuple given):
+    """`given` is None for all of them."""
+    cdef View prediction = plan.prediction
+    cdef int i
+    in_memory = [plan.order[i] for i in range(prediction.ndim)]
+    named = in_memory if given is None else [axis_of(axis, prediction) for axis in given]
+    if len(set(named)) < len(named):
+        raise ValueError(f"axis is {given}; expected no axis twice")
+    chosen = [axis for axis in in_memory if axis in named and prediction.lengths[axis] <= 1]
+    chosen += [axis for axis in in_memory if axis in named and prediction.lengths[axis] > 1]
+    plan.class_axes, plan.axis = tuple(chosen), chosen[len(chosen) - 1] if chosen else -1
+    order = []
+    for axis in in_memory:
+        order += chosen if axis == plan.axis else [] if axis in named else [axis]
+    for i in range(prediction.ndim):
+        plan.order[i] = order[i]
+    plan.result_order = None if order == in_memory else in_memory
+
+
+cdef inline bint steps_evenly(Plan plan, View view) except -1:
+    """Whether one stride takes it through all the classes, as the CPU's kernels need."""
+    if not plan.class_axes or plan.on_gpu:
+        return True
+    cdef Py_ssize_t step = view.steps[plan.axis]
+    for axis in reversed(plan.class_axes):
+        if plan.prediction.lengths[axis] > 1 and view.steps[axis] != step:
+            return False
+        step *= plan.prediction.lengths[axis]
+    return True
+
+
+cdef inline View evenly_stepped(Plan plan, View view, empty):
+    """An input itself, or else a copy."""
+    if view is None or steps_evenly(plan, view):
+        return view
+    shape = list(view.shape)
+    for axis in plan.class_axes:
+        shape[axis] = plan.prediction.lengths[axis]
+    copy = empty_in_order(empty, tuple(shape), view.dtype, plan.axis_order)
+    copy[...] = view.array.reshape(view.shape)
+    return host_view(view.name, copy, view.dtype, view.code)
+
+
+cdef inline object empty_in_order(empty, tuple shape, dtype, list order):
+    packed = empty(tuple([shape[axis] for axis in order]), dtype)
+    return packed.transpose([order.index(axis) for axis in range(len(shape))])
+
+
+cdef inline line_up_values(Plan plan, View view):
+    if view.ndim == plan.prediction.ndim:
+        return
+    if plan.class_axes is None:
+        view.insert_axis(plan.axis)
+    else:
+        for axis in sorted(plan.class_axes):
+            view.insert_axis(axis)

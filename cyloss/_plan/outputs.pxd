@@ -1,0 +1,107 @@
+# The arrays that a call returns.
+from libc.stdlib cimport llabs
+
+from cyloss._plan.plan cimport Plan
+from cyloss._plan.class_axes cimport empty_in_order, line_up_values, steps_evenly
+from cyloss._core.problem cimport FLOAT32, FLOAT64, Dtype
+from cyloss._plan.view cimport (
+    MAX_DIMS, View, checked_out, host_view, require_known_dtype, result_dtype, share_memory,
+    view_of_output,
+)
+
+
+cdef inline void sort_axes(View prediction, int* order) noexcept:
+    """Slowest in memory first. A broadcast prediction has no order of its own, and gets C's."""
+    cdef int axis, place, moving = 0
+    cdef int[MAX_DIMS] long_axes
+    cdef Py_ssize_t step
+    for axis in range(prediction.ndim):
+        order[axis] = axis
+    for axis in range(prediction.ndim):
+        if prediction.lengths[axis] > 1:
+            if prediction.steps[axis] == 0:
+                return
+            place, step = moving, llabs(prediction.steps[axis])
+            while place and llabs(prediction.steps[long_axes[place - 1]]) < step:
+                long_axes[place] = long_axes[place - 1]
+                place -= 1
+            long_axes[place] = axis
+            moving += 1
+    moving = 0
+    for axis in range(prediction.ndim):
+        if prediction.lengths[axis] > 1:
+            order[axis] = long_axes[moving]
+            moving += 1
+
+
+cdef inline object empty_like_prediction(Plan plan, empty, dtype):
+    cdef View prediction = plan.prediction
+    cdef int axis
+    for axis in range(prediction.ndim):
+        if plan.order[axis] != axis:
+            return empty_in_order(empty, prediction.own_shape, dtype, plan.axis_order)
+    return empty(prediction.own_shape, dtype)
+
+
+cdef inline View new_output(Plan plan, empty, bint per_sample, out):
+    """The array for one output: `out`, if it is given and the kernels can write there."""
+    cdef View view, given = None, prediction = plan.prediction
+    cdef Dtype code = prediction.code if prediction.code <= FLOAT64 else FLOAT64
+    if per_sample and code < FLOAT32:
+        code = FLOAT32
+    dtype = result_dtype(prediction, code)
+    if out is None and not per_sample:
+        require_known_dtype(prediction, "pass out")
+        if plan.result_order is not None:
+            out = empty_in_order(empty, prediction.own_shape, dtype, plan.result_order)
+    if out is not None:
+        given = checked_out(
+            "out", out, prediction, plan.values_shape if per_sample else prediction.own_shape, dtype
+        )
+        if per_sample:
+            line_up_values(plan, given)
+        if can_write_directly(plan, given):
+            given.out = out
+            return given
+    if per_sample:
+        array = empty(plan.values_shape, dtype)
+    else:
+        array = empty_like_prediction(plan, empty, dtype)
+    if prediction.on_device:
+        view = view_of_output("result", array)
+    else:
+        view = host_view("result", array, dtype, code)
+    view.code, view.out, view.displaced = code, out, given
+    if per_sample:
+        line_up_values(plan, view)
+    return view
+
+
+cdef inline View new_ranks(Plan plan, empty):
+    cdef View view = view_of_output("result", empty(plan.values_shape, "int64"))
+    line_up_values(plan, view)
+    return view
+
+
+cdef inline bint can_write_directly(Plan plan, View out) except -1:
+    return (
+        out.is_aligned() and out.dtype.isnative and steps_evenly(plan, out)
+        and (out.coincides_with(plan.prediction) or not out.overlaps(plan.prediction))
+        and not out.overlaps(plan.target) and not out.overlaps(plan.weight)
+        and not out.overlaps(plan.class_weight) and not out.overlaps(plan.pos_weight)
+        and not out.overlaps(plan.grad_output)
+    )
+
+
+cdef inline require_apart(View gradient, View hessian):
+    if share_memory(gradient.displaced or gradient, hessian.displaced or hessian):
+        raise ValueError("the two arrays in out overlap; expected one for each result")
+
+
+cdef inline object returned(View view):
+    if view.out is not None:
+        if view.displaced is not None and not view.on_device:
+            view.displaced.array[...] = view.array
+        return view.out
+    # As a ufunc does, give a NumPy scalar for an array with no axes.
+    return view.array if view.own_shape or view.on_device else view.array[()]

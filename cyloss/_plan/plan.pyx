@@ -1,0 +1,286 @@
+"""Plans a call: checks its arguments, and works out their meaning once for both devices.
+
+`plan_call` is the entry point, and its result is a `Plan`. The checks for each kind of operation
+are in arguments.pxd.
+"""
+cimport cython
+
+from cyloss._core.lowering cimport (
+    allows_hessian, constants_of, has_checked_targets, labels_decide_validity, only_label_counts,
+    set_defaults, variant_of,
+)
+from cyloss._core.operations cimport (
+    CAPPED, CLASS_AXIS_SUMMARY, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER,
+    OPERATION_COUNT, OPTION_COUNT, RANKS, REVERSED, TEMPERED, WEIGHTED, Description, Operation,
+    Option, OptionSpec, description_of, spec_of,
+)
+from cyloss._core.problem cimport (
+    FLOAT32, LONGDOUBLE, MEAN, NONE, Settings, highest_label, is_elementwise, is_loss,
+)
+from cyloss._core.scales cimport (
+    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, NO_SUM, SAMPLE_WEIGHTS, fixed_divisor,
+    may_rescale, scales_for, weight_sum_of,
+)
+from cyloss._plan.arguments cimport read_arguments, read_number
+from cyloss._plan.class_axes cimport evenly_stepped
+from cyloss._plan.cold_paths cimport divisor_as_normalizer, located_fault, rescale_plan
+from cyloss._plan.outputs cimport new_output, new_ranks, require_apart, returned, sort_axes
+from cyloss._plan.scalars cimport no_hessian_error, set_device
+from cyloss._plan.shapes cimport shape_of_values
+from cyloss._plan.to_problem cimport Sizes, sizes_of
+from cyloss._plan.view cimport view_of_input, view_of_output
+
+import sys
+
+import numpy as np
+
+from cyloss._plan.errors import bad_value_error
+
+cdef dict VARIANT_NAMES = {
+    GENERAL: "general", LABELLED: "labelled", TEMPERED: "tempered", CAPPED: "capped",
+    MIXED: "mixed", LOPSIDED: "lopsided", REVERSED: "reversed", WEIGHTED: "weighted",
+}
+cdef dict SUM_NAMES = {
+    NO_SUM: None, SAMPLE_WEIGHTS: "sample_weights", ELEMENT_WEIGHTS: "element_weights",
+    ELEMENTS_OF_ROWS: "elements_of_rows", KEPT_ELEMENTS: "kept_elements",
+}
+# By an operation's name: its code, its prediction's name, and the code and name of each option.
+cdef dict PARAMETERS = {}
+cdef Settings[OPERATION_COUNT] default_settings
+OPERATIONS = {}  # the rows of the table of operations, for Python
+
+
+cdef read_table():
+    """Fills the three variables above from the table of operations."""
+    cdef Description row
+    cdef Settings* settings
+    cdef OptionSpec spec
+    cdef int operation, i
+    for operation in range(<int>OPERATION_COUNT):
+        row, settings = description_of(<Operation>operation), &default_settings[operation]
+        set_defaults(settings, <Operation>operation)
+        name, defaults, options = row.name.decode("ascii"), {}, []
+        for i in range(OPTION_COUNT):
+            spec = spec_of(<Option>(1 << i), <Operation>operation, &settings.numbers)
+            if settings.options >> i & 1:
+                keyword = sys.intern(spec.name.decode("ascii"))
+                is_none = spec.takes_none and spec.by_default == spec.neutral
+                defaults[keyword] = None if is_none else spec.by_default
+                if 1 << i != NORMALIZER:  # which is read with the reduction
+                    options.append((1 << i, keyword))
+        PARAMETERS[name] = operation, sys.intern(row.prediction.decode("ascii")), options
+        OPERATIONS[name] = {
+            "is_loss": is_loss(settings), "is_elementwise": is_elementwise(settings),
+            "is_summary": row.kind == CLASS_AXIS_SUMMARY,
+            "has_checked_targets": has_checked_targets(settings),
+            "has_hessian": row.features & HESSIAN != 0, "defaults": defaults,
+            "variants": [text for code, text in VARIANT_NAMES.items() if row.variants & code],
+        }
+
+
+read_table()
+
+
+@cython.final
+cdef class WideNormalizer:
+    """`fraction * 2**exponent`, which a float cannot hold."""
+
+    def __init__(self, double fraction, int exponent):
+        self.fraction, self.exponent = fraction, exponent
+
+    def __reduce__(self):
+        return WideNormalizer, (self.fraction, self.exponent)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class Plan:
+    """A checked call. Every array in it has the prediction's rank, and broadcasts to it.
+
+    A backend binds the outputs, runs the kernels, and returns what `deliver` gives.
+    """
+
+    @property
+    def name(self):
+        return description_of(self.settings.operation).name.decode("ascii")
+
+    @property
+    def row(self):
+        return OPERATIONS[self.name]
+
+    @property
+    def axis_order(self):
+        return [self.order[axis] for axis in range(self.prediction.ndim)]
+
+    @property
+    def checked_inputs(self):
+        """Those in which a kernel may find a bad value."""
+        return self.prediction, self.target, self.weight, self.class_weight, self.pos_weight
+
+    @property
+    def returns_a_number(self):
+        return self.wants_value and self.settings.reduction != NONE
+
+    def out_views(self):
+        given = self.out, self.hessian_out
+        return [view_of_output("out", out) for out in given if out is not None]
+
+    cpdef request(self, bint value, bint result, bint hessian):
+        """Says which of a loss's value, gradient and Hessian to compute."""
+        if not is_loss(&self.settings):
+            return
+        self.wants_value, self.wants_result, self.wants_hessian = value, result, hessian
+        if not result and self.out is not None and self.settings.reduction != NONE:
+            raise ValueError("out was given, but a reduced loss is a float; use reduction='none'")
+        if hessian and not allows_hessian(&self.settings):
+            raise no_hessian_error(&self.settings)
+        if hessian and self.out is not None:
+            if not isinstance(self.out, tuple):
+                raise TypeError(
+                    f"out is a {type(self.out).__name__}; expected a tuple (grad, hess)"
+                )
+            if len(self.out) != 2:
+                raise ValueError(f"out has {len(self.out)} items; expected a tuple (grad, hess)")
+            self.out, self.hessian_out = self.out
+
+    cpdef bind_outputs(self, empty):
+        if self.wants_value and self.settings.reduction == NONE:
+            self.values = new_output(
+                self, empty, not is_elementwise(&self.settings),
+                None if self.wants_result else self.out,
+            )
+        if self.settings.features & RANKS or self.settings.returns_sign and self.wants_value:
+            self.second = new_output(self, empty, True, None)
+        if self.settings.features & RANKS:
+            self.rank = new_ranks(self, empty)
+        if self.wants_result:
+            self.result = new_output(self, empty, False, self.out)
+        if self.wants_hessian:
+            self.hessian = new_output(self, empty, False, self.hessian_out)
+            require_apart(self.result, self.hessian)
+
+    cpdef deliver(self, loss):
+        if self.wants_hessian:
+            return returned(self.result), returned(self.hessian)
+        if self.rank is not None:
+            return returned(self.values), returned(self.second), returned(self.rank)
+        if self.second is not None:
+            return returned(self.values), returned(self.second)
+        if not self.wants_value:
+            return returned(self.result)
+        value = loss if self.values is None else returned(self.values)
+        return (value, returned(self.result)) if self.wants_result else value
+
+    # The lowering, for callers written in Python.
+
+    @property
+    def variant(self):
+        return VARIANT_NAMES[variant_of(&self.settings)]
+
+    @property
+    def only_label_counts(self):
+        return only_label_counts(&self.settings)
+
+    @property
+    def labels_decide_validity(self):
+        return labels_decide_validity(&self.settings)
+
+    @property
+    def weight_sum(self):
+        return SUM_NAMES[weight_sum_of(&self.settings)]
+
+    @property
+    def sizes(self):
+        cdef Sizes sizes = sizes_of(self, self.order)
+        return sizes.count, sizes.classes, sizes.inner, highest_label(&self.settings, sizes.classes)
+
+    @property
+    def constants(self):
+        return constants_of(
+            &self.settings, sizes_of(self, self.order).classes, self.prediction.code > FLOAT32
+        )
+
+    @property
+    def fixed_divisor(self):
+        """The divisor, if `weight_sum` is None."""
+        return fixed_divisor(&self.settings, sizes_of(self, self.order).count)
+
+    @property
+    def mean_count(self):
+        """The divisor of a mean that has no normalizer and no sum of weights. Otherwise None."""
+        is_plain_mean = self.settings.reduction == MEAN and self.settings.numbers.normalizer < 0
+        return self.sizes[0] if is_plain_mean and self.weight_sum is None else None
+
+    @property
+    def may_rescale(self):
+        return may_rescale(&self.settings, self.class_weight is not None)
+
+    @property
+    def unweighted_scales(self):
+        """They hold if there are no weights and no sum of weights."""
+        return scales_for(
+            &self.settings, sizes_of(self, self.order).count, False,
+            self.prediction.code > FLOAT32, 0, 1,
+        )
+
+    @property
+    def fingerprint(self):
+        """Equal for calls that differ only in their arrays' addresses, dtypes and strides."""
+        cdef Py_ssize_t ndim = self.prediction.ndim
+        return (
+            (<char*>&self.settings)[:sizeof(Settings)], self.axis, self.class_axes,
+            (<char*>self.order)[:ndim * sizeof(int)],
+            (<char*>self.prediction.lengths)[:ndim * sizeof(Py_ssize_t)],
+        )
+
+    # Cold paths, which run on the host for both devices. `inputs` are `checked_inputs` there.
+
+    def missing_kernel_error(self, device):
+        return NotImplementedError(f"{self.name} has no {self.variant} kernel for the {device}")
+
+    def bad_input_error(self, tuple inputs):
+        return bad_value_error(self, *located_fault(self, inputs))
+
+    def extreme_divisor(self):
+        """The mean's, of a valid call on the host."""
+        return divisor_as_normalizer(self)
+
+    def rescale_weights(self, tuple inputs):
+        """Takes the second run's settings, and its weights as host arrays."""
+        rescale_plan(self, inputs, np.empty)
+
+
+def plan_call(str name, dict defaults, dict given):
+    """Plans a call of the operation `name`. Its arguments are `given`, or else in `defaults`."""
+    cdef Plan plan = Plan.__new__(Plan)
+    cdef dict arguments = defaults.copy()
+    cdef int operation, option
+    arguments.update(given)
+    operation, prediction, options = <tuple>PARAMETERS[name]
+    plan.settings, plan.axis, plan.out = default_settings[operation], -1, arguments.get("out")
+    plan.prediction = view_of_input(prediction, arguments[prediction])
+    if plan.prediction.code == LONGDOUBLE:
+        raise TypeError(
+            f"{prediction} has dtype {plan.prediction.dtype} (longdouble); "
+            "expected float16, bfloat16, float32 or float64"
+        )
+    for option, keyword in <list>options:
+        if keyword in given:  # the others have their defaults from the table
+            read_number(plan, <Option>option, given[keyword])
+    sort_axes(plan.prediction, plan.order)
+    read_arguments(plan, arguments)
+    set_device(plan, arguments["device"], arguments["stream"])
+    if plan.class_axes:
+        plan.prediction = evenly_stepped(plan, plan.prediction, np.empty)
+        plan.target = evenly_stepped(plan, plan.target, np.empty)
+    return plan
+
+
+def values_shape(tuple shape, axes, tuple target_shape=None, bint keepdims=False):
+    """The shape of a result that has one value for each sample, from shapes alone.
+
+    `axes` is the class axis, a tuple of them, or None for all. The lengths may be symbolic.
+    """
+    named = range(len(shape)) if axes is None else axes if isinstance(axes, tuple) else [axes]
+    return shape_of_values(shape, tuple([i % len(shape) for i in named]), target_shape, keepdims)

@@ -1,0 +1,27 @@
+from typing import Any
+
+import numpy as np
+
+class View:
+    name: str
+    array: Any
+    dtype: np.dtype[Any]
+    own_shape: tuple[int, ...]
+    code: int
+    on_device: bool
+    ndim: int
+    displaced: View | None
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    def moved_to_host(self, array: np.ndarray[Any, Any]) -> View: ...
+
+def view_of_input(name: str, source: object) -> View: ...
+def host_array(name: str, source: object, remedy: str = "") -> np.ndarray[Any, Any]: ...
+def host_output(
+    name: str, out: object, source_name: str, source: object, shape: tuple[int, ...], dtype: Any
+) -> np.ndarray[Any, Any]: ...
+def refuse_masks(name: str, source: object) -> None: ...
+def single_number(name: str, source: object) -> Any: ...
+def cuda_interface(name: str, source: object) -> dict[str, Any] | None: ...
+def as_array(name: str, source: object) -> np.ndarray: ...

@@ -1,0 +1,109 @@
+// What every kernel shares: how operands are read, and a little arithmetic.
+#pragma once
+#include "arguments.cuh"
+
+#define INLINE __device__ __forceinline__
+
+#define INFINITE real(INFINITY)
+#define IGNORED (-1)
+#define BAD_LABEL (-2)
+
+INLINE bool has_failed(const Outcome *so_far) {
+    return so_far && (so_far->status == BAD_INPUT || so_far->status == EXTREME_WEIGHTS);
+}
+
+INLINE bool is_stopped(const Problem &p) { return p.stops && has_failed(p.so_far); }
+INLINE Scales scales_of(const Problem &p) { return p.so_far ? p.so_far->scales : p.scales; }
+
+INLINE index_t item_of(const Operand &operand, index_t position) {
+    if (operand.repeat != 1) position /= operand.repeat;
+    return operand.period ? position % operand.period : position;
+}
+
+INLINE real byte_value(unsigned char byte, int dtype) { return dtype == BOOL ? byte != 0 : byte; }
+
+template <class Index> INLINE real number_at(const unsigned char *data, int dtype, Index item) {
+    if (dtype == CYLOSS_DTYPE) return real(reinterpret_cast<const Stored *>(data)[item]);
+    if (dtype == REAL_DTYPE) return reinterpret_cast<const real *>(data)[item];
+    return byte_value(data[item], dtype);
+}
+
+INLINE real number_or_one(const Operand &operand, index_t position) {
+    return operand.data ? number_at(operand.data, operand.dtype, item_of(operand, position)) : 1;
+}
+
+INLINE index_t stored_label(const Problem &p, index_t sample) {
+    index_t label;
+    if (p.target.dtype == INT64 || p.target.dtype == UINT64)
+        label = reinterpret_cast<const index_t *>(p.target.data)[sample];
+    else if (p.target.dtype == INT32)
+        label = reinterpret_cast<const int *>(p.target.data)[sample];
+    else
+        label = p.target.dtype == BOOL ? p.target.data[sample] != 0 : p.target.data[sample];
+    return label;
+}
+
+INLINE bool is_ignored(const Problem &p, index_t label) {
+    return (p.has_ignore_index != 0) & (label == p.ignore_index);
+}
+
+INLINE bool is_in_range(const Problem &p, index_t label) {
+    return (label >= 0) & (label <= p.highest_label);
+}
+
+// The label, IGNORED or BAD_LABEL.
+INLINE index_t label_of(const Problem &p, index_t sample) {
+    const index_t label = stored_label(p, sample);
+    return is_ignored(p, label) ? IGNORED : is_in_range(p, label) ? label : BAD_LABEL;
+}
+
+INLINE bool is_ignored_target(const Problem &p, real t) {
+    return p.has_ignored_target && (t == p.ignored_target || (isnan(t) && isnan(p.ignored_target)));
+}
+
+// NaN is outside too.
+INLINE bool outside(real v, real lowest, real highest) { return !(lowest <= v && v <= highest); }
+
+// Unlike fmax and fmin, these never swallow a NaN.
+INLINE real at_least(real bound, real v) { return v < bound ? bound : v; }
+INLINE real at_most(real bound, real v) { return v > bound ? bound : v; }
+
+// Their product, but 0 for a zero coefficient even beside an infinity.
+INLINE real term(real coefficient, real v) { return coefficient != 0 ? coefficient * v : 0; }
+
+INLINE const real *class_weights_of(const Problem &p) {
+    return reinterpret_cast<const real *>(p.class_weight.data);
+}
+
+// What a class-axis sample's labels and weights say.
+struct Weighting {
+    real weight, label_weight;
+    index_t label;
+    bool has_label, bad;
+};
+
+INLINE Weighting weighting_of(const Problem &p, const Scales &scales, index_t sample) {
+    Weighting w{scales.weight_scale, 1, 0, false, false};
+    if (p.weight.data) {
+        const real weight = number_or_one(p.weight, sample);
+        w.weight *= weight, w.bad = outside(weight, 0, REAL_MAX);
+    }
+    if (!p.has_labels) return w;
+    w.label = stored_label(p, sample);
+    const bool ignored = is_ignored(p, w.label), in_range = is_in_range(p, w.label);
+    w.weight = ignored ? 0 : w.weight, w.has_label = in_range & !ignored;
+    w.bad |= !in_range & (w.weight != 0);
+    if (p.class_weight.data && w.has_label)
+        w.label_weight = class_weights_of(p)[w.label] * scales.class_weight_scale;
+    return w;
+}
+
+// The sample that an element of an (outer, classes, inner) array belongs to.
+INLINE index_t sample_of(const Problem &p, index_t element) {
+    return element / p.inner / p.classes * p.inner + element % p.inner;
+}
+
+INLINE index_t first_position() { return index_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE index_t position_step() { return index_t(gridDim.x) * blockDim.x; }
+
+template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }

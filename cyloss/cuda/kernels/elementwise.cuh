@@ -1,0 +1,174 @@
+// The loops over the elements of an elementwise operation. A thread takes 16 bytes of them at a time.
+#pragma once
+#include "elementary.cuh"
+#include "packs.cuh"
+#include "reduce.cuh"
+
+constexpr double TARGET_SLACK = 1e-5;  // as in _core/problem.pxd
+
+struct Element {
+    real value, gradient, hessian;
+};
+
+// A loss derives from this, and adds `Element evaluate(k, x, t, pos_weight)`. A target of NaN must
+// make its results NaN.
+struct ElementLoss {
+    static INLINE bool refuses(real /* prediction */) { return false; }
+    // If the constants have their usual values, it says so and sets them, for the compiler to see.
+    static INLINE bool pin_usual(Constants &) { return false; }
+};
+
+INLINE void store_items(Stored *items, int count, bool aligned, const real (&v)[PACK]) {
+    if (count == PACK) return store_pack(items, aligned || is_aligned(items), v);
+#pragma unroll
+    for (int i = 0; i < PACK; i++)
+        if (i < count) items[i] = Stored(v[i]);
+}
+
+// An absent operand is all ones. Elements past `count` become 0.
+INLINE void load_operand(const Operand &operand, index_t first, int count, real (&v)[PACK]) {
+    if (!operand.data) {
+#pragma unroll
+        for (int i = 0; i < PACK; i++) v[i] = 1;
+        return;
+    }
+    index_t item = item_of(operand, first);
+    if (count == PACK && operand.repeat == 1 && (!operand.period || item + PACK <= operand.period))
+        return load_numbers(operand, item, v);
+    index_t repeated = first % operand.repeat;
+#pragma unroll
+    for (int i = 0; i < PACK; i++) {
+        v[i] = i < count ? number_at(operand.data, operand.dtype, item) : 0;
+        if (++repeated == operand.repeat) {
+            repeated = 0;
+            if (++item == operand.period) item = 0;
+        }
+    }
+}
+
+// Turns focal labels into targets, NaN for a bad one, and zeroes ignored rows' weights.
+INLINE void expand_labels(const Problem &p, index_t first, int count, real (&t)[PACK],
+                          real (&weights)[PACK]) {
+    const index_t line = p.inner == 1 ? first : first / p.inner, outer = line / p.classes;
+    index_t within = first - line * p.inner, column = line - outer * p.classes;
+    index_t row = outer * p.inner, label = IGNORED;
+#pragma unroll
+    for (int i = 0; i < PACK; i++) {
+        if (i < count && (i == 0 || column == 0 || p.inner != 1)) label = label_of(p, row + within);
+        t[i] = label == BAD_LABEL ? real(NAN) : label == column + p.first_label;
+        if (label == IGNORED && weights[i] == weights[i]) weights[i] = 0;
+        if (++within == p.inner) {
+            within = 0;
+            if (++column == p.classes) column = 0, row += p.inner;
+        }
+    }
+}
+
+// Without `weighted`, the targets are a full array, there is no other operand and no Hessian, the
+// arrays are aligned to 16 bytes, the weight_scale is 1 and the gradient's scale is not 0.
+template <class Loss, bool weighted>
+INLINE void element_loop(const Problem &p, const Constants &k) {
+    const Scales scales = scales_of(p);
+    double total = 0;
+    real witness = 0;  // becomes NaN at bad input
+    for (index_t first = first_position() * PACK; first < p.count;
+         first += position_step() * PACK) {
+        const int count = smaller<index_t>(p.count - first, PACK);
+        real x[PACK], t[PACK], weights[PACK], pos_weights[PACK], upstream[PACK];
+        if (count == PACK) {
+            load_stored(p.x + first, !weighted, x);
+            if (!weighted) load_numbers(p.target, first, t, true);
+        } else {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) x[i] = i < count ? real(p.x[first + i]) : 0;
+            if (!weighted) load_operand(p.target, first, count, t);
+        }
+        if constexpr (weighted) {
+            load_operand(p.weight, first, count, weights);
+            load_operand(p.pos_weight, first, count, pos_weights);
+            load_operand(p.grad_output, first, count, upstream);
+#pragma unroll
+            for (int i = 0; i < PACK; i++) {
+                if (outside(weights[i], 0, REAL_MAX) ||
+                    outside(pos_weights[i], 0, k.per_class_alpha != 0 ? 1 : REAL_MAX))
+                    witness = weights[i] = NAN;
+                weights[i] = i < count ? weights[i] * scales.weight_scale : 0;
+            }
+            if (p.has_labels)
+                expand_labels(p, first, count, t, weights);
+            else
+                load_operand(p.target, first, count, t);
+#pragma unroll
+            for (int i = 0; i < PACK; i++)
+                if (is_ignored_target(p, t[i]) && !isnan(weights[i])) weights[i] = 0;
+        }
+        real values[PACK], gradients[PACK], hessians[PACK];
+#pragma unroll
+        for (int i = 0; i < PACK; i++) {
+            const bool is_bad = Loss::refuses(x[i]) || outside(t[i], -TARGET_SLACK, 1 + TARGET_SLACK);
+            t[i] = is_bad ? real(NAN) : fmin(fmax(t[i], real(0)), real(1));
+            const Element element = Loss::evaluate(k, x[i], t[i], weighted ? pos_weights[i] : 1);
+            if (!weighted || weights[i] != 0) witness += t[i];
+            if constexpr (weighted) {
+                const real scale = term(weights[i], scales.gradient_scale * upstream[i]);
+                values[i] = term(weights[i], element.value);
+                gradients[i] = term(scale, element.gradient);
+                if (p.hessian) hessians[i] = term(scale, element.hessian);
+            } else {
+                values[i] = element.value, gradients[i] = scales.gradient_scale * element.gradient;
+            }
+        }
+        if (p.result) store_items(p.result + first, count, !weighted, gradients);
+        if (weighted && p.hessian) store_items(p.hessian + first, count, false, hessians);
+        if (!weighted && count < PACK) {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) values[i] = i < count ? values[i] : 0;
+        }
+        real mean = 0;  // of the pack, since its sum may overflow
+#pragma unroll
+        for (int i = 0; i < PACK; i++) mean += values[i] * (real(1) / PACK);
+        total += double(mean) * PACK;
+        if (p.values) {
+#pragma unroll
+            for (int i = 0; i < PACK; i++) values[i] = term(scales.value_scale, values[i]);
+            store_items(static_cast<Stored *>(p.values) + first, count, !weighted, values);
+        }
+    }
+    leave_partial(p.partials, total, isnan(witness));
+}
+
+template <class Loss, bool weighted> INLINE void run_elements(const Problem &p) {
+    Constants usual = p.k;
+    if (is_stopped(p)) return;
+    if (!weighted && Loss::pin_usual(usual))
+        element_loop<Loss, weighted>(p, usual);
+    else
+        element_loop<Loss, weighted>(p, p.k);
+}
+
+// The plain kernel needs fewer registers, and so keeps more loads in flight.
+#define ELEMENTWISE_KERNELS(name, Loss)                                                         \
+    extern "C" __global__ void __launch_bounds__(THREADS, 3) name##_plain(const Problem p) {    \
+        run_elements<Loss, false>(p);                                                           \
+    }                                                                                           \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) name##_weighted(const Problem p) { \
+        run_elements<Loss, true>(p);                                                            \
+    }
+
+template <real (*formula)(real)> INLINE void map_loop(const Problem &p) {
+    const Operand x{reinterpret_cast<const unsigned char *>(p.x), 1, 0, CYLOSS_DTYPE};
+    for (index_t first = first_position() * PACK; first < p.count;
+         first += position_step() * PACK) {
+        const int count = smaller<index_t>(p.count - first, PACK);
+        real v[PACK];
+        load_operand(x, first, count, v);
+#pragma unroll
+        for (int i = 0; i < PACK; i++) v[i] = formula(v[i]);
+        store_items(p.result + first, count, false, v);
+    }
+}
+
+#define MAP_KERNELS(name, formula)                                                      \
+    extern "C" __global__ void __launch_bounds__(THREADS) name##_map(const Problem p) { \
+        map_loop<formula>(p);                                                           \
+    }

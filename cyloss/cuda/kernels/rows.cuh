@@ -1,0 +1,253 @@
+// The loop over contiguous rows. A team holds a chunk of its row in registers, so a row of one
+// chunk is read once. A longer one is summed chunk by chunk, against the top so far, and read again
+// from its end, which is likeliest to be in the cache still.
+#pragma once
+#include "packs.cuh"
+#include "samples.cuh"
+
+// A task's classes: whole packs, and a few loose ones before and after them. The packs lie where a
+// dense array's would be aligned, so no address changes the order of a sum.
+template <class Op, bool dense> struct Run {
+    // Two rows of logits leave registers for 16 classes of each.
+    static constexpr bool holds_fewest = PACK == 8 && (Op::is_prepass || has_prepass<Op>);
+    static constexpr int HELD = HELD_PACKS / (holds_fewest ? 4 : dense || Op::is_heavy ? 2 : 1);
+    static constexpr bool holds_targets = dense && Op::holds_targets;
+    const Problem &p;
+    real class_weight_scale;
+    const Stored *x;
+    index_t first, first_class;
+    int team, member, head, packs, loose;
+    int label;  // as one of these classes, or beyond their ends; only for an operation that ranks
+    Pack held[HELD];
+    real targets[holds_targets ? HELD : 1][PACK];
+
+    INLINE int loose_class(int i) const { return i < head ? i : i + packs * PACK; }
+
+    // The member whose pack, or loose class, this is.
+    INLINE int owner_of(int c) const {
+        const int pack = (c - head) / PACK;
+        return (c < head ? c : pack < packs ? pack : c - packs * PACK) & (team - 1);
+    }
+
+    INLINE Entry entry(int c) const {
+        return entry_of<dense>(p, class_weight_scale, Op::sums ? real(x[c]) : 0, first + c,
+                               first_class + c, c < label);
+    }
+
+    template <class Visit> INLINE void each_loose(Visit visit) const {
+#pragma unroll 1
+        for (int i = member; i < loose; i += team) visit(loose_class(i));
+    }
+
+    // Visits this member's packs in a chunk: where each is held, and its first class.
+    template <class Visit> INLINE void each_pack(int chunk, Visit visit) const {
+#pragma unroll
+        for (int i = 0; i < HELD; i++) {
+            const int pack = (chunk * HELD + i) * team + member;
+            if (pack < packs) visit(i, head + pack * PACK);
+        }
+    }
+
+    INLINE void load(int chunk) {
+        if (Op::sums == 0) return;
+        if (is_aligned(x + head))
+            each_pack(chunk, [&](int i, int c) { held[i] = load_pack(x + c, true); });
+        else
+            each_pack(chunk, [&](int i, int c) { held[i] = load_pack(x + c, false); });
+        if (!holds_targets) return;
+        const Stored *t = reinterpret_cast<const Stored *>(p.target.data) + first;
+        if (p.target.dtype == CYLOSS_DTYPE && is_aligned(t + head))
+            each_pack(chunk, [&](int i, int c) { load_stored(t + c, true, targets[i]); });
+        else
+            each_pack(chunk, [&](int i, int c) { load_numbers(p.target, first + c, targets[i]); });
+    }
+
+    INLINE void entries(int i, int c, Entry (&e)[PACK]) const {
+        real t[PACK], w[PACK];
+#pragma unroll
+        for (int j = 0; j < PACK; j++) t[j] = holds_targets ? targets[i][j] : 0, w[j] = 1;
+        if (dense && !holds_targets && !p.has_labels) load_numbers(p.target, first + c, t);
+        if (dense && Op::has_class_weights && p.class_weight.data) {
+            load_others(class_weights_of(p) + first_class + c, w);
+#pragma unroll
+            for (int j = 0; j < PACK; j++) w[j] *= class_weight_scale;
+        }
+#pragma unroll
+        for (int j = 0; j < PACK; j++)
+            e[j] = Entry{Op::sums ? item_in(held[i], j) : 0, t[j], w[j], j < label - c};
+    }
+
+    INLINE real top_of_all() const {
+        real top = -INFINITE;
+#pragma unroll 1
+        for (int c = member; c < packs * PACK + loose; c += team) top = fmax(top, real(x[c]));
+        return reduce(Team{team, 1}, top, Larger());
+    }
+
+    INLINE real top_in(int chunk, bool is_last, real top) const {
+        each_pack(chunk, [&](int i, int c) {
+            if constexpr (Op::shifts) {
+                Entry e[PACK];
+                entries(i, c, e);
+#pragma unroll
+                for (int j = 0; j < PACK; j++) top = fmax(top, Op::height(e[j]));
+            } else {
+                top = fmax(top, largest_in(held[i]));
+            }
+        });
+        if (!is_last) return top;
+        each_loose([&](int c) { top = fmax(top, Op::shifts ? Op::height(entry(c)) : real(x[c])); });
+        return reduce(Team{team, 1}, top, Larger());
+    }
+
+    INLINE real target_top_in(int chunk, bool is_last, real top) const {
+        each_pack(chunk, [&](int i, int) {
+#pragma unroll
+            for (int j = 0; j < PACK; j++) top = fmax(top, targets[i][j]);
+        });
+        if (!is_last) return top;
+        each_loose([&](int c) { top = fmax(top, entry(c).t); });
+        return reduce(Team{team, 1}, top, Larger());
+    }
+
+    // Leaves the last chunk held. Each chunk is summed apart, which keeps rounding errors small.
+    template <class Round>  // the operation, or its prepass
+    INLINE void add_terms(int chunks, bool knows_top, Sums &sums, bool &bad) {
+#pragma unroll 1
+        for (int chunk = 0; chunk < chunks; chunk++) {
+            const bool is_last = chunk == chunks - 1;
+            if (Round::is_prepass || !has_prepass<Op> || chunks > 1 || knows_top) load(chunk);
+            if (Round::needs_top && !knows_top) {
+                const real top = top_in(chunk, is_last, sums.top);
+                real target_top = sums.stats.target_top;
+                if constexpr (Round::is_prepass)
+                    target_top = target_top_in(chunk, is_last, target_top);
+                if (chunk) rebase_all<Round>(p.k, sums.of, sums, top, target_top);
+                sums.top = top, sums.stats.target_top = target_top;
+            }
+            Sums part = no_terms(sums);
+            each_pack(chunk, [&](int i, int c) {
+                Entry e[PACK];
+                entries(i, c, e);
+#pragma unroll
+                for (int j = 0; j < PACK; j++) Round::terms(p.k, e[j], part, bad);
+            });
+            if (is_last) each_loose([&](int c) { Round::terms(p.k, entry(c), part, bad); });
+#pragma unroll
+            for (int i = 0; i < Round::sums; i++) sums.of[i] += part.of[i];
+        }
+    }
+
+    INLINE void fill(Stored *out, real filler) const {
+        real fillers[PACK];
+#pragma unroll
+        for (int j = 0; j < PACK; j++) fillers[j] = filler;
+#pragma unroll 1
+        for (int pack = member; pack < packs; pack += team)
+            store_pack(out + head + pack * PACK, is_aligned(out + head), fillers);
+        each_loose([&](int c) { out[c] = Stored(filler); });
+    }
+
+    template <bool with_hessian>
+    INLINE void emit(int chunks, bool holds_last, const Factors &f, Stored *result,
+                     Stored *hessian) {
+        const bool aligned = is_aligned(result + head);
+#pragma unroll 1
+        for (int chunk = chunks - 1; chunk >= 0; chunk--) {
+            if (chunk < chunks - 1 || !holds_last) load(chunk);
+            each_pack(chunk, [&](int i, int c) {
+                Entry e[PACK];
+                real v[PACK];
+                entries(i, c, e);
+#pragma unroll
+                for (int j = 0; j < PACK; j++) e[j] = as_kept<Op>(p.k, e[j], f);
+                if (with_hessian && hessian) {
+#pragma unroll
+                    for (int j = 0; j < PACK; j++) v[j] = Op::hessian(p.k, e[j].x, f);
+                    store_pack(hessian + c, is_aligned(hessian + c), v);
+                }
+#pragma unroll
+                for (int j = 0; j < PACK; j++) v[j] = Op::emit(p.k, e[j], f);
+                store_pack(result + c, aligned, v);
+            });
+        }
+        each_loose([&](int c) {
+            const Entry e = as_kept<Op>(p.k, entry(c), f);
+            if (with_hessian && hessian) hessian[c] = Stored(Op::hessian(p.k, e.x, f));
+            result[c] = Stored(Op::emit(p.k, e, f));
+        });
+    }
+};
+
+// Without `dense`, there are no dense targets and no weights for the formulas to read.
+template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Tiling &g) {
+    const int team = g.team, member = threadIdx.x & (team - 1), teams = THREADS >> g.team_shift;
+    const int phase = g.phase, packs_of_a_member = (g.segment / PACK + team - 1) >> g.team_shift;
+    const int chunks = unsigned(max(packs_of_a_member - 1, 0)) / Run<Op, dense>::HELD + 1;
+    Tally tally{};
+    for (index_t first = index_t(blockIdx.x) * teams; first < g.tasks;
+         first += index_t(gridDim.x) * teams) {
+        const index_t number = first + (threadIdx.x >> g.team_shift);
+        Task task{number, 0, 0, number < g.tasks, number < g.tasks && member == 0};
+        if (phase != WHOLE_ROWS) {
+            task.sample /= g.segments;
+            task.segment = number - task.sample * g.segments;
+        }
+        const index_t first_class = index_t(task.segment) * g.segment;
+        const int classes = task.exists ? smaller(index_t(g.segment), p.classes - first_class) : 0;
+        const Stored *x = p.x + row_start(p.x_rows, task.sample);
+        task.first = task.sample * p.classes + first_class;
+        const int head = smaller(int(-task.first & (PACK - 1)), classes);
+        const int packs = unsigned(classes - head) / PACK;
+        const int loose = classes - packs * PACK;
+        Run<Op, dense> run{p, scales_of(p).class_weight_scale, x + first_class, task.first, first_class,
+                           team, member, head, packs, loose};
+        // Read again where it is needed, and not held in registers meanwhile.
+        auto weighting = [&] {
+            return task.exists ? weighting_of(p, scales_of(p), task.sample) : Weighting{};
+        };
+
+        Sample s{};
+        if (phase != SEGMENT_RESULTS) {
+            const bool finds_top = phase == WHOLE_ROWS && chunks > 1 && Op::needs_top_first(p.k);
+            bool bad = false;
+            if (phase == WHOLE_ROWS || Op::ranks) pick_label(x, 1, weighting(), s);
+            if (Op::ranks) run.label = label_among(weighting(), first_class, classes);
+            s.sums.top = finds_top ? run.top_of_all() : -INFINITE;
+            s.sums.stats.target_top = -INFINITE;
+            if (phase == SEGMENT_SUMS_FROM_TOP && task.exists)
+                take_stats(g.factors[task.sample], s.sums);
+            if constexpr (has_prepass<Op>) {
+                if (phase == WHOLE_ROWS) {
+                    run.template add_terms<typename Op::Prelude>(chunks, false, s.sums, bad);
+                    join_prepass<typename Op::Prelude>(p.k, Team{team, 1}, s);
+                }
+            }
+            const bool knows_top = finds_top || phase == SEGMENT_SUMS_FROM_TOP;
+            if (Op::sums) run.template add_terms<Op>(chunks, knows_top, s.sums, bad);
+            join_sums<Op, dense>(p, g, phase, scales_of(p), Team{team, 1}, task, weighting(), bad,
+                                 s, tally);
+        } else if (task.exists) {
+            s.factors = g.factors[task.sample];
+        }
+        if (!p.result || phase == SEGMENT_SUMS || phase == SEGMENT_SUMS_FROM_TOP) continue;
+
+        wait_for_picks(p);
+        Stored *result = p.result + row_start(p.result_rows, task.sample) + first_class;
+        Stored *hessian = Op::has_hessian && p.hessian ? p.hessian + task.first : nullptr;
+        if (s.factors.scale == 0) {
+            if (hessian) run.fill(hessian, s.factors.filler);
+            run.fill(result, s.factors.filler);
+            continue;
+        }
+        run.template emit<Op::has_hessian>(chunks, phase == WHOLE_ROWS, s.factors, result, hessian);
+        if (!p.has_labels) continue;
+        asm volatile("" ::: "memory");  // the label's own result replaces part of a pack
+        const index_t label = stored_label(p, task.sample) - first_class;
+        if (0 <= label && label < classes && run.owner_of(label) == member) {
+            if (hessian) hessian[label] = Stored(s.factors.label_hessian);
+            result[label] = Stored(s.factors.label_gradient);
+        }
+    }
+    if (phase == WHOLE_ROWS) leave_partial(p.partials, tally.total, tally.bad);
+}

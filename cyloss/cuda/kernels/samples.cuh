@@ -1,0 +1,234 @@
+// What a class-axis operation is, and the steps that each of its samples goes through.
+//
+// An operation is a struct derived from Operation, with up to four formulas:
+//   terms    adds one class to its sample's sums, and returns what `emit` gets as `x`
+//   finish   from a sample's sums, its value and the factors that `emit` needs
+//   emit     one class's result
+//   hessian  one class's second derivative, from what `terms` returned
+//
+// One that compares x with other logits in t names a Prelude: a `terms` and a `finish` that come
+// first, and leave stats for all its own formulas.
+//
+// A team of threads takes a sample's classes, in rows.cuh or tiles.cuh. If they are too many, or
+// the samples too few to fill the GPU, they are cut into segments and read twice: for each
+// segment's sums and, after `merge_loop` has joined those, for the results.
+#pragma once
+#include <type_traits>
+
+#include "elementary.cuh"
+#include "reduce.cuh"
+
+struct Entry {
+    real x, t, w;  // t is 0 for labels; w is the class weight, or 1
+    bool precedes;  // its class comes before the label's; only for an operation that ranks
+};
+
+struct Sample {
+    Sums sums;
+    real picked, label_weight;  // x and w at the label
+    real class_weight_scale;            // multiplies a cost that no class weight does
+    bool wants_hessian;
+    real value, second;
+    index_t last_sum;  // unrounded, which is the rank for an operation that ranks
+    Factors factors;
+    bool bad;
+};
+
+struct Operation {
+    using Prelude = void;
+    // A prepass needs the top of t too, to which the second half of its sums belongs.
+    static constexpr bool is_prepass = false;
+    static constexpr bool ranks = false;
+    static constexpr bool has_second = false;  // result for each sample
+    static constexpr bool shifts = false;      // its top is the largest `height`, which is not x
+    static constexpr bool needs_top = false;
+    static constexpr int sums = 0;        // if 0, only the labelled entries are read
+    static constexpr bool keeps = false;  // `terms` returns something other than x
+    static constexpr bool dense = false;  // reads t and w
+    static constexpr bool has_class_weights = true;
+    static constexpr bool holds_targets = false;  // in registers, as x is. It never has labels
+    static constexpr bool has_hessian = false;
+    static constexpr bool is_heavy = sizeof(real) == 8;  // its formulas need many registers
+    static INLINE real height(Entry e) { return e.x; }
+    static INLINE real terms(const Constants &, Entry e, Sums &, bool &) { return e.x; }
+    static INLINE real emit(const Constants &, Entry, const Factors &) { return 0; }
+    static INLINE real hessian(const Constants &, real, const Factors &) { return 0; }
+    // Restates sums relative to a higher top.
+    template <class T> static INLINE void rebase(const Constants &, T *, real, real) {}
+    // Whether `rebase` cannot, so that the top has to be found first.
+    static INLINE bool needs_top_first(const Constants &) { return false; }
+    // For a sample whose top is -inf.
+    static INLINE void all_masked(Sums &) {}
+};
+
+template <class Op> constexpr bool has_prepass = !std::is_void_v<typename Op::Prelude>;
+
+// A team's sample, or one segment of it.
+struct Task {
+    index_t sample;
+    int segment;
+    index_t first;  // its first element, were the array dense
+    bool exists, leads;  // one member leads, and delivers
+};
+
+INLINE index_t row_start(const Rows &rows, index_t sample) {
+    if (!rows.per_slab) return sample * rows.pitch;
+    const index_t slab = sample / rows.per_slab;
+    return slab * rows.slab_pitch + (sample - slab * rows.per_slab) * rows.pitch;
+}
+
+// The top that `terms` gets. Masked classes add nothing to a row that has others.
+INLINE real finite_top(real top) { return at_least(-REAL_MAX, top); }
+
+// What `terms` begins to add to.
+INLINE Sums no_terms(const Sums &known) {
+    Sums sums{finite_top(known.top), {}, 0, known.stats};
+    sums.stats.target_top = finite_top(known.stats.target_top);
+    return sums;
+}
+
+INLINE void take_stats(const Factors &f, Sums &sums) { sums = Sums{f.top, {}, 0, f.stats}; }
+
+template <class Op, class T>
+INLINE void rebase_all(const Constants &k, T *sums, const Sums &own, real top, real target_top) {
+    Op::rebase(k, sums, own.top, top);
+    if (Op::is_prepass) Op::rebase(k, sums + Op::sums / 2, own.stats.target_top, target_top);
+}
+
+template <bool dense>
+INLINE Entry entry_of(const Problem &p, real class_weight_scale, real x, index_t element, index_t column,
+                      bool precedes) {
+    const real *weights = class_weights_of(p);
+    return Entry{x, dense && !p.has_labels ? number_at(p.target.data, p.target.dtype, element) : 0,
+                 dense && weights ? weights[column] * class_weight_scale : 1, precedes};
+}
+
+template <class Op> INLINE Entry as_kept(const Constants &k, Entry e, const Factors &f) {
+    Sums unused{f.top, {}, 0, f.stats};
+    bool bad = false;
+    if (Op::keeps) e.x = Op::terms(k, e, unused, bad);
+    return e;
+}
+
+// `x` is the sample's first class.
+INLINE void pick_label(const Stored *x, index_t inner, const Weighting &w, Sample &s) {
+    if (w.has_label) s.picked = real(x[w.label * inner]);
+    s.sums.stats.label_logit = s.picked;
+}
+
+INLINE int label_among(const Weighting &w, index_t first_class, int classes) {
+    return w.label < first_class ? -1 : smaller<index_t>(w.label - first_class, classes);
+}
+
+// What a thread has met so far.
+struct Tally {
+    double total;
+    bool bad;
+};
+
+template <class Op>
+INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &task,
+                          const Weighting &w, Sample &s, Tally &tally) {
+    Factors &f = s.factors;
+    if (Op::is_prepass) Op::finish(p.k, s);
+    f.top = s.sums.top;
+    if (Op::is_prepass || has_prepass<Op>) f.stats = s.sums.stats;
+    if (Op::is_prepass) return;
+    s.label_weight = w.label_weight, s.class_weight_scale = scales.class_weight_scale;
+    s.wants_hessian = p.hessian;
+    f.scale = term(w.weight, scales.gradient_scale * number_or_one(p.grad_output, task.sample));
+    if (Op::needs_top && s.sums.top == -INFINITE) Op::all_masked(s.sums);
+    Op::finish(p.k, s);
+    const bool bad = w.bad || ((s.bad || s.sums.bad != 0) && w.weight != 0);
+    if (bad) f.scale = 0, f.filler = NAN;
+    if (!task.leads) return;
+    // With its weight_scale, a weight can overflow where its class has none.
+    const real value = s.value != 0 ? term(w.weight, s.value) : 0;
+    tally.total += value, tally.bad |= bad;
+    if (p.values)
+        static_cast<real *>(p.values)[task.sample] = bad ? NAN : term(scales.value_scale, value);
+    if (Op::has_second && p.second) p.second[task.sample] = bad ? NAN : term(w.weight, s.second);
+    if (Op::ranks) p.rank[task.sample] = bad || w.weight == 0 || isnan(value) ? -1 : s.last_sum;
+}
+
+// Joins the members' sums. Then it finishes a whole sample, or leaves a segment's for the merge.
+template <class Op, bool dense>
+INLINE void join_sums(const Problem &p, const Tiling &g, int phase, const Scales &scales, Team team,
+                      const Task &task, const Weighting &w, bool bad, Sample &s, Tally &tally) {
+    real joined[MAX_REDUCED];
+#pragma unroll
+    for (int i = 0; i < Op::sums; i++) joined[i] = s.sums.of[i];
+    joined[Op::sums] = bad;
+    if constexpr (Op::sums > 0) reduce_each<Op::sums + dense>(team, joined, Add());
+#pragma unroll
+    for (int i = 0; i < Op::sums; i++) s.sums.of[i] = joined[i];
+    s.sums.bad = dense ? joined[Op::sums] : 0;
+    if constexpr (Op::ranks) s.last_sum = joined[Op::sums - 1];
+    if (phase == WHOLE_ROWS && task.exists)
+        finish_sample<Op>(p, scales, task, w, s, tally);
+    else if (task.leads)
+        g.segment_sums[task.sample * g.segments + task.segment] = s.sums;
+}
+
+// For a whole sample. The operation's own sums then begin.
+template <class Prelude> INLINE void join_prepass(const Constants &k, Team team, Sample &s) {
+    reduce_each<Prelude::sums>(team, s.sums.of, Add());
+    Prelude::finish(k, s);
+    s.sums = Sums{s.sums.top, {}, 0, s.sums.stats};
+}
+
+// In place, every member has to read the labelled entry before one overwrites it.
+INLINE void wait_for_picks(const Problem &p) {
+    if (p.result == p.x || p.hessian == p.x) __syncthreads();
+}
+
+// A team for each sample joins its segments' sums, in double, and finishes it.
+template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
+    const Team team{g.team, 1};
+    const Scales scales = scales_of(p);
+    const int member = threadIdx.x % team.size, teams = blockDim.x / team.size;
+    Tally tally{};
+    for (index_t first = index_t(blockIdx.x) * teams; first < p.count;
+         first += index_t(gridDim.x) * teams) {
+        const index_t sample = first + threadIdx.x / team.size;
+        const index_t segments = Op::sums && sample < p.count ? g.segments : 0;
+        const Sums *parts = g.segment_sums + sample * segments;
+        real top = -INFINITE, target_top = -INFINITE;
+        if (Op::is_prepass) {
+#pragma unroll 1
+            for (index_t i = member; i < segments; i += team.size)
+                target_top = fmax(target_top, parts[i].stats.target_top);
+            target_top = reduce(team, target_top, Larger());
+        }
+        if (Op::needs_top) {
+#pragma unroll 1
+            for (index_t i = member; i < segments; i += team.size) top = fmax(top, parts[i].top);
+            top = reduce(team, top, Larger());
+        }
+        double sums[MAX_REDUCED] = {};
+#pragma unroll 1
+        for (index_t i = member; i < segments; i += team.size) {
+            double part[MAX_SUMS];
+#pragma unroll
+            for (int j = 0; j < MAX_SUMS; j++) part[j] = parts[i].of[j];
+            rebase_all<Op>(p.k, part, parts[i], top, target_top);
+#pragma unroll
+            for (int j = 0; j < Op::sums; j++) sums[j] += part[j];
+            sums[Op::sums] += parts[i].bad;
+        }
+        reduce_each<Op::sums + 1>(team, sums, Add());
+        if (sample >= p.count || member != 0) continue;
+        const Weighting w = weighting_of(p, scales, sample);
+        Sample s{};
+        s.sums.top = top, s.sums.stats.target_top = target_top;
+        if (has_prepass<Op> && g.factors) take_stats(g.factors[sample], s.sums);
+        if constexpr (Op::ranks) s.last_sum = sums[Op::sums - 1];
+        s.sums.bad = sums[Op::sums] != 0;
+#pragma unroll
+        for (int j = 0; j < Op::sums; j++) s.sums.of[j] = real(sums[j]);
+        pick_label(p.x + row_start(p.x_rows, sample), p.inner, w, s);
+        finish_sample<Op>(p, scales, Task{sample, 0, 0, true, true}, w, s, tally);
+        if (g.factors) g.factors[sample] = s.factors;
+    }
+    leave_partial(p.partials, tally.total, tally.bad);
+}
