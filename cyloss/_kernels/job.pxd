@@ -1,4 +1,4 @@
-# A problem in the working precision, with the kernel and the memory that it runs on.
+# Defines the Job: a problem together with the kernel, the scales and the memory that run it.
 from cyloss._kernels.loops.elementwise cimport EvaluateTile
 from cyloss._kernels.loops.sample_state cimport EmitHessians, RunPhase
 from cyloss._kernels.vector cimport real
@@ -6,11 +6,11 @@ from cyloss._core.lowering cimport Constants
 from cyloss._core.problem cimport Problem, Resources, is_loss
 
 
-# A variant's formulas, compiled into their loops. What does not apply to it is NULL.
+# A variant's formulas, compiled into their loops. Members that the variant does not need are NULL.
 ctypedef struct Kernel:
     EvaluateTile evaluate_tile  # elementwise
     RunPhase run_phase  # class-axis
-    RunPhase for_plain_labels  # a leaner one, if there are labels and no smoothing
+    RunPhase for_plain_labels  # a faster `run_phase` for labels without smoothing
     RunPhase prepass
     EmitHessians emit_hessians
 
@@ -23,14 +23,15 @@ ctypedef struct Job:
     real weight_scale  # multiplies every weight; see _core/scales.pxd
     real value_scale, gradient_scale
     int threads
-    bint streams  # the result is made in a buffer, and then written past the caches
+    bint nontemporal  # the result is made in a buffer, then copied out bypassing the cache
     Py_ssize_t task_size  # in positions
     char* workspaces  # one for each thread
     Py_ssize_t workspace_bytes
-    char* task_results  # where threads leave them
+    char* task_results  # where threads leave their partial sums, or their chunks' sums and tops
 
 
 cdef inline bint overwrites_unchecked_input(const Problem* problem) noexcept nogil:
+    """Whether a loss writes over its prediction, which bad input must leave intact."""
     cdef const char* prediction = problem.prediction.data
     return is_loss(&problem.settings) and prediction in (
         problem.result.data, problem.values.data, problem.hessian.data

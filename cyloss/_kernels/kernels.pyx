@@ -1,4 +1,8 @@
-"""Runs a problem on the CPU. setup.py compiles this once for each instruction set and precision."""
+"""Runs a problem on the CPU. setup.py compiles this once for each instruction set and precision.
+
+`run` picks a kernel from formulas/, which holds the mathematics. tiling/ cuts the problem into
+tasks and tiles, io/ presents each tile as contiguous `real`s, and loops/ applies the formulas.
+"""
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdlib cimport free, malloc
 
@@ -18,10 +22,12 @@ from cyloss._kernels.tiling.divisor cimport set_scales, sum_of_weights
 from cyloss._kernels.tiling.element_tiles cimport ElementBuffers, element_loop, map_loop
 from cyloss._kernels.tiling.lone_row cimport run_as_lone_row
 from cyloss._kernels.tiling.sample_tiles cimport sample_loop
-from cyloss._kernels.tiling.tasks cimport MAX_TASKS, Outcome, run_ranges, task_size_for
-from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling, is_worth_streaming
+from cyloss._kernels.tiling.tasks cimport MAX_TASKS, PartialSum, run_ranges, task_size_for
+from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling, should_bypass_cache
 from cyloss._kernels.vector cimport CACHE_LINE, real, round_up
-from cyloss._core.lowering cimport constants_of, has_plain_labels, labels_decide_validity, variant_of
+from cyloss._core.lowering cimport (
+    constants_of, has_plain_labels, labels_decide_validity, variant_of,
+)
 from cyloss._core.problem cimport (
     BAD_INPUT, DONE, NO_KERNEL, NO_MEMORY, Problem, Resources, Status, is_elementwise, is_loss,
 )
@@ -30,12 +36,12 @@ from cyloss._core.scales cimport SAMPLE_WEIGHTS
 
 cdef enum:
     THREAD_WORKSPACE = 1 << 19  # bytes, at most; about a second-level cache
-    ALL_THREADS = 12 << 20  # for their workspaces and stacks
-    THREAD_STACK = 24 << 10  # what a thread touches of its own
+    ALL_THREADS = 12 << 20  # bytes for the workspaces and stacks of all threads together
+    THREAD_STACK = 24 << 10  # bytes of stack that a thread touches
 
 
 cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept nogil:
-    """Each file of formulas fills it in if it is among its own."""
+    """Asks each file of formulas for the problem's kernel. Returns False if none has it."""
     cdef int code = problem.settings.operation | variant_of(&problem.settings)
     kernel[0] = Kernel(NULL, NULL, NULL, NULL, NULL)
     find_binary_kernel(code, kernel)
@@ -57,6 +63,7 @@ cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept no
 
 
 cdef inline double run_loop(const Job* job, bint* bad) noexcept nogil:
+    """Runs the kernel over all positions, and returns the sum of their values."""
     if is_elementwise(&job.problem.settings):
         return run_ranges(
             job, element_loop if is_loss(&job.problem.settings) else map_loop, job.problem.count,
@@ -69,6 +76,7 @@ cdef inline double run_loop(const Job* job, bint* bad) noexcept nogil:
 
 
 cdef void check_without_writing(const Job* job, bint* bad) noexcept nogil:
+    """Sets `bad` if the input is invalid, and leaves every output untouched."""
     cdef Problem problem = job.problem[0]
     cdef Job dry_run = job[0]
     if not labels_decide_validity(&problem.settings):
@@ -80,6 +88,7 @@ cdef void check_without_writing(const Job* job, bint* bad) noexcept nogil:
 
 
 cdef inline Status run_job(Job* job, double* loss) noexcept nogil:
+    """Finds the divisor, runs the kernel, and sets `loss` to the reduced loss."""
     cdef const Problem* problem = job.problem
     cdef double divisor, total
     cdef bint bad = False
@@ -99,6 +108,7 @@ cdef inline Status run_job(Job* job, double* loss) noexcept nogil:
 
 
 cdef Status run_tiled(Job* job, const Resources* resources, double* loss) noexcept nogil:
+    """Chooses the tiling and the thread count, provides the workspaces, and runs the job."""
     cdef const Problem* problem = job.problem
     cdef Py_ssize_t budget = resources.workspace_bytes - CACHE_LINE, result_bytes = 0
     cdef char* memory = resources.workspace
@@ -109,7 +119,7 @@ cdef Status run_tiled(Job* job, const Resources* resources, double* loss) noexce
     job.threads = resources.threads
     if memory == NULL:
         budget = min(<int>THREAD_WORKSPACE, ALL_THREADS // job.threads - THREAD_STACK)
-    job.streams = is_worth_streaming(problem)
+    job.nontemporal = should_bypass_cache(problem)
     if elementwise:
         job.task_size = task_size_for(problem.count, 1, ELEMENT_TILE)
         job.workspace_bytes = round_up(sizeof(ElementBuffers), CACHE_LINE)
@@ -118,9 +128,9 @@ cdef Status run_tiled(Job* job, const Resources* resources, double* loss) noexce
         if tiling.splits_classes:
             result_bytes = tiling.wave * MAX_SUMS * tiling.state_pitch * sizeof(real)
     if job.threads > 1:
-        # Even the least workspace is too much for many hundreds of threads.
+        # With many hundreds of threads, even the smallest workspaces would exceed ALL_THREADS.
         job.threads = min(job.threads, ALL_THREADS // (job.workspace_bytes + THREAD_STACK))
-        result_bytes = max(result_bytes, <Py_ssize_t>(MAX_TASKS * sizeof(Outcome)))
+        result_bytes = max(result_bytes, <Py_ssize_t>(MAX_TASKS * sizeof(PartialSum)))
     if memory == NULL or job.threads > 1 or job.workspace_bytes > budget:
         memory = <char*>malloc(job.threads * job.workspace_bytes + result_bytes + CACHE_LINE)
         if memory == NULL:

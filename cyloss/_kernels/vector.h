@@ -1,4 +1,5 @@
-/* Vectors of CYLOSS_VECTOR_BYTES bytes whose lanes have CYLOSS_REAL_BYTES bytes.
+/* Defines the SIMD vector type and its basic operations. A vector has CYLOSS_VECTOR_BYTES bytes,
+ * and each of its lanes has CYLOSS_REAL_BYTES.
  *
  * Every primitive has a portable form. An intrinsic replaces it where the width is the native one.
  */
@@ -10,7 +11,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* On x86 GCC leaves independent chains of instructions one after another, unless asked. */
+/* On x86, GCC interleaves independent chains of instructions only if asked to. */
 #if defined(__x86_64__) && !defined(__clang__)
 #pragma GCC optimize("schedule-insns", "sched-pressure", "fp-contract=off")
 #endif
@@ -36,7 +37,7 @@ typedef uint64_t unsigned_lane;
 #define IN_FLIGHT 4 /* vectors computed side by side, since one chain leaves the core idle */
 #define BATCH (IN_FLIGHT * LANES)
 #define MANTISSA_BITS BY_PRECISION(23, 52)
-#define PIECE_LANES (16 / CYLOSS_REAL_BYTES)
+#define PIECE_LANES (16 / CYLOSS_REAL_BYTES) /* a piece is a 16-byte part of a vector */
 #define PIECES (CYLOSS_VECTOR_BYTES / 16)
 
 typedef real vec __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
@@ -49,9 +50,8 @@ typedef real unaligned_piece __attribute__((vector_size(16), aligned(CYLOSS_REAL
 
 #if defined(__SSE2__)
 #include <immintrin.h>
-#define X86_128(name) BY_PRECISION(_mm_##name##_ps, _mm_##name##_pd)
 #if CYLOSS_VECTOR_BYTES == 16
-#define X86(name) X86_128(name)
+#define X86(name) BY_PRECISION(_mm_##name##_ps, _mm_##name##_pd)
 #elif CYLOSS_VECTOR_BYTES == 32 && defined(__AVX2__)
 #define X86(name) BY_PRECISION(_mm256_##name##_ps, _mm256_##name##_pd)
 #elif CYLOSS_VECTOR_BYTES == 64 && defined(__AVX512F__)
@@ -80,7 +80,7 @@ PRIMITIVE void store(real *to, vec v) { *(unaligned_vec *)to = v; }
 PRIMITIVE real first_lane(vec v) { return v[0]; }
 
 PRIMITIVE mask no_lanes(void) { return (mask){0}; }
-/* Given the operator, GCC turns later bitwise operations on the mask into slower blends. */
+/* With C's comparison operators, GCC turns later bitwise operations on a mask into slow blends. */
 #if defined(X86) && CYLOSS_VECTOR_BYTES == 32
 #define COMPARE(a, operator, predicate, b) (mask) X86(cmp)(a, b, predicate)
 #elif defined(MASKED)
@@ -110,12 +110,12 @@ PRIMITIVE vec lane_numbers(void) {
     return load(index);
 }
 
-/* The last `count` lanes. */
 PRIMITIVE mask last_lanes(ptrdiff_t count) {
     return at_most(splat((real)(LANES - count)), lane_numbers());
 }
 
-/* Bitwise, so that a lane set to 0 loses a NaN or an infinity too. */
+/* `only` zeroes the lanes outside the mask, and `unless` those inside it. Unlike a multiplication
+ * by 0, they clear a NaN or an infinity too. */
 #if defined(X86) && CYLOSS_VECTOR_BYTES < 64
 PRIMITIVE vec only(mask where, vec v) { return X86 (and)((vec)where, v); }
 PRIMITIVE vec unless(mask where, vec v) { return X86(andnot)((vec)where, v); }
@@ -148,7 +148,7 @@ PRIMITIVE vec choose_by_sign(vec of, vec negative, vec positive) {
 #endif
 }
 
-/* `v` where `of` has its sign bit, and 0 where `of` is +0. For `v` >= 0 and `of` <= 0. */
+/* Returns `v` where `of` has its sign bit, and 0 where `of` is +0. Needs v >= 0 and of <= 0. */
 PRIMITIVE vec only_if_negative(vec of, vec v) {
 #if defined(X86) && CYLOSS_VECTOR_BYTES == 32 && CYLOSS_REAL_BYTES == 4
     /* An integer minimum leaves the multipliers' ports to the multiplications. */
@@ -180,7 +180,7 @@ PRIMITIVE int any_lane(mask m) {
 #endif
 }
 
-/* Both give `v` where either argument is NaN, so a bound never swallows a NaN. */
+/* `maximum` and `minimum` return `v` where either argument is NaN, so a bound never hides a NaN. */
 #ifdef X86
 PRIMITIVE vec maximum(vec bound, vec v) { return X86(max)(bound, v); }
 PRIMITIVE vec minimum(vec bound, vec v) { return X86(min)(bound, v); }
@@ -195,13 +195,13 @@ PRIMITIVE vec times_sign_of(vec v, vec of) {
     return (vec)((bits)v ^ ((bits)of & (bits)splat(-0.0)));
 }
 
-/* `flag` is 0 or 1, and only 1 has an odd exponent. */
+/* Negates `v` where `flag` is 1 rather than 0. Of the two, only 1 has an odd exponent field. */
 PRIMITIVE vec negated_if(vec flag, vec v) {
     return (vec)((bits)v ^ (bits)flag << (8 * CYLOSS_REAL_BYTES - 1 - MANTISSA_BITS));
 }
 
-/* The only fused operation: the build forbids contraction, so a formula rounds the same way
- * wherever it is inlined. */
+/* Returns a b + c, fused where the processor can. No other operation is fused: the build forbids
+ * contraction, so that a formula rounds the same way wherever it is inlined. */
 PRIMITIVE vec mul_add(vec a, vec b, vec c) {
 #if defined(X86) && defined(__FMA__)
     return X86(fmadd)(a, b, c);
@@ -251,7 +251,7 @@ PRIMITIVE real sum_in_order(vec v) {
 
 #define PARTNER(lane, distance) ((lane ^ distance) % LANES)
 
-/* Undefined if a lane is NaN. */
+/* Returns the largest lane. The result is undefined if a lane is NaN. */
 PRIMITIVE real max_of_lanes(vec v) {
     if (LANES > 8) v = maximum(v, SHUFFLE(v, v, EACH_LANE(PARTNER, 8)));
     if (LANES > 4) v = maximum(v, SHUFFLE(v, v, EACH_LANE(PARTNER, 4)));
@@ -259,7 +259,7 @@ PRIMITIVE real max_of_lanes(vec v) {
     return maximum(v, SHUFFLE(v, v, EACH_LANE(PARTNER, 1)))[0];
 }
 
-/* A vector's lanes in double, whatever they hold. */
+/* "Wide" means double, whatever `real` is. A widened `vec` takes HALVES vectors of doubles. */
 #define HALVES (8 / CYLOSS_REAL_BYTES)
 typedef double double_vec __attribute__((vector_size(CYLOSS_VECTOR_BYTES)));
 typedef double wide_vec __attribute__((vector_size(8 * LANES)));
@@ -299,7 +299,7 @@ PRIMITIVE vec narrowed(const double_vec *halves) {
 #endif
 }
 
-/* A running sum of vectors. */
+/* A running sum of vectors, kept in double. */
 typedef struct {
     double_vec halves[HALVES];
 } wide_sum;

@@ -1,5 +1,8 @@
-# Cython takes a `vec` for a float and a `mask` for an int, while the C compiler sees vector
-# types. So `a * b + c` is vector code, but a constant needs `splat` and a branch needs `choose`.
+# Declares the SIMD primitives of the vector*.h headers to Cython, and adds a few helpers.
+#
+# A `real` is the working precision, and a `vec` holds LANES of them. Cython takes a `vec` for a
+# float and a `mask` for an int, while the C compiler sees vector types. So `a * b + c` is vector
+# code, but a constant needs `splat` and a branch needs `choose`.
 from libc.stdint cimport uint16_t
 
 
@@ -81,16 +84,16 @@ cdef extern from "vector_cap.h" nogil:
 
 
 cdef extern from "vector_convert.h" nogil:
-    const bint STREAMING_PAYS
+    const bint NONTEMPORAL_PAYS
     vec load_float16(const uint16_t* source)
     vec load_bfloat16(const uint16_t* source)
     void store_float16(uint16_t* target, vec v)
     void store_bfloat16(uint16_t* target, vec v)
     vec load_last(const real* source, Py_ssize_t count)
     void store_last(real* target, Py_ssize_t count, vec v)
-    void stream_vector(real* target, const real* source)
-    void stream_items(real* target, const real* source, Py_ssize_t count)
-    void end_streaming()
+    void copy_vector_nontemporal(real* target, const real* source)
+    void copy_nontemporal(real* target, const real* source, Py_ssize_t count)
+    void nontemporal_fence()
     void rows_to_vectors(real* vectors, Py_ssize_t step, const real* rows, Py_ssize_t pitch)
     void vectors_to_rows(const real* vectors, Py_ssize_t step, real* rows, Py_ssize_t pitch)
     void two_pieces_to_vectors(real* vectors, Py_ssize_t step, const real* rows, Py_ssize_t pitch)
@@ -101,16 +104,16 @@ cdef extern from "vector_convert.h" nogil:
 
 cdef enum:
     CACHE_LINE = 64
-    SIDE_BY_SIDE = 2  # vectors whose sums and tops all fit in registers
+    SIDE_BY_SIDE = 2  # vectors of samples handled at once; their sums and tops fit in registers
 
 
 cdef inline vec term(vec coefficient, vec v) noexcept nogil:
-    """Their product, but 0 for a zero coefficient even beside an infinity."""
+    """Returns coefficient * v, but 0 for a zero coefficient even if v is infinite or NaN."""
     return only(nonzero(coefficient), coefficient * v)
 
 
 cdef inline mask outside(vec v, real lowest, real highest) noexcept nogil:
-    """NaN is outside too."""
+    """Marks the lanes that are outside [lowest, highest] or NaN."""
     return less(v, splat(lowest)) | above_or_nan(v, splat(highest))
 
 

@@ -1,5 +1,7 @@
-/* The soft cap, in double whatever the lanes hold: in float a capped logit near 50 would be off by
- * 1e-5, and so would its probability. The distance between two of them can then be rounded. */
+/* Computes the soft cap of logits, cap tanh(x / cap), on vectors.
+ *
+ * The work is always in double: in float, a capped logit near 50 would be off by 1e-5, and so would
+ * its probability. The distance between two capped logits can then be rounded to `real`. */
 #ifndef CYLOSS_VECTOR_CAP_H
 #define CYLOSS_VECTOR_CAP_H
 
@@ -29,8 +31,8 @@ PRIMITIVE double_vec wide_minimum(double_vec bound, double_vec v) {
 
 PRIMITIVE double_vec wide_splat(double x) { return x - (double_vec){0}; }
 
-/* tanh(rate x / 2), and a quarter of its derivative in that argument, times 2^LIFT. The lift keeps
- * a slope that a low temperature will make normal from flushing first. */
+/* Returns tanh(rate x / 2), and sets `slope` to 2^LIFT (1 - tanh^2) / 4. Without 2^LIFT, a tiny
+ * slope would be flushed to 0 before a low temperature could scale it into the normal range. */
 #define LIFT BY_PRECISION(0, 128)
 PRIMITIVE double_vec wide_tanh(double_vec x, double rate, double_vec *slope) {
     double_bits sign = (double_bits)x & (double_bits)wide_splat(-0.0);
@@ -50,7 +52,8 @@ PRIMITIVE double_vec wide_tanh(double_vec x, double rate, double_vec *slope) {
     return (double_vec)((double_bits)(less_one * -inverse) ^ sign);
 }
 
-/* Half of cap (tanh(rate top / 2) - tanh(rate x / 2)), and the derivative in x of the capped x. */
+/* Returns half of cap (tanh(rate top / 2) - tanh(rate x / 2)), and sets `slope` to the derivative
+ * of cap tanh(rate x / 2) in x. */
 PRIMITIVE vec half_gap_under_cap(vec x, vec top, double cap, double rate, vec *slope) {
     double_vec gaps[HALVES], slopes[HALVES], unused;
 #pragma GCC unroll 2

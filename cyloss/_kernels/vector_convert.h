@@ -1,4 +1,5 @@
-/* Conversions between vectors and other forms in memory: 16-bit floats, and transposed rows. */
+/* Moves vectors to and from memory in special ways: as 16-bit floats, in part, bypassing the
+ * cache, and transposed. */
 #ifndef CYLOSS_VECTOR_CONVERT_H
 #define CYLOSS_VECTOR_CONVERT_H
 
@@ -35,7 +36,7 @@ PRIMITIVE vec load_bfloat16(const uint16_t *from) {
     return __builtin_convertvector((singles)(load_shorts(from) << 16), vec);
 }
 
-/* Both stores round to nearest, ties to even. */
+/* store_bfloat16 and store_float16 round to nearest, ties to even. */
 PRIMITIVE void store_bfloat16(uint16_t *to, vec v) {
     singles s = __builtin_convertvector(v, singles);
     words w = (words)s;
@@ -114,7 +115,7 @@ PRIMITIVE vec load_pieces(const real *first, ptrdiff_t step) {
 #endif
 }
 
-/* From 1 to LANES items, in the last lanes. The others repeat the first item. */
+/* These move 1 to LANES items in the last lanes. A load fills other lanes with the first item. */
 #ifdef MASKED
 PRIMITIVE vec load_last(const real *from, ptrdiff_t count) {
     return X86(mask_expandloadu)(splat(from[0]), last_lanes(count), from);
@@ -136,11 +137,12 @@ PRIMITIVE void store_last(real *to, ptrdiff_t count, vec v) {
 }
 #endif
 
-/* Copies past the caches, which spares reading each line first. Another thread may not see the
- * items until `end_streaming`. The loose ends go the same way, since a mixed line is slow. */
-#define STREAMING_PAYS (CYLOSS_VECTOR_BYTES == 64) /* in half lines, it is slower on Zen 3 */
+/* Non-temporal copies bypass the cache, which spares reading each target line first. Another thread
+ * may not see the items until `nontemporal_fence`. A copy's unaligned ends bypass the cache too,
+ * since a line that gets both kinds of store is slow. */
+#define NONTEMPORAL_PAYS (CYLOSS_VECTOR_BYTES == 64) /* half-line stores are slower on Zen 3 */
 #ifdef __SSE2__
-PRIMITIVE void stream_loose_items(real *to, const real *from, ptrdiff_t count) {
+PRIMITIVE void copy_words_nontemporal(real *to, const real *from, ptrdiff_t count) {
     for (ptrdiff_t word = 0, bits; word < count * CYLOSS_REAL_BYTES / 4;) {
         float *target = (float *)to + word;
         if ((size_t)target % 16 == 0 && word + 4 <= count * CYLOSS_REAL_BYTES / 4) {
@@ -152,29 +154,29 @@ PRIMITIVE void stream_loose_items(real *to, const real *from, ptrdiff_t count) {
     }
 }
 
-/* To an aligned vector. */
-PRIMITIVE void stream_vector(real *to, const real *from) {
+/* Copies one vector to an aligned address. */
+PRIMITIVE void copy_vector_nontemporal(real *to, const real *from) {
 #ifdef X86
     X86(stream)(to, load(from));
 #else
-    stream_loose_items(to, from, LANES);
+    copy_words_nontemporal(to, from, LANES);
 #endif
 }
 
-static inline void stream_items(real *to, const real *from, ptrdiff_t count) {
+static inline void copy_nontemporal(real *to, const real *from, ptrdiff_t count) {
     ptrdiff_t at = -(size_t)to % sizeof(vec) / sizeof(real);
-    stream_loose_items(to, from, at < count ? at : count);
-    for (; at + LANES <= count; at += LANES) stream_vector(to + at, from + at);
-    stream_loose_items(to + at, from + at, count - at);
+    copy_words_nontemporal(to, from, at < count ? at : count);
+    for (; at + LANES <= count; at += LANES) copy_vector_nontemporal(to + at, from + at);
+    copy_words_nontemporal(to + at, from + at, count - at);
 }
-#define end_streaming _mm_sfence
+#define nontemporal_fence _mm_sfence
 #else
-#define stream_vector(to, from) store(to, load(from))
-#define stream_items(to, from, count) memcpy(to, from, (count) * sizeof(real))
-#define end_streaming()
+#define copy_vector_nontemporal(to, from) store(to, load(from))
+#define copy_nontemporal(to, from, count) memcpy(to, from, (count) * sizeof(real))
+#define nontemporal_fence()
 #endif
 
-/* PIECE_LANES columns of LANES rows, `pitch` apart, become that many vectors, `step` apart. */
+/* Transposes PIECE_LANES columns of LANES rows, `pitch` apart, into vectors `step` apart. */
 PRIMITIVE void rows_to_vectors(real *vectors, ptrdiff_t step, const real *rows, ptrdiff_t pitch) {
     vec v[PIECE_LANES];
 #pragma GCC unroll 4
@@ -194,7 +196,7 @@ PRIMITIVE void vectors_to_rows(const real *vectors, ptrdiff_t step, real *rows, 
         PIECE_AT(rows, pitch, row) = (split_vec){v[row % PIECE_LANES]}.pieces[row / PIECE_LANES];
 }
 
-/* The same for twice the columns. With four pieces to a vector, that halves the loads and stores. */
+/* These transpose twice as many columns, which with AVX-512 halves the rows' loads and stores. */
 #if defined(X86) && PIECES == 4
 #define TWO_PIECES(row) ((float *)(rows + (i + (row) * PIECE_LANES) * pitch))
 #define JOIN_ROWS(row)                                                           \
@@ -244,13 +246,13 @@ PRIMITIVE void vectors_to_two_pieces(const real *vectors, ptrdiff_t step, real *
 }
 #endif
 
-/* Lanes a, b, c and d of each piece: the first two from `low`, and the others from `high`. */
+/* In each piece, PICK takes lanes a and b from `low`, and lanes c and d from `high`. */
 #define PICKED(lane, from) \
     ((lane / 4 * 4 + (from >> 2 * (lane % 4) & 3) + (lane % 4 > 1) * LANES) % (2 * LANES))
 #define PICK(low, high, a, b, c, d) \
     SHUFFLE(low, high, EACH_LANE(PICKED, (a | b << 2 | c << 4 | d << 6)))
 
-/* LANES packed rows that are narrower than a piece become `width` vectors, `step` apart. */
+/* Transposes LANES packed rows, narrower than a piece, into `width` vectors `step` apart. */
 PRIMITIVE void short_rows_to_vectors(real *vectors, ptrdiff_t step, const real *rows, int width) {
     vec v[3] = {{0}};
 #pragma GCC unroll 3

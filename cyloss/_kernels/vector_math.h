@@ -1,8 +1,7 @@
-/* exp, log and pow on vectors. Polynomials are minimax fits, lowest power first.
+/* Computes exp, log and pow on vectors. Polynomials are minimax fits, lowest power first.
  *
  * Every function passes NaN through. A result below the smallest normal number may be 0, except in
- * exp_subnormal.
- * tests/kernels/test_vector_math.py sweeps each range against the error stated here.
+ * exp_subnormal. tests/kernels/test_vector_math.py checks the error bounds stated here.
  */
 #ifndef CYLOSS_VECTOR_MATH_H
 #define CYLOSS_VECTOR_MATH_H
@@ -47,8 +46,8 @@ static const real WIDE_LOG_TERMS[] = {
 
 #define POLYNOMIAL(terms, x) polynomial(terms, sizeof terms / sizeof(real), x)
 
-/* Horner's rule. A long polynomial takes it in x^2 over pairs of terms: half the latency, for one
- * more multiplication. */
+/* Evaluates a polynomial by Horner's rule. A long polynomial is evaluated in x^2 over pairs of
+ * terms, which halves the latency for one more multiplication. */
 PRIMITIVE vec polynomial(const real *terms, int count, vec x) {
     vec square = x * x, sum = splat(terms[count - 1]);
     if (count <= 5) {
@@ -68,16 +67,15 @@ PRIMITIVE vec scaled_exp(vec r, vec rounded) {
     return mul_add(POLYNOMIAL(EXP_TERMS, r), r, splat(1)) * (vec)((bits)rounded << MANTISSA_BITS);
 }
 
-/* x - n ln 2 */
-PRIMITIVE vec less_multiple(vec x, vec n) {
+PRIMITIVE vec minus_n_ln2(vec x, vec n) {
     return mul_add(n, splat(-LN_2_LOW), mul_add(n, splat(-LN_2_HIGH), x));
 }
 
-/* The r and n of max(x, EXP_FLOOR) = r + n ln 2. */
+/* Splits max(x, EXP_FLOOR) into r + n ln 2. Returns r, and sets `rounded` to n + ROUNDER. */
 PRIMITIVE vec reduce_exponent(vec x, vec *rounded) {
     x = maximum(splat(EXP_FLOOR), x);
     *rounded = mul_add(x, splat(LOG2_E), splat(ROUNDER));
-    return less_multiple(x, *rounded - splat(ROUNDER));
+    return minus_n_ln2(x, *rounded - splat(ROUNDER));
 }
 
 /* exp(x) for x <= 1, -inf included. exp(0) is exactly 1. Within 3 ULP. */
@@ -89,34 +87,36 @@ PRIMITIVE vec exp_nonpositive(vec x) {
 /* exp(x) for x <= FLUSH_EDGE. Arithmetic would flush a subnormal result, so its bits are taken from
  * the mantissa of 1 + exp(x) / REAL_MIN. Within 3 ULP. */
 PRIMITIVE vec exp_subnormal(vec x) {
-    vec scaled = exp_nonpositive(less_multiple(x, splat(1 - EXPONENT_BIAS)));
+    vec scaled = exp_nonpositive(minus_n_ln2(x, splat(1 - EXPONENT_BIAS)));
     vec subnormal = (vec)((bits)(splat(1) + scaled) - (bits)splat(1));
     return choose(less(scaled, splat(1)), subnormal, scaled * splat(REAL_MIN));
 }
 
-/* exp(x - top) for x <= top. `z` gets that difference's sign, and is +0 for a tie, whose result is
- * exactly 1. */
+/* exp(x - top) for x <= top. `z` is set to a number with the sign of x - top. Where x ties with the
+ * top, `z` is +0 and the result is exactly 1. */
 PRIMITIVE vec exp_below(vec x, vec top, vec *z) {
 #ifdef MASKED
     /* exp would magnify the difference's rounding up to 87 times, so x and the top are each reduced
-     * by a multiple of ln 2: within 7 ULP. Most of this is constant in a loop over x, and costs 10%
-     * where there are only 16 registers to hold it. From `far` on, any difference is exact. */
+     * by a multiple of ln 2, which is within 7 ULP. Most of these values are constant in a loop
+     * over x, but with only 16 registers they would cost 10%. Where |top| exceeds `far`, every
+     * difference that matters is exact. */
     vec far = splat(-2 * EXP_FLOOR), shift = only(less(far, magnitude(top)), top);
-    vec near = top - shift, n_of_top = mul_add(near, splat(LOG2_E), splat(ROUNDER)) - splat(ROUNDER);
+    vec near = top - shift;
+    vec n_of_top = mul_add(near, splat(LOG2_E), splat(ROUNDER)) - splat(ROUNDER);
     x = maximum(near + splat(EXP_FLOOR), x - shift), *z = x - near;
     vec rounded = mul_add(*z, splat(LOG2_E), splat(ROUNDER));
     vec n = rounded - (splat(ROUNDER) - n_of_top);
-    /* In float, one part of ln 2 will do: its error cancels up to the top. */
+    /* In float, ln 2 need not be split: its error cancels as x approaches the top. */
     vec r = BY_PRECISION(mul_add(n, splat(-LN_2), x) - mul_add(n_of_top, splat(-LN_2), near),
-                         less_multiple(x, n) - less_multiple(near, n_of_top));
+                         minus_n_ln2(x, n) - minus_n_ln2(near, n_of_top));
     return scaled_exp(r, rounded);
 #else
     return exp_nonpositive(*z = x - top);
 #endif
 }
 
-/* 2^(x (high + low)), for a product from -EXPONENT_BIAS to 0, which a fused multiply-add never
- * rounds. Within 4 ULP then; without one, the product's rounding shows. */
+/* 2^(x (high + low)), for a product from -EXPONENT_BIAS to 0. Within 4 ULP with a fused
+ * multiply-add, which does not round the product; without one, that rounding adds to the error. */
 PRIMITIVE vec exp2_of_product(vec x, vec high, vec low) {
     vec rounded = mul_add(x, high, splat(ROUNDER));
     vec fraction = mul_add(x, low, mul_add(x, high, splat(ROUNDER) - rounded));
@@ -150,7 +150,8 @@ PRIMITIVE vec atanh_series(const real *terms, int count, vec s) {
 /* log(1 + x) for 0 <= x <= 1. Within 3 ULP. */
 PRIMITIVE vec log1p_unit(vec x) { return LOG1P_SERIES(WIDE_LOG_TERMS, x); }
 
-/* For normal x > 0, the k that puts x / 2^k in [sqrt(1/2), sqrt(2)), less `shift`; and 2^-k. */
+/* Finds the k that puts a normal x > 0, divided by 2^k, in [sqrt(1/2), sqrt(2)). Returns k - shift,
+ * and sets `inverse_power` to 2^-k. */
 PRIMITIVE vec binary_exponent(vec x, int shift, vec *inverse_power) {
     bits one = (bits)splat(1);
     bits biased = ((bits)x + (one - (bits)splat(0x1.6a09e667f3bcdp-1))) >> MANTISSA_BITS;
@@ -173,7 +174,7 @@ PRIMITIVE vec log_nonnegative(vec x) {
     return log_from_parts(x, k, f);
 }
 
-/* The same for x <= 2, which can all be scaled alike. */
+/* log(x) for 0 <= x <= 2. No such x overflows when scaled, so subnormals need no test. */
 PRIMITIVE vec log_probability(vec x) {
     vec inverse_power, normal = x * splat(NORMALISER);
     vec k = binary_exponent(normal, MANTISSA_BITS, &inverse_power);
@@ -196,8 +197,9 @@ PRIMITIVE vec log_one_plus(vec x) {
     return log_from_parts(sum, k, f);
 }
 
-/* log(1 + excess / base), given apart to keep the digits of a small excess. Unless that quotient is
- * from 0 to 0.4 and `sum` is 1, the base is 1 and `sum` is 1 + excess: normal, and at most 1. */
+/* log(1 + excess / base), with the two passed separately to keep the digits of a small excess.
+ * Either the quotient is from 0 to 0.4 and `sum` is 1, or else `base` is 1 and `sum` is 1 + excess,
+ * which must then be normal and at most 1. */
 PRIMITIVE vec log_over(vec sum, vec base, vec excess) {
     vec inverse_power, k = binary_exponent(sum, 0, &inverse_power);
     vec f = choose(nonzero(k), mul_add(sum, inverse_power, splat(-1)), excess);

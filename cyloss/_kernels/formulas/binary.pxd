@@ -1,4 +1,4 @@
-# Binary cross entropy, of probabilities and of logits, and the sigmoid.
+# Computes binary cross entropy, of probabilities and of logits, and the sigmoid and its logarithm.
 #
 # A `hard` form is for targets that are all 0 or 1, and takes about two thirds of the operations.
 from cyloss._kernels.job cimport Kernel
@@ -17,13 +17,13 @@ from cyloss._core.operations cimport (
 
 
 cdef enum:  # the stages for probabilities
-    LOG_OF_ONE
-    LOG_OF_ZERO
-    LOG_OF_TARGET = 0  # the hard form's only one
+    LOG_OF_ONE  # log(p)
+    LOG_OF_ZERO  # log(1 - p)
+    LOG_OF_TARGET = 0  # whichever of the two the target selects; the hard form's only stage
 
 
 cdef inline vec smoothed(const Constants* k, vec target) noexcept nogil:
-    """Each outcome's own, since 1 minus the other's would lose a slight smoothing."""
+    """Smooths one outcome's target. 1 minus the other outcome's would lose a slight smoothing."""
     return mul_add(target, splat(k.target_share), splat(k.uniform_share))
 
 
@@ -111,15 +111,15 @@ cdef inline Element binary_cross_entropy_with_logits(const Constants* k, Operand
     return element
 
 
-# Against a hard target, a logit is the log-odds of the wrong outcome or their negative.
-ctypedef struct Mistake:
+# What the losses of a logit need when its target is 0 or 1.
+ctypedef struct HardTerms:
     vec miss, hit  # the probabilities of the wrong outcome and of the right one
-    vec entropy
+    vec entropy  # the cross entropy, -log(hit)
 
 
-cdef inline Mistake mistake_of(Operands v) noexcept nogil:
+cdef inline HardTerms hard_terms_of(Operands v) noexcept nogil:
     cdef vec wrong = negated_if(v.t, v.x), e = v.staged[ODDS], one = splat(1)
-    return Mistake(
+    return HardTerms(
         choose_by_sign(wrong, e, one) / (one + e), choose_by_sign(wrong, one, e) / (one + e),
         v.staged[LOG1P_ODDS] + maximum(splat(0), wrong),
     )
@@ -128,9 +128,9 @@ cdef inline Mistake mistake_of(Operands v) noexcept nogil:
 cdef inline Element hard_binary_cross_entropy_with_logits(
     const Constants* k, Operands v
 ) noexcept nogil:
-    cdef Mistake mistake = mistake_of(v)
+    cdef HardTerms terms = hard_terms_of(v)
     cdef Element element
-    element.value, element.gradient = mistake.entropy, negated_if(v.t, mistake.miss)
+    element.value, element.gradient = terms.entropy, negated_if(v.t, terms.miss)
     element.hessian, element.bad = logistic_curvature(splat(1), v.staged[ODDS]), no_lanes()
     return element
 
@@ -139,9 +139,9 @@ cdef inline bint logits_kernel(
     const Constants* k, const ElementTile* tile, bint hard
 ) noexcept nogil:
     run_stage(k, tile, ODDS, unlikely_odds)
-    if tile.hessian == NULL:  # only the value needs it
+    if tile.hessian == NULL:  # only the value needs the log, and no call wants it with the Hessian
         run_stage(k, tile, LOG1P_ODDS, log1p_of_odds)
-    if hard and tile.weight_mask == 0 and k.uniform_share == 0:
+    if hard and tile.pos_weight_mask == 0 and k.uniform_share == 0:
         return run_formula(k, tile, hard_binary_cross_entropy_with_logits, True)
     return run_formula(k, tile, binary_cross_entropy_with_logits, False)
 
@@ -154,8 +154,8 @@ cdef inline vec log_sigmoid(const Constants* k, Operands v) noexcept nogil:
     return -(log1p_of_odds(k, v) + maximum(splat(0), -v.x))
 
 
-# Far enough from 0, either function is an exponential too small to be a normal number. Only a tile
-# that reaches so far pays for computing those.
+# Far enough from 0, the sigmoid and its logarithm each have a tail of subnormal results. Only a
+# tile that holds such a logit pays for computing the tail.
 
 cdef inline vec sigmoid_with_tail(const Constants* k, Operands v) noexcept nogil:
     return choose(less(v.x, splat(FLUSH_EDGE)), exp_subnormal(v.x), sigmoid(k, v))

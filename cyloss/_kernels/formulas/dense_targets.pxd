@@ -1,4 +1,5 @@
-# Cross entropy of logits with a target on every class. Its variants differ in their distance.
+# Computes the cross entropy of logits with a target on every class, as with dense targets or label
+# smoothing. The plain, tempered and capped variants pass in their distance below the top.
 from cyloss._kernels.formulas.exponentials cimport (
     TOTAL, add_exponential, rest_of, set_curvatures, softmax_hessian,
 )
@@ -12,12 +13,12 @@ from cyloss._core.lowering cimport Constants
 
 
 cdef enum:  # the sums, after those of the exponentials
-    MASS = TOTAL + 1  # of the weighted targets
-    HALF_DISTANCE  # each times its weighted target
-    BAD_TARGETS  # NaN if there is one
+    MASS = TOTAL + 1  # the sum of the weighted targets
+    HALF_DISTANCE  # the sum of each half distance times its weighted target
+    BAD_TARGETS  # NaN if any target is invalid, or else 0
 
 cdef enum:  # the factors
-    WHOLE_MASS  # with the label's, and what the cost of the logits' level adds
+    WHOLE_MASS  # MASS, plus the label's weighted target and the z-loss's derivative
     SCALE_OVER_TOTAL
     PER_TARGET
 
@@ -36,15 +37,19 @@ cdef inline vec dense_terms(
 
 
 cdef inline vec dense_gradient(vec e, vec target, const vec* factors) noexcept nogil:
-    # mass p - target, arranged to stay accurate at the top class of a one-hot row.
+    """Returns scale (mass p - target), arranged to stay accurate at a one-hot row's top class."""
     cdef vec residual = mul_add(factors[WHOLE_MASS], e, -target)
     return mul_add(residual, factors[SCALE_OVER_TOTAL], target * factors[PER_TARGET])
 
 
 cdef inline void dense_finish(
-    const Constants* k, Sample* s, HalfDistance distance, vec level, real slope
+    const Constants* k, Sample* s, HalfDistance distance, vec log_partition, real slope
 ) noexcept nogil:
-    """`level` is the top logit after the temperature and the cap, and `slope` their derivative."""
+    """Computes a sample's loss, with any z-loss, and the factors of its derivatives.
+
+    The caller passes the top, after the temperature and the cap, as `log_partition`; adding
+    log(1 + rest) completes it. `slope` is the derivative of such a transformed logit.
+    """
     cdef vec rest = rest_of(s), z = z_of(distance(k, s.picked, s.top)), e = exp_nonpositive(z)
     cdef vec at_label = s.label_weight * splat(k.label_share), mass = s.sums[MASS] + at_label
     cdef vec log_total = log_one_plus(rest), scale = s.scale * splat(slope)
@@ -55,9 +60,9 @@ cdef inline void dense_finish(
     set_curvatures(s, hessian_scale * mass, splat(0), splat(0))
     s.label_hessian = softmax_hessian(k, e, s.curvatures)
     if k.z_loss != 0:
-        level += log_total
-        s.value += splat(k.z_loss) * level * level
-        mass += splat(2 * k.z_loss) * level
+        log_partition += log_total
+        s.value += splat(k.z_loss) * log_partition * log_partition
+        mass += splat(2 * k.z_loss) * log_partition
     else:
         s.scale = only(nonzero(mass), s.scale)
     s.factors[WHOLE_MASS] = mass
@@ -69,7 +74,7 @@ cdef inline void dense_finish(
 
 
 cdef inline void leave_only_label(Sample* s) noexcept nogil:
-    """Before `dense_finish`, in a kernel that sums only the exponentials."""
+    """Zeroes the targets' sums for `dense_finish`, in a kernel that sums only the exponentials."""
     s.sums[MASS] = s.sums[HALF_DISTANCE] = s.sums[BAD_TARGETS] = splat(0)
 
 

@@ -1,4 +1,4 @@
-# Divergences between a student's softmax p, of x, and a teacher's q, of t.
+# Computes divergences between a student's p = softmax(x) and a teacher's q = softmax(t).
 #
 # Each class's term is written with log(q / p) and its expm1, and is never negative. So the terms do
 # not cancel, and a student close to its teacher keeps its digits.
@@ -22,13 +22,13 @@ from cyloss._core.operations cimport (
 )
 
 
-cdef enum:  # the prepass's sums are the student's exponentials, and from here the teacher's
+cdef enum:  # the prepass sums the student's exponentials, and from this slot on the teacher's
     TEACHER_SUMS = TOTAL + 1
 
 cdef enum:  # the stats
     STUDENT_PEAK = TARGET_TOP + 1  # the largest p
-    TEACHER_PEAK
-    HALF_GAP  # half the log of the teacher's peak over the student's; NaN if either is
+    TEACHER_PEAK  # the largest q
+    HALF_GAP  # half of log(TEACHER_PEAK / STUDENT_PEAK); NaN if either peak is NaN
 
 cdef enum:  # the sums, halved so that they overflow only if the loss does
     HALF_LOSS
@@ -38,10 +38,10 @@ cdef enum:  # the factors
     PER_TERM
     HALF_MEAN  # of log(p / q) or log(p / m), under p
 
-# One class of both.
+# The student's and the teacher's probabilities of one class.
 ctypedef struct Pair:
-    mask teacher_leads
-    vec apart  # infinite only if one masks it: positive for the student
+    mask teacher_leads  # q > p
+    vec apart  # the student's half distance minus the teacher's; infinite if just one is masked
     vec larger  # of p and q
     vec half_log  # half the log of the larger over the smaller
     vec ratio, ratio_less_one  # the smaller over the larger
@@ -53,11 +53,13 @@ cdef inline vec prepass_terms(const Constants* k, Entry entry, vec top, vec* ter
 
 
 cdef inline void prepass_finish(const Constants* k, Sample* s) noexcept nogil:
-    cdef vec own = rest_in(s.sums), teachers = rest_in(s.sums + TEACHER_SUMS)
-    cdef vec gap = log_one_plus(magnitude(own - teachers) / (splat(1) + minimum(own, teachers)))
-    s.stats[STUDENT_PEAK] = splat(1) / (splat(1) + own)
+    cdef vec students = rest_in(s.sums), teachers = rest_in(s.sums + TEACHER_SUMS)
+    cdef vec gap = log_one_plus(
+        magnitude(students - teachers) / (splat(1) + minimum(students, teachers))
+    )
+    s.stats[STUDENT_PEAK] = splat(1) / (splat(1) + students)
     s.stats[TEACHER_PEAK] = splat(1) / (splat(1) + teachers)
-    s.stats[HALF_GAP] = times_sign_of(gap * splat(0.5), own - teachers)
+    s.stats[HALF_GAP] = times_sign_of(gap * splat(0.5), students - teachers)
 
 
 cdef inline vec student_probability(const Constants* k, Entry entry, vec top) noexcept nogil:
@@ -66,22 +68,25 @@ cdef inline vec student_probability(const Constants* k, Entry entry, vec top) no
 
 cdef inline Pair pair_of(const Constants* k, Entry entry, vec top) noexcept nogil:
     cdef const vec* stats = entry.stats
-    cdef vec own = plain_distance(k, entry.x, top)
+    cdef vec students = plain_distance(k, entry.x, top)
     cdef vec teachers = plain_distance(k, entry.t, stats[TARGET_TOP])
-    cdef vec apart = unless(equal(own, teachers), own - teachers)
+    cdef vec apart = unless(equal(students, teachers), students - teachers)
     cdef vec half = mul_add(apart, splat(k.inverse_temperature), stats[HALF_GAP])
     cdef mask leads = less(splat(0), half)
     cdef vec peak = choose(leads, stats[TEACHER_PEAK], stats[STUDENT_PEAK])
     cdef Pair pair
     pair.teacher_leads, pair.apart, pair.half_log = leads, apart, magnitude(half)
-    pair.larger = odds_of(k, choose(leads, teachers, own)) * peak
+    pair.larger = odds_of(k, choose(leads, teachers, students)) * peak
     pair.ratio = exp_nonpositive(pair.half_log * splat(-2))
     pair.ratio_less_one = expm1_nonpositive(pair.half_log * splat(-2))
     return pair
 
 
 cdef inline vec half_divergence(Pair pair, mask first_leads, vec first_apart) noexcept nogil:
-    """Half of a log(a / b) - a + b. If b alone is masked, it is infinite however small a is."""
+    """Returns half of a log(a / b) - a + b, where a is the first of the pair and b the other.
+
+    If b alone is masked, the result is infinite however small a is.
+    """
     cdef vec half_drop = pair.ratio_less_one * splat(0.5)
     return choose(equal(first_apart, splat(INFINITY)), first_apart, term(pair.larger, choose(
         first_leads, pair.half_log + half_drop, -half_drop - term(pair.ratio, pair.half_log)
@@ -89,7 +94,7 @@ cdef inline vec half_divergence(Pair pair, mask first_leads, vec first_apart) no
 
 
 cdef inline void finish_divergence(Sample* s, vec half_mean, vec slope) noexcept nogil:
-    """An infinite mean leaves no gradient."""
+    """Sets the loss and the gradient's factors. An infinite mean makes the gradient NaN."""
     cdef vec nan_or_zero = s.stats[HALF_GAP] * splat(0)
     s.value = splat(2) * maximum(splat(0), s.sums[HALF_LOSS]) + nan_or_zero
     s.factors[HALF_MEAN] = half_mean
@@ -128,6 +133,7 @@ cdef inline void reverse_finish(const Constants* k, Sample* s) noexcept nogil:
 cdef inline vec centred(
     const Constants* k, Entry entry, vec half_log, const vec* factors
 ) noexcept nogil:
+    """Returns the gradient: p times the excess of `half_log` over its mean, scaled."""
     cdef vec p = student_probability(k, entry, factors[SHIFT])
     return term(p, half_log - factors[HALF_MEAN]) * factors[PER_TERM]
 
@@ -137,29 +143,32 @@ cdef inline vec reverse_emit(const Constants* k, Entry entry, const vec* factors
     return centred(k, entry, choose(pair.teacher_leads, -pair.half_log, pair.half_log), factors)
 
 
-# The divergence of both from their mixture m. Its gradient is that of (1 - beta) KL(p, m), with m
-# held still.
+# The generalised Jensen-Shannon divergence of p and q from their mixture m = beta q + (1 - beta) p.
+# Its gradient is that of (1 - beta) KL(p, m), with m held constant.
 
-ctypedef struct Mixture:  # halved
-    vec loss  # over the larger of p and q
-    vec student_log  # of p over m
+ctypedef struct Mixture:  # both members are halved
+    vec loss  # the class's term, divided by the larger of p and q
+    vec student_log  # log(p / m)
 
 
 cdef inline Mixture mixture_of(const Constants* k, Pair pair) noexcept nogil:
-    """Logs are taken from a pivot: the larger of p and q, or the smaller if m is mostly that."""
+    """Computes one class's term of the divergence, and its log(p / m).
+
+    Logs are taken relative to the larger of p and q, or to the smaller if m is close to that.
+    """
     cdef vec teachers = splat(k.teacher_share), students = splat(k.student_share)
     cdef vec of_larger = choose(pair.teacher_leads, teachers, students)
     cdef vec of_smaller = choose(pair.teacher_leads, students, teachers)
-    cdef vec level = mul_add(of_smaller, pair.ratio, of_larger)  # m over the larger
-    cdef vec excess = -of_larger * pair.ratio_less_one  # and how far it is above the smaller
+    cdef vec mixture = mul_add(of_smaller, pair.ratio, of_larger)  # m over the larger
+    cdef vec excess = -of_larger * pair.ratio_less_one  # m minus the smaller, over the larger
     cdef mask low = less(of_larger, of_smaller) & less(excess, pair.ratio * splat(0.4))
     cdef vec half_log = splat(0.5) * log_over(
-        choose(low, splat(1), level), choose(low, pair.ratio, splat(1)),
+        choose(low, splat(1), mixture), choose(low, pair.ratio, splat(1)),
         choose(low, excess, of_smaller * pair.ratio_less_one),
     )
     cdef vec half_to_other = choose(low, pair.half_log, -minimum(splat(REAL_MAX), pair.half_log))
     return Mixture(
-        choose(low, of_larger, of_smaller * pair.ratio) * half_to_other - level * half_log,
+        choose(low, of_larger, of_smaller * pair.ratio) * half_to_other - mixture * half_log,
         only(low ^ pair.teacher_leads, half_to_other) - half_log,
     )
 

@@ -1,8 +1,8 @@
-# The entropy of a softmax, alone or with a label's scores. It is the log of the total plus the mean
-# distance below the top, of which neither is negative.
+# Computes the entropy of a softmax, alone or with a label's log-probability and rank. The entropy
+# is log(1 + rest) plus the mean distance below the top. Neither is negative, so they never cancel.
 from cyloss._kernels.formulas.exponentials cimport TOTAL, add_exponential, add_odds, rest_of
 from cyloss._kernels.formulas.logits cimport (
-    HalfDistance, capped_distance, odds_of, plain_distance, tempered_distance, within_reach, z_of,
+    HalfDistance, capped_distance, clamped, odds_of, plain_distance, tempered_distance, z_of,
 )
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport (
@@ -19,15 +19,15 @@ from cyloss._core.operations cimport CAPPED, GENERAL, LABEL_SCORES, RANKS, SOFTM
 
 cdef enum:  # the sums, after those of the exponentials
     HALF_SPREAD = TOTAL + 1  # each half distance times its exponential
-    AHEAD  # the classes that a stable sort puts before the label
+    AHEAD  # the number of classes that a stable descending sort puts before the label
 
 cdef enum:  # the entropy's factors
     HALF_MEAN
     PER_HALF_DISTANCE
 
 
-cdef inline vec tempered_within_reach(const Constants* k, vec half_distance) noexcept nogil:
-    return within_reach(k, half_distance) * splat(k.inverse_temperature)
+cdef inline vec tempered_clamped(const Constants* k, vec half_distance) noexcept nogil:
+    return clamped(k, half_distance) * splat(k.inverse_temperature)
 
 
 cdef inline vec half_mean_of(const Sample* s) noexcept nogil:
@@ -40,7 +40,7 @@ cdef inline vec entropy_of(const Sample* s) noexcept nogil:
 
 cdef inline vec entropy_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
     cdef vec half = plain_distance(k, entry.x, top)
-    terms[HALF_SPREAD] = add_odds(k, half, terms) * tempered_within_reach(k, half)
+    terms[HALF_SPREAD] = add_odds(k, half, terms) * tempered_clamped(k, half)
     return entry.x
 
 
@@ -53,18 +53,22 @@ cdef inline void entropy_finish(const Constants* k, Sample* s) noexcept nogil:
 
 cdef inline vec entropy_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
     cdef vec half = plain_distance(k, entry.x, factors[SHIFT])
-    cdef vec beyond_mean = tempered_within_reach(k, half) - factors[HALF_MEAN]
+    cdef vec beyond_mean = tempered_clamped(k, half) - factors[HALF_MEAN]
     return odds_of(k, half) * beyond_mean * factors[PER_HALF_DISTANCE]
 
 
 cdef inline vec count_if_ahead(Entry entry) noexcept nogil:
-    """The logits are compared as given, since a cap or a temperature could round them together."""
+    """Returns 1 where the class ranks ahead of the label, and 0 elsewhere.
+
+    The logits are compared as given, since a cap or a temperature could round them together.
+    """
     cdef vec picked = entry.stats[LABEL_LOGIT]
     cdef mask is_ahead = less(picked, entry.x) | entry.precedes & equal(picked, entry.x)
     return only(is_ahead, splat(1))
 
 
 cdef inline void rank_label(const Constants* k, Sample* s, HalfDistance distance) noexcept nogil:
+    """Sets the label's log-probability as the value, with the entropy and the label's rank."""
     cdef mask counts = nonzero(s.scale)
     s.value = z_of(distance(k, s.picked, s.top)) - log_one_plus(rest_of(s))
     s.factors[SECOND] = only(counts, entropy_of(s))

@@ -1,5 +1,7 @@
-# What the softmax family shares. Its denominator is kept as 1 + rest, for a confident sample's
-# loss is log1p(rest), and a sum that includes the 1 has lost it.
+# Sums the exponentials of a softmax, and computes the Hessian that its losses share.
+#
+# With z = x - top, the denominator sum(exp(z)) is kept as 1 + rest, where 1 is the top's own term.
+# A confident sample's loss is log1p(rest), whose digits a sum that includes the 1 would lose.
 from cyloss._kernels.formulas.logits cimport odds_of, plain_distance
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample
 from cyloss._kernels.loops.phases cimport emit_hessians
@@ -15,7 +17,7 @@ cdef enum:  # the sums, of e = exp(x - top)
     TOTAL
 
 cdef enum:  # the factor
-    PER_EXPONENTIAL
+    PER_EXPONENTIAL  # multiplies e to give the result
 
 
 cdef inline vec denominator_terms(vec z, vec e, vec* terms) noexcept nogil:
@@ -34,7 +36,7 @@ cdef inline vec add_odds(const Constants* k, vec half_distance, vec* terms) noex
 
 
 cdef inline vec rest_in(const vec* sums) noexcept nogil:
-    """BELOW_TOP serves only if no classes tie for the top."""
+    """Returns the rest: BELOW_TOP, or TOTAL - 1 where that is large, as when classes tie."""
     return choose(less(sums[TOTAL], splat(1.75)), sums[BELOW_TOP], sums[TOTAL] - splat(1))
 
 
@@ -66,13 +68,14 @@ cdef inline vec exponential_emit(
 cdef enum:  # the curvatures
     REST
     SCALED_A  # a / total^2
-    SCALED_B  # b miss / total^2, where `miss` keeps b in range
+    SCALED_B  # b miss / total^2, where the factor `miss` (see focal.pxd) keeps b in range
     INVERSE_MISS
 
 
 cdef inline void set_curvatures(
     Sample* s, vec a, vec b_times_miss, vec inverse_miss
 ) noexcept nogil:
+    """Stores the coefficients a and b of the sample's Hessian for `softmax_hessian`."""
     cdef vec rest = rest_of(s), total = splat(1) + rest
     s.curvatures[REST], s.curvatures[INVERSE_MISS] = rest, inverse_miss
     s.curvatures[SCALED_A] = a / (total * total)

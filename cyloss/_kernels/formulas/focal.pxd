@@ -1,8 +1,9 @@
-# The focal losses. `miss` is 1 - pt, the probability of the wrong outcome.
+# Computes the sigmoid and softmax focal losses: a cross entropy times the `focus`, miss^gamma.
+# `miss` is 1 - pt, the probability of the wrong outcome. The sigmoid loss's focus includes alpha.
 from libc.math cimport INFINITY
 
 from cyloss._kernels.formulas.binary cimport (
-    LOG1P_ODDS, ODDS, Mistake, log1p_of_odds, mistake_of, unlikely_odds,
+    LOG1P_ODDS, ODDS, HardTerms, hard_terms_of, log1p_of_odds, unlikely_odds,
 )
 from cyloss._kernels.formulas.exponentials cimport (
     PER_EXPONENTIAL, exponential_emit, exponential_terms, rest_of, set_curvatures, softmax_hessians,
@@ -22,7 +23,7 @@ from cyloss._core.lowering cimport Constants
 from cyloss._core.operations cimport GENERAL, SIGMOID_FOCAL_LOSS, SOFTMAX_FOCAL_LOSS
 
 
-cdef enum:  # the sigmoid one's stage, after those of binary cross entropy
+cdef enum:  # the sigmoid focal loss's stage, after those of binary cross entropy
     POWER = LOG1P_ODDS + 1  # miss^gamma; a square needs no stage
 
 
@@ -50,7 +51,7 @@ cdef inline vec focus_of(const Constants* k, Operands v) noexcept nogil:
 
 
 cdef inline Element focal_element(const Constants* k, Operands v, bint squared) noexcept nogil:
-    """`squared` promises gamma = 2 and no floor."""
+    """Computes the sigmoid focal loss for any target. `squared` promises gamma = 2 and no floor."""
     cdef vec x = v.x, t = v.t, negative = splat(1) - t
     cdef vec e = v.staged[ODDS], log_term = v.staged[LOG1P_ODDS]
     cdef vec likely = splat(1) / (splat(1) + e), unlikely = e * likely, miss = miss_of(v)
@@ -96,16 +97,19 @@ cdef inline Element squared_focal_loss(const Constants* k, Operands v) noexcept 
 
 
 cdef inline Element hard_focal_element(
-    const Constants* k, Operands v, Mistake mistake, vec power
+    const Constants* k, Operands v, HardTerms terms, vec power
 ) noexcept nogil:
-    """For no floor, and no alpha of 0 that could meet an infinite entropy."""
-    cdef vec gamma = splat(k.gamma), miss = mistake.miss, hit = mistake.hit
+    """Computes the sigmoid focal loss for targets of 0 or 1, given `power` = miss^gamma.
+
+    There must be no floor, and no alpha of 0, which could meet an infinite entropy.
+    """
+    cdef vec gamma = splat(k.gamma), miss = terms.miss, hit = terms.hit
     cdef vec focus = power * choose_by_sign(
         negated_if(v.t, splat(0)), splat(k.positive_alpha), splat(k.negative_alpha)
     )
-    cdef vec pull = hit * minimum(splat(REAL_MAX), mistake.entropy)
+    cdef vec pull = hit * minimum(splat(REAL_MAX), terms.entropy)
     cdef Element element
-    element.value, element.bad = focus * mistake.entropy, no_lanes()
+    element.value, element.bad = focus * terms.entropy, no_lanes()
     element.gradient = negated_if(v.t, focus * mul_add(gamma, pull, miss))
     element.hessian = focus * mul_add(
         gamma * pull, gamma * hit - miss, splat(2 * k.gamma + 1) * miss * hit
@@ -114,12 +118,12 @@ cdef inline Element hard_focal_element(
 
 
 cdef inline Element hard_focal_loss(const Constants* k, Operands v) noexcept nogil:
-    return hard_focal_element(k, v, mistake_of(v), v.staged[POWER])
+    return hard_focal_element(k, v, hard_terms_of(v), v.staged[POWER])
 
 
 cdef inline Element hard_squared_focal_loss(const Constants* k, Operands v) noexcept nogil:
-    cdef Mistake mistake = mistake_of(v)
-    return hard_focal_element(k, v, mistake, mistake.miss * mistake.miss)
+    cdef HardTerms terms = hard_terms_of(v)
+    return hard_focal_element(k, v, terms, terms.miss * terms.miss)
 
 
 cdef inline bint sigmoid_focal_kernel(
@@ -140,7 +144,11 @@ cdef inline bint sigmoid_focal_kernel(
 
 
 cdef inline void softmax_focal_finish(const Constants* k, Sample* s) noexcept nogil:
-    """The loss is F(entropy), so its derivatives are the cross entropy's times F' and F''."""
+    """Computes a sample's softmax focal loss, and the factors of its derivatives.
+
+    The loss is a function F of the cross entropy, so the chain rule gives its derivatives from the
+    cross entropy's, F' and F''.
+    """
     cdef vec rest = rest_of(s), z = s.picked - s.top, e = exp_nonpositive(z), gamma = splat(k.gamma)
     cdef vec inverse_total = splat(1) / (splat(1) + rest), entropy = log_one_plus(rest) - z
     cdef vec p = e * inverse_total, miss = (splat(1) - e + rest) * inverse_total

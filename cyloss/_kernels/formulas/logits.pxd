@@ -1,5 +1,5 @@
-# How far below the top a logit lies, as it is or under a temperature or a cap. That distance is
-# halved, because between two finite logits it can overflow.
+# Computes how far a logit lies below the top: as given, under a temperature, or under a soft cap.
+# Every "distance" here is half of top - x, because the whole can overflow between finite logits.
 from libc.math cimport INFINITY
 
 from cyloss._kernels.vector cimport (
@@ -17,6 +17,7 @@ cdef inline vec plain_distance(const Constants* k, vec x, vec top) noexcept nogi
 
 
 cdef inline vec z_of(vec half_distance) noexcept nogil:
+    """Returns z, the logit minus the top, from the half distance. A tie gives +0."""
     return splat(0) - (half_distance + half_distance)
 
 
@@ -29,20 +30,23 @@ cdef inline vec tempered_distance(const Constants* k, vec x, vec top) noexcept n
     return mul_add(distance, factor, only(at_most(magnitude(small), splat(REAL_MAX)), small))
 
 
-cdef inline vec within_reach(const Constants* k, vec half_distance) noexcept nogil:
-    """Of a plain distance: no longer than makes its odds 0, and so finite."""
+cdef inline vec clamped(const Constants* k, vec half_distance) noexcept nogil:
+    """Limits a plain distance to the finite value at which its odds reach 0."""
     return minimum(splat(k.reach), half_distance)
 
 
 cdef inline vec odds_of(const Constants* k, vec half_distance) noexcept nogil:
-    """From a plain distance, the class's probability over the top's, at any temperature."""
-    return exp2_of_product(within_reach(k, half_distance), splat(k.decay), splat(k.decay_low))
+    """Returns a class's probability over the top's at any temperature, from a plain distance."""
+    return exp2_of_product(clamped(k, half_distance), splat(k.decay), splat(k.decay_low))
 
 
 cdef inline vec capped_distance_and_slope(
     const Constants* k, vec x, vec top, vec* slope
 ) noexcept nogil:
-    """An infinite logit is not capped, so that -inf still masks its class."""
+    """Returns the distance between capped logits, and sets `slope` to the cap's derivative at x.
+
+    An infinite logit is not capped, so that -inf still masks its class.
+    """
     cdef vec half = maximum(splat(0), half_gap_under_cap(x, top, k.softcap, k.cap_rate, slope))
     return choose(equal(x, splat(-INFINITY)), splat(INFINITY), half) + (top - top)
 
@@ -53,5 +57,6 @@ cdef inline vec capped_distance(const Constants* k, vec x, vec top) noexcept nog
 
 
 cdef inline vec capped(const Constants* k, vec x) noexcept nogil:
+    """Returns the logit after the cap and the temperature."""
     cdef vec unused = splat(0)
     return half_gap_under_cap(splat(0), x, k.softcap, k.cap_rate, &unused) * splat(2)

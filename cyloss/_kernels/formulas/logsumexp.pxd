@@ -1,5 +1,5 @@
-# The logarithm of a sum of exponentials, with or without weights; that sum's sign; and the
-# logarithm's gradient, which is each term's share of the sum.
+# Computes the logarithm of a sum of exponentials, with or without weights. It also gives the sum's
+# sign, and the logarithm's gradient, which is each term's share of the sum.
 from libc.math cimport INFINITY, M_LN2
 
 from cyloss._kernels.formulas.exponentials cimport add_exponential, rest_of
@@ -19,19 +19,22 @@ from cyloss._core.operations cimport GENERAL, LOGSUMEXP, TERM_WEIGHTS, WEIGHTED
 cdef enum:  # the weighted sums
     BELOW_TOP
     AT_TOP
-    SIZE_AT_TOP  # without their signs
+    SIZE_AT_TOP  # AT_TOP with the weights' signs dropped
 
 cdef enum:  # the gradient's factors
     INVERSE_TOTAL = SECOND + 1
     UPSTREAM
 
 # A term of the weighted sum, as weight * exp(x).
-ctypedef struct Term:
+ctypedef struct Summand:
     vec x, weight
 
 
 cdef inline void set_results(const Constants* k, Sample* s, vec value, vec total) noexcept nogil:
-    """`total` is the sum over exp(top). A value that is not finite has a gradient of NaN."""
+    """Sets the value, the sign and the gradient's factors.
+
+    `total` is the sum divided by exp(top). A value that is not finite has a gradient of NaN.
+    """
     cdef vec sign = unless(equal(value, splat(-INFINITY)), times_sign_of(splat(1), total))
     s.value = nan_if(less(sign, splat(k.lowest_sign)), value)
     s.factors[SECOND] = nan_if(~equal(value, value), sign)
@@ -55,8 +58,8 @@ cdef inline vec logsumexp_emit(const Constants* k, Entry entry, const vec* facto
     return exp_below(entry.x, factors[SHIFT], &unused) * factors[INVERSE_TOTAL] * factors[UPSTREAM]
 
 
-cdef inline Term balanced(Entry entry) noexcept nogil:
-    """The entry's term, with part of an extreme weight's exponent moved into x.
+cdef inline Summand balanced(Entry entry) noexcept nogil:
+    """Returns the entry's term, with part of an extreme weight's exponent moved into x.
 
     The largest x then belongs to a term that counts, and the sum stays in range.
     """
@@ -77,21 +80,21 @@ cdef inline Term balanced(Entry entry) noexcept nogil:
         weight = minimum(splat(bound), maximum(splat(1 / bound), weight))
         weight = only(nonzero(size), times_sign_of(weight, entry.t))
     x = nan_if(above_or_nan(size, splat(REAL_MAX)), choose(nonzero(size), x, splat(-INFINITY)))
-    return Term(x, weight)
+    return Summand(x, weight)
 
 
-cdef inline vec root_of_odds(Term own, vec top) noexcept nogil:
-    """exp((x - top) / 2). Its square may underflow where its product with the weight does not."""
-    return exp_nonpositive((own.x - top) * splat(0.5))
+cdef inline vec root_of_odds(Summand summand, vec top) noexcept nogil:
+    """Returns exp((x - top) / 2), as its square may underflow where weight * square does not."""
+    return exp_nonpositive((summand.x - top) * splat(0.5))
 
 
 cdef inline vec weighted_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
-    cdef Term own = balanced(entry)
-    cdef vec root = root_of_odds(own, top)
-    terms[BELOW_TOP] = unless(equal(own.x, top), own.weight * root * root)
-    terms[AT_TOP] = only(equal(own.x, top), own.weight)
+    cdef Summand summand = balanced(entry)
+    cdef vec root = root_of_odds(summand, top)
+    terms[BELOW_TOP] = unless(equal(summand.x, top), summand.weight * root * root)
+    terms[AT_TOP] = only(equal(summand.x, top), summand.weight)
     terms[SIZE_AT_TOP] = magnitude(terms[AT_TOP])
-    return own.x
+    return summand.x
 
 
 cdef inline void weighted_finish(const Constants* k, Sample* s) noexcept nogil:
@@ -106,9 +109,9 @@ cdef inline void weighted_finish(const Constants* k, Sample* s) noexcept nogil:
 
 
 cdef inline vec weighted_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
-    cdef Term own = balanced(entry)
-    cdef vec root = root_of_odds(own, factors[SHIFT])
-    cdef vec share = (own.weight * root) * (root * factors[INVERSE_TOTAL])
+    cdef Summand summand = balanced(entry)
+    cdef vec root = root_of_odds(summand, factors[SHIFT])
+    cdef vec share = (summand.weight * root) * (root * factors[INVERSE_TOTAL])
     return only(nonzero(entry.t), share * factors[UPSTREAM])
 
 

@@ -1,4 +1,4 @@
-# Cross entropy of probabilities, and of log-probabilities (nll).
+# Computes the cross entropy of probabilities, and of log-probabilities (`nll_loss`).
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample, Traits, entry_of, zero_emit
 from cyloss._kernels.loops.phases cimport run_phase
@@ -13,11 +13,11 @@ from cyloss._core.operations cimport CROSS_ENTROPY, GENERAL, LABELLED, NLL_LOSS
 
 cdef enum:  # the sums
     LOG_LIKELIHOOD
-    BAD_ENTRIES  # NaN if there is one
+    BAD_ENTRIES  # NaN if any target or probability is invalid, or else 0
 
 cdef enum:  # the factors
     NEGATED_SCALE
-    LEAST_PROBABILITY  # exp(log_floor)
+    LEAST_PROBABILITY
 
 
 cdef inline vec floored_log(const Constants* k, vec p) noexcept nogil:
@@ -25,6 +25,7 @@ cdef inline vec floored_log(const Constants* k, vec p) noexcept nogil:
 
 
 cdef inline vec least_probability(const Constants* k) noexcept nogil:
+    """Returns exp(floor), the lower bound of the probability that the gradient divides by."""
     if k.floor < 2 * FLUSH_EDGE:  # as by default
         return splat(0)
     if k.floor < FLUSH_EDGE:

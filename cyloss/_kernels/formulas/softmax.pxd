@@ -1,4 +1,4 @@
-# The softmax, its logarithm, and their gradients.
+# Computes the softmax, its logarithm, and their gradients.
 from cyloss._kernels.formulas.exponentials cimport (
     PER_EXPONENTIAL, denominator_terms, exponential_emit, exponential_terms, rest_of,
     tempered_exponential_terms,
@@ -59,13 +59,13 @@ cdef inline vec tempered_log_softmax_emit(
 
 # In the gradients, `x` is the forward output and `t` the upstream gradient.
 
-cdef enum:  # their sums, of which the first is their factor too
-    UPSTREAM
-    UPSTREAM_SIZE  # of |t|
+cdef enum:  # the gradients' sums; UPSTREAM is also their one factor
+    UPSTREAM  # the sum of t for log_softmax, and of t x for softmax
+    UPSTREAM_SIZE  # the sum of |t|
 
 
 cdef inline void gradient_finish(const Constants* k, Sample* s) noexcept nogil:
-    """A sample that has no upstream gradient gets 0, even if its softmax is NaN."""
+    """Passes the sum to `emit`. A sample with no upstream gradient gets 0, even if x is NaN."""
     s.factors[UPSTREAM], s.scale = s.sums[UPSTREAM], only(nonzero(s.sums[UPSTREAM_SIZE]), s.scale)
 
 

@@ -1,4 +1,4 @@
-# Cross entropy of logits as they are.
+# Computes the softmax cross entropy of logits that have no temperature and no cap.
 from cyloss._kernels.formulas.dense_targets cimport dense_emit, dense_finish, dense_terms
 from cyloss._kernels.formulas.exponentials cimport (
     PER_EXPONENTIAL, exponential_emit, exponential_terms, rest_of, set_curvatures, softmax_hessian,
@@ -15,6 +15,7 @@ from cyloss._core.operations cimport GENERAL, LABELLED, SOFTMAX_CROSS_ENTROPY
 
 
 cdef inline void labelled_finish(const Constants* k, Sample* s) noexcept nogil:
+    """Computes the loss log(1 + rest) - z of the label, and the factors of its derivatives."""
     cdef vec rest = rest_of(s), z = s.picked - s.top, e = exp_nonpositive(z)
     s.value = term(s.label_weight, log_one_plus(rest) - z)
     s.scale = term(s.label_weight, s.scale)

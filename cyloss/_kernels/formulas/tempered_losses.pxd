@@ -1,4 +1,4 @@
-# The losses of logits under a temperature or a cap.
+# Computes the softmax cross entropy under a temperature or a soft cap, and the KL divergence.
 from cyloss._kernels.formulas.dense_targets cimport (
     HALF_DISTANCE, dense_emit, dense_finish, dense_gradient, dense_terms, leave_only_label,
     targetless_emit, weighted_target,
@@ -32,6 +32,7 @@ cdef inline void tempered_finish(const Constants* k, Sample* s) noexcept nogil:
 
 
 cdef inline vec kl_terms(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil:
+    """Computes the cross entropy's terms plus t log(t), which makes the loss a KL divergence."""
     cdef vec log_target = log_nonnegative(minimum(splat(REAL_MAX / 8), magnitude(entry.t)))
     cdef vec e = tempered_terms(k, entry, top, terms)
     terms[HALF_DISTANCE] += term(entry.t, log_target * splat(0.5))
@@ -43,7 +44,7 @@ cdef inline vec capped_terms(const Constants* k, Entry entry, vec top, vec* term
 
 
 cdef inline void capped_finish(const Constants* k, Sample* s) noexcept nogil:
-    """Each class has a slope of its own, which holds the temperature's too."""
+    """Finishes a capped sample. The slope, which includes the temperature, differs by class."""
     cdef vec slope = splat(0)
     dense_finish(k, s, capped_distance, capped(k, s.top), 1)
     capped_distance_and_slope(k, s.picked, s.top, &slope)
@@ -63,7 +64,7 @@ cdef inline void tempered_label_finish(const Constants* k, Sample* s) noexcept n
 cdef inline vec capped_label_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
-    """With no target to subtract, it can keep the exponential times the cap's slope."""
+    """Sums the exponentials, and keeps each times its slope, as no target is subtracted later."""
     cdef vec slope = splat(0), half = capped_distance_and_slope(k, entry.x, top, &slope)
     return add_exponential(z_of(half), terms) * slope
 
@@ -81,7 +82,7 @@ cdef inline bint tempered_label_kernel(const Sweep* sweep, Phase phase) noexcept
 
 
 cdef inline bint capped_label_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
-    """As `dense`, it takes half a batch at a time, which is all that the registers hold."""
+    # `dense` makes a float32 along sweep take half a batch at a time, all that the registers hold.
     return run_phase(
         sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=True, features=0),
         capped_label_terms, capped_label_finish, targetless_emit,

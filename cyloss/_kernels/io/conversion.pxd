@@ -1,12 +1,12 @@
 # Moves operands of any dtype and strides to and from contiguous `real`s.
-# Every buffer holds whole batches and a spare vector, which reads may overwrite.
+# Every buffer must hold whole batches and a spare vector, which these functions may overwrite.
 from libc.float cimport DBL_EPSILON, FLT_EPSILON
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from cyloss._kernels.vector cimport (
-    BATCH, IN_FLIGHT, LANES, REAL_MIN, load, load_bfloat16, load_float16, real, splat, store,
-    store_bfloat16, store_float16, stream_items, vec,
+    BATCH, IN_FLIGHT, LANES, REAL_MIN, copy_nontemporal, load, load_bfloat16, load_float16, real,
+    splat, store, store_bfloat16, store_float16, vec,
 )
 from cyloss._core.problem cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT16,
@@ -36,7 +36,7 @@ ctypedef struct Block:
     Py_ssize_t rows, row_stride
     Py_ssize_t length, stride
 
-# Which values are valid. An invalid one is never rounded into that range.
+# The range of valid values. Conversion never rounds an invalid value into the range.
 cdef enum Domain:
     ANY_NUMBER
     NONNEGATIVE
@@ -48,6 +48,7 @@ cdef inline bint is_working_dtype(Dtype dtype) noexcept nogil:
 
 
 cdef inline void fill(real* target, Py_ssize_t count, real value) noexcept nogil:
+    """Sets `count` reals to `value`, and may overrun to the end of a vector."""
     cdef real* end = target + count
     cdef int i
     while target + BATCH <= end:
@@ -66,7 +67,7 @@ cdef inline void pad_batch(real* target, Py_ssize_t count) noexcept nogil:
 cdef inline Block block_at(
     const Operand* operand, Py_ssize_t position, Py_ssize_t limit
 ) noexcept nogil:
-    """The largest regular block of at most `limit` positions that starts at `position`."""
+    """Returns the largest evenly strided block of at most `limit` positions from `position`."""
     cdef const Axis* axes = operand.axes
     cdef Block block = Block(
         address_of(operand, position), operand.dtype, 1, 0, limit, axes[0].stride
@@ -81,6 +82,7 @@ cdef inline Block block_at(
 
 
 cdef inline real to_real(Stored value, Domain domain, bint is_bool) noexcept nogil:
+    """Converts a value to `real`, keeping it outside `domain` if it was outside before."""
     cdef real above_one = 1 + (FLT_EPSILON if sizeof(real) == 4 else DBL_EPSILON)
     if Stored is uint8_t:
         if is_bool:
@@ -162,7 +164,7 @@ cdef inline void write_16_bit(Block block, const real* source) noexcept nogil:
 
 
 cdef inline Block joined(Block block) noexcept nogil:
-    """The same items as one row, if the rows follow on from each other."""
+    """Returns the block as one row if its rows follow on from each other, or else unchanged."""
     if block.row_stride == block.length * block.stride:
         block.length *= block.rows
         block.rows = 1
@@ -205,7 +207,7 @@ cdef inline void read_block(Block block, Domain domain, real* target) noexcept n
         done *= 2
 
 
-cdef inline void write_block(Block block, const real* source, bint streams) noexcept nogil:
+cdef inline void write_block(Block block, const real* source, bint nontemporal) noexcept nogil:
     cdef Py_ssize_t row, i
     cdef char* target
     block = joined(block)
@@ -217,8 +219,8 @@ cdef inline void write_block(Block block, const real* source, bint streams) noex
         if not is_working_dtype(block.dtype):
             for i in range(block.length):
                 (<float*>(target + i * block.stride))[0] = <float>source[i]
-        elif block.stride == sizeof(real) and streams:
-            stream_items(<real*>target, source, block.length)
+        elif block.stride == sizeof(real) and nontemporal:
+            copy_nontemporal(<real*>target, source, block.length)
         elif block.stride == sizeof(real):
             memcpy(target, source, block.length * sizeof(real))
         else:
@@ -230,7 +232,7 @@ cdef inline void write_block(Block block, const real* source, bint streams) noex
 cdef inline void read_positions(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, Domain domain, real* target
 ) noexcept nogil:
-    """Also zeroes the rest of the last batch."""
+    """Converts `count` positions into `target`, and pads the last batch with zeros."""
     cdef Py_ssize_t done = 0
     cdef Block block
     while done < count:
@@ -254,7 +256,7 @@ cdef inline void write_positions(
 cdef inline real* in_place(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, real* otherwise
 ) noexcept nogil:
-    """The operand's own memory, if these positions are whole batches there."""
+    """Returns the positions' address if they are whole, contiguous batches, or else `otherwise`."""
     cdef Block block
     if is_working_dtype(operand.dtype) and count % BATCH == 0:
         block = block_at(operand, first, count)
@@ -266,6 +268,7 @@ cdef inline real* in_place(
 cdef inline const real* view_positions(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, Domain domain, real* buffer
 ) noexcept nogil:
+    """Returns the positions as contiguous reals: where they lie, or else copied to `buffer`."""
     cdef const real* view = in_place(operand, first, count, buffer)
     if view == buffer:
         read_positions(operand, first, count, domain, buffer)

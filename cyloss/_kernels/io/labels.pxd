@@ -17,13 +17,13 @@ from cyloss._core.problem cimport (
 
 
 cdef enum:
-    LABEL_TILE = 128
+    LABEL_TILE = 128  # labels or weights read at a time into a buffer on the stack
 
 
 cdef inline void read_label_items(
     const Stored* first, Block block, const Problem* problem, int64_t* labels
 ) noexcept nogil:
-    """Floats are checked as they are read. Integers are only widened."""
+    """Reads a block of labels as int64. Floats are checked here, and integers only widened."""
     cdef int64_t highest = highest_label(&problem.settings, problem.classes)
     cdef int64_t ignore_index = problem.settings.ignore_index
     cdef bint ignores = problem.settings.has_ignore_index
@@ -62,6 +62,7 @@ ctypedef fused DefaultInteger:  # of NumPy; before 2.0, it has 32 bits on Window
 cdef inline bint copy_classes(
     const DefaultInteger* source, Py_ssize_t count, uint64_t highest, int64_t* labels
 ) noexcept nogil:
+    """Copies labels unless `labels` is NULL, and returns whether all are in [0, highest]."""
     cdef uint64_t signs = 0
     cdef Py_ssize_t i
     for i in range(count):
@@ -74,9 +75,9 @@ cdef inline bint copy_classes(
 cdef inline bint copy_plain_labels(
     const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
 ) noexcept nogil:
-    """The usual case, in few operations: contiguous default integers, all of them classes.
+    """Reads labels quickly in the usual case: contiguous int32 or int64 that all name classes.
 
-    Without `labels`, it only tells whether they are.
+    Returns whether that case holds. If `labels` is NULL, nothing is copied.
     """
     cdef Block block = block_at(&problem.target, first, count)
     cdef uint64_t highest = highest_label(&problem.settings, problem.classes)
@@ -94,7 +95,7 @@ cdef inline bint copy_plain_labels(
 cdef inline bint read_labels(
     const Problem* problem, Py_ssize_t first, Py_ssize_t count, int64_t* labels
 ) noexcept nogil:
-    """Each becomes its value, IGNORED or BAD_LABEL. True if one is either of those."""
+    """Reads each label as a class, IGNORED or BAD_LABEL. Returns True if any is ignored or bad."""
     cdef Block block
     cdef Py_ssize_t i, left = count
     cdef int64_t signs = 0
@@ -141,7 +142,7 @@ cdef inline bint read_labels(
 cdef inline void gather_labelled(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, real* target
 ) noexcept nogil:
-    """Each sample's entry at its label; 0 if it has none."""
+    """Copies each sample's entry at its label to `target`, or 0 if the label names no class."""
     cdef Py_ssize_t i, done = 0
     cdef uint16_t[LANES] bits
     cdef const char* address
@@ -173,7 +174,7 @@ cdef inline void expand_label(
     if label == IGNORED:
         memset(weights, 0, count * sizeof(real))
     elif label == BAD_LABEL:
-        # The formula's loop then reports it, unless its weight is 0.
+        # The elementwise loop reports a NaN target as bad input, unless its weight is 0.
         for i in range(count):
             targets[i] = NAN
     elif 0 <= label - first_label < count:
@@ -185,9 +186,9 @@ cdef inline bint expand_labels(
 ) noexcept nogil:
     """Turns focal labels into this tile's one-hot targets, and zeroes ignored rows' weights.
 
-    True if a label is ignored or bad.
+    Returns True if a label is ignored or bad.
     """
-    cdef bint classless = False
+    cdef bint ignored_or_bad = False
     cdef Py_ssize_t classes = problem.classes, inner = problem.inner
     cdef Py_ssize_t i, samples, length, line, done = 0
     cdef int64_t[LABEL_TILE] labels
@@ -200,7 +201,7 @@ cdef inline bint expand_labels(
             samples = min(
                 <Py_ssize_t>LABEL_TILE, divide_up(line % classes + count - done, classes)
             )
-            classless |= read_labels(problem, line // classes, samples, labels)
+            ignored_or_bad |= read_labels(problem, line // classes, samples, labels)
             for i in range(samples):
                 length = min(count - done, classes - (label - problem.settings.first_label))
                 expand_label(labels[i], label, length, targets + done, weights + done)
@@ -209,8 +210,8 @@ cdef inline bint expand_labels(
         else:
             i = (first + done) % inner
             samples = min(<Py_ssize_t>LABEL_TILE, count - done, inner - i)
-            classless |= read_labels(problem, line // classes * inner + i, samples, labels)
+            ignored_or_bad |= read_labels(problem, line // classes * inner + i, samples, labels)
             for i in range(samples):
                 expand_label(labels[i], label, 1, targets + done + i, weights + done + i)
             done += samples
-    return classless
+    return ignored_or_bad

@@ -14,11 +14,12 @@ from cyloss._core.problem cimport Axis, Operand, address_of
 
 
 cdef enum:
-    SHORTEST_COLUMN = 8  # below this, walking along the samples costs more than it saves
-    # The processor's own prefetcher loses track at the end of each run of a column.
+    SHORTEST_COLUMN = 8  # samples; reading shorter columns one by one costs more than it saves
+    # The prefetch distance. The hardware prefetcher loses track when a tile moves to a new column.
     COLUMNS_AHEAD = 3
 
-# Contiguous lines of reals: samples in an along sweep, and classes in an across one.
+# A matrix of reals whose lines are contiguous. In an along sweep a line is a row: the classes of
+# one sample. In an across sweep it is a column: one class of all the tile's samples.
 ctypedef struct Panel:
     real* data  # NULL if absent
     Py_ssize_t pitch  # from one line to the next
@@ -28,7 +29,7 @@ ctypedef struct Lookahead:
     const char* data
     Py_ssize_t sample_stride, class_stride
 
-# Some classes of some samples.
+# A range of classes of a range of samples.
 ctypedef struct Window:
     Py_ssize_t first, samples
     Py_ssize_t first_class, classes
@@ -45,6 +46,7 @@ cdef inline bint lies_in_columns(const Operand* operand) noexcept nogil:
 
 
 cdef inline bint has_plain_rows(const Operand* operand) noexcept nogil:
+    """Whether each sample's classes are contiguous `real`s."""
     return is_working_dtype(operand.dtype) and operand.class_stride == sizeof(real)
 
 
@@ -53,7 +55,7 @@ cdef inline bint needs_row_buffer(const Operand* operand) noexcept nogil:
 
 
 cdef inline Block rows_at(const Operand* operand, Window window, Py_ssize_t done) noexcept nogil:
-    """The window's rows from row `done` on, as far as they are evenly spaced."""
+    """Returns the window's rows from row `done` on, as far as they are evenly spaced."""
     cdef Block samples = block_at(operand, window.first + done, window.samples - done)
     return Block(
         samples.data + window.first_class * operand.class_stride, operand.dtype,
@@ -64,6 +66,7 @@ cdef inline Block rows_at(const Operand* operand, Window window, Py_ssize_t done
 cdef inline Panel rows_in_place(
     const Operand* operand, Window window, real* otherwise
 ) noexcept nogil:
+    """Returns the window's rows in the operand if the loops can use them there, or `otherwise`."""
     cdef Block rows
     if has_plain_rows(operand):
         rows = rows_at(operand, window, 0)
@@ -84,20 +87,23 @@ cdef inline void read_rows(
 
 
 cdef inline void write_rows(
-    const Operand* operand, Window window, const real* source, bint streams
+    const Operand* operand, Window window, const real* source, bint nontemporal
 ) noexcept nogil:
     cdef Py_ssize_t done = 0
     cdef Block rows
     while done < window.samples:
         rows = rows_at(operand, window, done)
-        write_block(rows, source + done * window.classes, streams)
+        write_block(rows, source + done * window.classes, nontemporal)
         done += rows.rows
 
 
 cdef inline Panel rows_to_transpose(
     const Operand* operand, Window window, real* staging
 ) noexcept nogil:
-    """Transposing moves whole batches, which only `staging` has room to overrun."""
+    """Returns the rows that a transpose should use: the operand's, or else `staging`.
+
+    A transpose moves whole batches of samples, and only `staging` has room for the overrun.
+    """
     cdef Panel rows = rows_in_place(operand, window, staging)
     if window.samples % BATCH or (window.classes < PIECE_LANES and rows.pitch != window.classes):
         return Panel(staging, window.classes)
@@ -107,7 +113,7 @@ cdef inline Panel rows_to_transpose(
 cdef inline void transpose_piece(
     Panel rows, Panel columns, Py_ssize_t samples, int width, bint to_columns
 ) noexcept nogil:
-    """One or two pieces of the rows, or all of them if the rows are narrower and packed."""
+    """Transposes `width` classes: one or two 16-byte pieces, or whole narrower, packed rows."""
     cdef real* end = columns.data + round_up(samples, BATCH)
     cdef int _vector
     while columns.data < end:
@@ -131,8 +137,9 @@ cdef inline void transpose_piece(
 cdef inline void transpose(
     Panel rows, Panel columns, Window window, bint to_columns
 ) noexcept nogil:
+    """Copies the window from `rows` to `columns`, or back unless `to_columns`."""
     cdef Py_ssize_t column = 0
-    # Each width is a constant to its loop.
+    # Each call passes a constant width, so that the compiler can specialise the loop.
     if window.classes >= PIECE_LANES:
         while column + 2 * PIECE_LANES <= window.classes:
             transpose_piece(
@@ -166,6 +173,7 @@ cdef inline Operand column_of(const Operand* operand, Py_ssize_t column) noexcep
 cdef inline Panel columns_in_place(
     const Operand* operand, Window window, Panel otherwise
 ) noexcept nogil:
+    """Returns the window's columns in the operand if they are whole batches, or `otherwise`."""
     cdef Operand line = column_of(operand, window.first_class)
     cdef real* data = in_place(&line, window.first, window.samples, NULL)
     if data == NULL:
@@ -205,12 +213,13 @@ cdef inline void copy_plain_columns(
 ) noexcept nogil:
     cdef Py_ssize_t done = 0
     cdef Block rows
-    cdef Panel own
+    cdef Panel stored
     while done < window.samples:
         rows = rows_at(operand, window, done)
-        own = Panel(<real*>rows.data, rows.stride // <Py_ssize_t>sizeof(real))
+        stored = Panel(<real*>rows.data, rows.stride // <Py_ssize_t>sizeof(real))
         copy_lines(
-            own if to_columns else columns, columns if to_columns else own, rows.length, rows.rows
+            stored if to_columns else columns, columns if to_columns else stored,
+            rows.length, rows.rows
         )
         columns.data += rows.rows
         done += rows.rows
@@ -219,6 +228,7 @@ cdef inline void copy_plain_columns(
 cdef inline void read_columns(
     const Operand* operand, Window window, Domain domain, Panel columns, real* staging
 ) noexcept nogil:
+    """Copies the window into `columns` from any dtype and layout, padded to whole batches."""
     cdef Py_ssize_t column, size = window.samples * window.classes
     cdef Operand line
     cdef Panel source
@@ -239,7 +249,7 @@ cdef inline void read_columns(
 
 
 cdef inline void write_columns(
-    const Operand* operand, Window window, Panel columns, real* staging, bint streams
+    const Operand* operand, Window window, Panel columns, real* staging, bint nontemporal
 ) noexcept nogil:
     cdef Py_ssize_t column
     cdef Operand line
@@ -252,17 +262,17 @@ cdef inline void write_columns(
             write_positions(&line, window.first, window.samples, line_of(columns, column))
     else:
         rows = Panel(staging, window.classes)
-        if not streams:
+        if not nontemporal:
             rows = rows_to_transpose(operand, window, staging)
         transpose(rows, columns, window, False)
         if rows.data == staging:
-            write_rows(operand, window, staging, streams)
+            write_rows(operand, window, staging, nontemporal)
 
 
 cdef inline Lookahead lookahead_for(
     const Operand* operand, Window window, bint across, Py_ssize_t samples, Py_ssize_t classes
 ) noexcept nogil:
-    """Walks in step with a sweep of the window, that many samples and classes further on."""
+    """Returns what to prefetch while sweeping the window: that many samples and classes later."""
     cdef Py_ssize_t sample_stride = operand.axes[0].stride, class_stride = operand.class_stride
     cdef const char* data = address_of(operand, window.first)
     data += samples * sample_stride + (window.first_class + classes) * class_stride

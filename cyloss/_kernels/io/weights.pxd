@@ -19,7 +19,10 @@ cdef inline bint read_factors(
     const Operand* operand, Py_ssize_t first, Py_ssize_t count, Domain domain, real weight_scale,
     real* weights,
 ) noexcept nogil:
-    """The weights (1 if absent) times `weight_scale`, then 0 to a whole batch. True if one is bad."""
+    """Reads weights (1 if absent) times `weight_scale`. Returns True if any is outside `domain`.
+
+    The last batch is padded with zeros.
+    """
     cdef real highest = 1 if domain == UNIT_INTERVAL else REAL_MAX
     cdef const real* source
     cdef mask bad = no_lanes()
@@ -44,7 +47,7 @@ cdef inline bint read_weights(
 cdef inline void leave_out_ignored(
     const Problem* problem, Py_ssize_t first, Py_ssize_t count, real* targets, real* weights
 ) noexcept nogil:
-    """Reads dense targets, and zeroes each ignored one with its weight."""
+    """Reads dense targets, and zeroes each ignored target and its weight."""
     cdef const real* source = view_positions(&problem.target, first, count, ANY_NUMBER, targets)
     cdef vec t, ignored = splat(<real>problem.settings.ignored_target)
     cdef mask is_ignored
@@ -57,7 +60,7 @@ cdef inline void leave_out_ignored(
 
 
 cdef inline bint scan_class_weights(const Problem* problem, WeightRange* found) noexcept nogil:
-    """True if one is bad."""
+    """Finds the range of the positive class weights. Returns True if any weight is invalid."""
     cdef real[LABEL_TILE + LANES] weights
     cdef Axis axis = Axis(problem.classes, problem.class_weight.class_stride)
     cdef Operand operand = Operand(
@@ -72,7 +75,7 @@ cdef inline bint scan_class_weights(const Problem* problem, WeightRange* found) 
             return True
         for i in range(divide_up(count, LANES)):
             largest = maximum(largest, load(weights + i * LANES))
-            if any_lane(less(load(weights + i * LANES), tiny)):  # a 0 here may have flushed
+            if any_lane(less(load(weights + i * LANES), tiny)):  # a 0 may be a flushed weight
                 for at in range(first + i * LANES, first + min((i + 1) * LANES, count)):
                     stored = stored_weight(&operand, at, 0)
                     found.smallest = stored if 0 < stored < found.smallest else found.smallest
@@ -85,7 +88,7 @@ cdef inline void rescale_weights(
     const Job* job, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, real* weights,
     real* label_weights,
 ) noexcept nogil:
-    """Reads them again. `labels` is NULL unless they are those of a class-axis loss."""
+    """Reads the weights again, rescaling each. `labels` is NULL except for a class-axis loss."""
     cdef Py_ssize_t i
     cdef int64_t label
     for i in range(count):
@@ -100,10 +103,13 @@ cdef inline bint is_unweighted(const Problem* problem) noexcept nogil:
 
 
 cdef inline bint weigh_samples(
-    const Job* job, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, bint classless,
+    const Job* job, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, bint ignored_or_bad,
     real* weights, real* label_weights,
 ) noexcept nogil:
-    """An ignored sample gets weight 0. `classless` is from `read_labels`. True on bad input."""
+    """Reads each sample's weight and its label's class weight. Returns True on bad input.
+
+    An ignored sample gets weight 0. `ignored_or_bad` is what `read_labels` returned.
+    """
     cdef const Problem* problem = job.problem
     cdef bint bad = read_weights(&problem.weight, first, count, job.weight_scale, weights)
     cdef Py_ssize_t i
@@ -117,7 +123,7 @@ cdef inline bint weigh_samples(
         gather_labelled(&problem.class_weight, first, count, labels, label_weights)
         for i in range(count):
             label_weights[i] *= job.constants.class_weight_scale
-    if classless:
+    if ignored_or_bad:
         for i in range(count):
             bad |= (labels[i] == BAD_LABEL) & (weights[i] != 0)
             weights[i] = 0 if labels[i] == IGNORED else weights[i]
@@ -127,7 +133,7 @@ cdef inline bint weigh_samples(
 cdef inline void gradient_scales(
     const Job* job, Py_ssize_t first, Py_ssize_t count, const real* weights, real* scales
 ) noexcept nogil:
-    """What multiplies each gradient: 0 where the weight is 0, whatever grad_output holds."""
+    """Computes each gradient's multiplier. A weight of 0 gives 0, whatever grad_output holds."""
     cdef const real* upstream = NULL
     cdef Py_ssize_t i
     cdef vec weight, scale
@@ -144,6 +150,7 @@ cdef inline void gradient_scales(
 cdef inline void write_values(
     const Job* job, Py_ssize_t first, Py_ssize_t count, real* values
 ) noexcept nogil:
+    """Writes unreduced values, times the job's value scale. It may overwrite `values`."""
     cdef real* scaled = in_place(&job.problem.values, first, count, values)
     cdef vec scale = splat(job.value_scale)
     cdef Py_ssize_t i

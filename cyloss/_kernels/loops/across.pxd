@@ -1,18 +1,19 @@
-# Sweeps across samples, a few vectors of them at a time. Each line of a panel holds whole batches.
+# Runs the phases across samples, with a vector holding one class of consecutive samples. Each line
+# of a panel is one class, and is padded to whole batches, so the loops have no remainder.
 from libc.math cimport INFINITY
 
 from cyloss._kernels.io.panels cimport COLUMNS_AHEAD, Lookahead, line_of
 from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, STATS, MAX_SUMS, Emit, Entry, Hessian, Terms, Traits, entry_of,
+    CURVATURES, FACTORS, MAX_SUMS, STATS, Emit, Entry, Hessian, Terms, Traits, entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
     FIRST_CURVATURE, FIRST_FACTOR, LABEL, LABEL_GRADIENT, LABEL_HESSIAN, OVERRIDDEN, PICKED, TOP,
-    Sweep, leave_backlog, load_stats, state_row, take_backlog,
+    Sweep, load_backlog, load_stats, save_backlog, state_row,
 )
 from cyloss._kernels.vector cimport (
-    BATCH, IN_FLIGHT, LANES, SIDE_BY_SIDE, choose, divide_up, equal, equal_or_nan, less, load,
-    maximum, prefetch_batch, prefetch_bytes, real, splat, store, stream_items, vec,
+    BATCH, IN_FLIGHT, LANES, SIDE_BY_SIDE, choose, copy_nontemporal, divide_up, equal, equal_or_nan,
+    less, load, maximum, prefetch_batch, prefetch_bytes, real, splat, store, vec,
 )
 from cyloss._core.lowering cimport Constants
 
@@ -35,6 +36,7 @@ cdef inline vec weight_of_class(
 
 
 cdef inline void scan_across(Sweep sweep, bint picks) noexcept nogil:
+    """Finds each sample's top and, if `picks`, also its entry at the label."""
     cdef vec[IN_FLIGHT] tops, picked
     cdef Py_ssize_t column, first = 0
     cdef const real* labels = state_row(&sweep, LABEL)
@@ -59,7 +61,7 @@ cdef inline void scan_across(Sweep sweep, bint picks) noexcept nogil:
 
 
 cdef inline void find_tops_across(const Sweep* sweep, bint picks) noexcept nogil:
-    """A sweep over all the classes can pick the labelled entries on its way."""
+    """Calls `scan_across` with a constant `picks`, which needs a sweep of all the classes."""
     if picks:
         scan_across(sweep[0], True)
     else:
@@ -67,6 +69,7 @@ cdef inline void find_tops_across(const Sweep* sweep, bint picks) noexcept nogil
 
 
 cdef inline void find_weighted_tops_across(const Sweep* sweep, Terms formula) noexcept nogil:
+    """Finds each sample's top for TERM_WEIGHTS: the largest value that `formula` returns."""
     cdef Py_ssize_t vector, column, at
     cdef vec[MAX_SUMS] unused
     cdef Entry entry
@@ -89,7 +92,7 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
     cdef vec[STATS] stats
     cdef Entry entry
     cdef Py_ssize_t column, first = 0
-    cdef Backlog backlog = take_backlog(&sweep)
+    cdef Backlog backlog = load_backlog(&sweep)
     cdef Lookahead ahead
     cdef real* x
     cdef const real* t
@@ -125,12 +128,13 @@ cdef inline void add_terms_across(Sweep sweep, Traits traits, Terms formula) noe
             for i in range(SIDE_BY_SIDE):
                 store(sweep.partial + j * sweep.state_pitch + first + i * LANES, sums[j][i])
         first += SIDE_BY_SIDE * LANES
-    leave_backlog(&sweep, backlog)
+    save_backlog(&sweep, backlog)
 
 
 cdef inline vec with_override(
     const Sweep* sweep, vec index, Py_ssize_t at, int label_row, vec result
 ) noexcept nogil:
+    """Replaces `result` by the state's `label_row` where class `index` is OVERRIDDEN."""
     return choose(
         equal_or_nan(load(state_row(sweep, OVERRIDDEN) + at), index),
         load(state_row(sweep, label_row) + at), result,
@@ -158,7 +162,7 @@ cdef inline void emit_hessians_across(const Sweep* given, Hessian formula) noexc
 
 
 cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept nogil:
-    """A class at a time, so that a result that lies in columns is written in long runs."""
+    """Writes the results a class at a time, so that an output in columns gets long runs."""
     cdef Constants k = sweep.constants[0]
     cdef const real* x = sweep.x.data if traits.sums else sweep.out.data
     cdef real* out = sweep.out.data
@@ -174,7 +178,7 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
         w, index = weight_of_class(&k, &sweep, traits, column), splat(sweep.first_class + column)
         first = 0
         while first < sweep.samples:
-            if out != x or not traits.sums:  # or else it is a buffer
+            if out != x or not traits.sums:  # otherwise `out` is a buffer, already in the cache
                 prefetch_batch(<char*>(out + COLUMNS_AHEAD * sweep.out.pitch + first))
             for i in range(IN_FLIGHT):
                 at = first + i * LANES
@@ -187,7 +191,7 @@ cdef inline void emit_across(Sweep sweep, Traits traits, Emit formula) noexcept 
             for i in range(IN_FLIGHT):
                 store(out + first + i * LANES, results[i])
             first += BATCH
-        if sweep.streamed.data != NULL:
-            stream_items(line_of(sweep.streamed, column), out, sweep.samples)
+        if sweep.nontemporal_out.data != NULL:
+            copy_nontemporal(line_of(sweep.nontemporal_out, column), out, sweep.samples)
         x += sweep.x.pitch
         out += sweep.out.pitch

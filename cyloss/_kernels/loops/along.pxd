@@ -1,28 +1,29 @@
-# Sweeps along rows. A last, partial vector overlaps the one before it.
+# Runs the phases along rows, with a vector holding consecutive classes of one sample. If a row is
+# not a whole number of vectors, its last vector overlaps the one before.
 from libc.math cimport INFINITY, isnan
 from libc.string cimport memset
 
 from cyloss._kernels.io.panels cimport line_of
 from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, STATS, MAX_SUMS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
+    CURVATURES, FACTORS, MAX_SUMS, STATS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
     entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
     FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample,
-    leave_backlog, load_stats, state_row, take_backlog,
+    load_backlog, load_stats, save_backlog, state_row,
 )
 from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane, lane_numbers,
-    last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store,
-    sum_in_order, sum_of_lanes, vec,
+    last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store, sum_in_order,
+    sum_of_lanes, vec,
 )
 from cyloss._core.lowering cimport Constants
 from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
 
 
 cdef enum:
-    BLOCK_VECTORS = 32  # terms that a lane adds up before they join a sum of such sums
+    BLOCK_VECTORS = 32  # vectors summed as one block; adding up the blocks' sums limits rounding
 
 
 cdef inline vec splat_state(const Sweep* sweep, int row, Py_ssize_t sample) noexcept nogil:
@@ -30,6 +31,7 @@ cdef inline vec splat_state(const Sweep* sweep, int row, Py_ssize_t sample) noex
 
 
 cdef inline bint is_active(const Sweep* sweep, Py_ssize_t sample) noexcept nogil:
+    """Whether the sample's gradient scale is nonzero. If not, its results are all 0."""
     return not isnan(state_row(sweep, OVERRIDDEN)[sample])
 
 
@@ -67,6 +69,7 @@ cdef inline void load_entries(
 
 
 cdef inline vec top_of(const real* x, Py_ssize_t length) noexcept nogil:
+    """Returns a vector whose largest lane is the row's top. NaNs are skipped."""
     cdef vec top = maximum(load(x + length - LANES), splat(-INFINITY))
     cdef Py_ssize_t at = 0
     cdef vec[4] tops
@@ -92,6 +95,7 @@ cdef inline void find_tops_along(const Sweep* sweep) noexcept nogil:
 
 
 cdef inline void find_weighted_tops_along(const Sweep* sweep, Terms formula) noexcept nogil:
+    """Finds each sample's top for TERM_WEIGHTS: the largest value that `formula` returns."""
     cdef Py_ssize_t sample, vector, at
     cdef vec[MAX_SUMS] unused
     cdef Entry entry
@@ -111,7 +115,11 @@ cdef inline void add_vectors(
     const Constants* k, const Row* row, Py_ssize_t at, int vectors, vec top,
     Traits traits, Terms formula, const char** ahead, Backlog* backlog, vec* sums,
 ) noexcept nogil:
-    """All loads and formulas come before any store or branch, so the compiler interleaves them."""
+    """Adds the terms of `vectors` vectors to `sums`, while prefetching and sending the backlog.
+
+    All loads and formulas come before the stores of their results, with no branch among the
+    formulas, so the compiler interleaves them.
+    """
     cdef Entry[IN_FLIGHT] entries
     cdef vec[MAX_SUMS] terms, batch
     cdef int i, j
@@ -138,6 +146,7 @@ cdef inline void sum_row(
     const Constants* k, Row row, vec top, Traits traits, Terms formula, const char** ahead,
     Backlog* backlog, vec* total,
 ) noexcept nogil:
+    """Sums a row's terms into `total`, whose lanes the caller must still add together."""
     cdef Py_ssize_t at = 0, stop, tail = <size_t>row.length % LANES, whole = row.length - tail
     cdef vec[MAX_SUMS] block
     cdef vec tail_kept = splat(0)
@@ -155,7 +164,7 @@ cdef inline void sum_row(
         stop = min(at + BLOCK_VECTORS * LANES, whole)
         for i in range(traits.sums):
             block[i] = splat(0)
-        # A batch of dense entries spills registers, which only longer formulas repay.
+        # A batch of dense entries spills registers, which pays only for longer formulas.
         while (not traits.dense or sizeof(real) == 8 or traits.features) and at + BATCH <= stop:
             add_vectors(k, &row, at, IN_FLIGHT, top, traits, formula, ahead, backlog, block)
             at += BATCH
@@ -173,7 +182,7 @@ cdef inline void sum_row(
 
 cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formula) noexcept nogil:
     cdef Constants k = sweep.constants[0]
-    cdef Backlog backlog = take_backlog(sweep)
+    cdef Backlog backlog = load_backlog(sweep)
     cdef const char* ahead[3]
     cdef vec[MAX_SUMS] total
     cdef vec[STATS] stats
@@ -189,11 +198,11 @@ cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formul
         )
         for i in range(traits.sums):
             sweep.partial[i * sweep.state_pitch + sample] = sum_of_lanes(total[i])
-    leave_backlog(sweep, backlog)
+    save_backlog(sweep, backlog)
 
 
 cdef inline void emit_hessians_along(const Sweep* sweep, Hessian formula) noexcept nogil:
-    """From what `out` holds until the gradient replaces it."""
+    """Writes the Hessians from what `terms` kept in `out`, before the gradient replaces that."""
     cdef Constants k = sweep.constants[0]
     cdef Py_ssize_t sample, vector, at
     cdef vec[CURVATURES] curvatures
@@ -226,6 +235,7 @@ cdef inline void emit_vectors(
 cdef inline void emit_row(
     const Constants* k, Row row, bint active, const vec* factors, Traits traits, Emit formula
 ) noexcept nogil:
+    """Writes a row's results. The overlapping last vector is read first, as `out` may be `x`."""
     cdef const real* x = <const real*>row.out if traits.keeps or not traits.sums else row.x
     cdef Py_ssize_t at = 0, last = row.length - LANES
     cdef Entry entry
@@ -262,7 +272,7 @@ cdef inline void emit_along(const Sweep* sweep, Traits traits, Emit formula) noe
 cdef inline bint run_lone_row(
     const Constants* k, LoneRow* lone, Traits traits, Terms terms, Finish finish, Emit emit
 ) noexcept nogil:
-    """All the phases of one short row, with its state in registers. True on bad input."""
+    """Runs all phases on one short row, with its state in registers. Returns True on bad input."""
     cdef Row row = Row(lone.row.x, NULL, NULL, lone.row.out, lone.row.length, NULL, 0)
     cdef Sample s
     cdef int i
@@ -275,7 +285,7 @@ cdef inline bint run_lone_row(
     if traits.sums:
         sum_row(k, row, s.top, traits, terms, NULL, NULL, s.sums)
     for i in range(traits.sums):
-        # With a Hessian or weights, a row this short is swept across. The bits must agree.
+        # A tiled call sweeps a row of under LANES classes across, so add in the same order.
         s.sums[i] = splat(
             sum_in_order(s.sums[i]) if row.length < LANES else sum_of_lanes(s.sums[i])
         )

@@ -1,43 +1,45 @@
-# What the class-axis loops ask of an operation. It is up to four formulas:
+# Defines the interface between the class-axis loops and an operation's formulas, up to four:
 #
 #   terms    what one class adds to each of its sample's sums
 #   finish   from a sample's sums, its value and the factors that `emit` needs
 #   emit     one class's result
-#   hessian  one class's second derivative, from what `terms` kept
+#   hessian  one class's second derivative, from what `terms` returned and the curvatures
 #
-# They see only vectors, and never learn whether the lanes hold classes or samples. Each file of
-# formulas names its own sums, factors and curvatures.
+# Formulas see only vectors, and never learn whether the lanes hold classes or samples. Sums,
+# factors and curvatures are small arrays for each sample, whose slots each file of formulas names.
 #
 # An operation that compares `x` with other logits in `t` has a prepass: a `terms` and a `finish`
-# that come first, and leave stats for all its own formulas. With TERM_WEIGHTS, the top is the
-# largest of what `terms` returns, which must not depend on it.
+# that run first, and leave each sample's stats for the main formulas. With TERM_WEIGHTS, the top is
+# the largest value that `terms` returns, so that value must not depend on the `top` argument.
 from cyloss._kernels.vector cimport mask, no_lanes, splat, vec
 from cyloss._core.lowering cimport Constants
 
 
 cdef enum:
     MAX_SUMS = 5
-    SHIFT = 3  # the last factor: `top`, unless a formula that keeps nothing sets it
+    SHIFT = 3  # the last factor, which holds the top for `emit`
     FACTORS = 4
     CURVATURES = 4
     STATS = 4
-    TARGET_TOP = 0  # the level that the loops give a prepass: the largest t
-    LABEL_LOGIT = 0  # and the one that they give an operation that ranks
+    TARGET_TOP = 0  # the stat that the loops give a prepass: the largest t
+    LABEL_LOGIT = 0  # the stat that the loops give an operation with RANKS: x at the label
 
-cdef enum:  # the factors that are a summary's further results
+cdef enum:  # the factors that are written to the problem's `second` and `rank` outputs
     SECOND
     RANK
 
+# What an operation needs from the loops. Being constants, traits remove the unneeded code.
 ctypedef struct Traits:
     bint needs_top
-    int sums  # if 0, only the labelled entries are read
+    int sums  # how many; if 0, only the entries at the labels are read
     bint keeps  # `emit` gets what `terms` returned as its `x`
-    bint dense  # reads `t` and `w`
-    int features  # TEACHER_LOGITS if it has or is a prepass, RANKS, TERM_WEIGHTS, or 0
+    bint dense  # the formulas read `t` and `w`
+    int features  # TEACHER_LOGITS (for a prepass and the kernel after it), RANKS, TERM_WEIGHTS or 0
 
+# One class of one sample, in each lane.
 ctypedef struct Entry:
-    vec x
-    vec t  # 0 for labels
+    vec x  # the prediction
+    vec t  # the dense target, or 0 if there are labels
     vec w  # the class weight, or 1
     const vec* stats  # of its sample
     mask precedes  # its class comes before the label's; only for RANKS
@@ -52,7 +54,7 @@ ctypedef struct Sample:
     vec value
     vec label_gradient  # replaces what `emit` gives at the label
     vec[FACTORS] factors
-    vec label_hessian  # this and the next only if the loss has a Hessian
+    vec label_hessian  # this and `curvatures` only if the loss has a Hessian
     vec[CURVATURES] curvatures
     mask bad
 

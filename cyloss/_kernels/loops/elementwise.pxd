@@ -1,7 +1,8 @@
-# The innermost elementwise loops: one tile, through each stage and then the formula.
+# Runs one tile of an elementwise operation through its stages and then its formula.
 #
-# A loss is a few stages, and a formula that combines their results with the target. As short loops
-# over a tile they keep the core busier than one long chain of dependent instructions does.
+# A stage computes one intermediate result, such as an exp or a log, for the whole tile. The formula
+# combines those results with the target. Several short loops over a tile keep the core busier than
+# one long chain of dependent instructions does.
 from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, any_lane, divide_up, equal, less, load,
     magnitude, mask, max_of_lanes, maximum, minimum, no_lanes, nonzero, only, outside, prefetch,
@@ -12,14 +13,14 @@ from cyloss._core.problem cimport TARGET_SLACK
 
 
 cdef enum:
-    ELEMENT_TILE = PAGE_REALS // 2  # all of its buffers and the next tile fit the first cache
+    ELEMENT_TILE = PAGE_REALS // 2  # elements; a tile's buffers and the next tile fit the L1 cache
     STAGES = 3
 
 # What a stage or a formula gets, one element in each lane.
 ctypedef struct Operands:
-    vec x, t
-    vec w  # pos_weight, its class's alpha, or 1
-    vec[STAGES] staged  # what the stages before it gave
+    vec x, t  # the prediction and the target
+    vec w  # pos_weight, the alpha of the element's class, or 1
+    vec[STAGES] staged  # the results of the earlier stages
 
 ctypedef struct Element:
     vec value, gradient, hessian
@@ -29,20 +30,20 @@ ctypedef vec (*Stage)(const Constants* k, Operands v) noexcept nogil
 ctypedef Element (*ElementFormula)(const Constants* k, Operands v) noexcept nogil
 
 ctypedef struct ElementTile:
-    Py_ssize_t length  # whole batches
+    Py_ssize_t length  # a multiple of BATCH
     const real* x
     const real* t
-    real* staged[STAGES]  # the values then replace the first
+    real* staged[STAGES]  # each stage's results; the formula's values then overwrite staged[0]
     const real* pos_weights
-    Py_ssize_t weight_mask  # 0 if `pos_weights` is just one vector of ones
-    const real* weights  # or NULL, and then `scales` is unused too
-    const real* scales
+    Py_ssize_t pos_weight_mask  # ANDed with an index; 0 if `pos_weights` is one vector of ones
+    const real* weights  # multiply the values; if NULL, `gradient_scale` stands in for `scales`
+    const real* scales  # multiply the derivatives
     real* gradient  # or a plain function's result, or NULL
     real* hessian  # or NULL
     real gradient_scale
-    const char* upcoming[4]  # the next tile of x, t, the gradient and the Hessian
+    const char* upcoming[4]  # a later tile of x, t, the gradient and the Hessian, to prefetch
 
-# `hard` promises that the targets are all 0 or 1. True on bad input.
+# Runs a kernel on a tile. `hard` promises that all targets are 0 or 1. Returns True on bad input.
 ctypedef bint (*EvaluateTile)(const Constants* k, const ElementTile* tile, bint hard) noexcept nogil
 
 
@@ -50,7 +51,7 @@ cdef inline Operands operands_at(const ElementTile* tile, Py_ssize_t at) noexcep
     cdef Operands v
     cdef int i
     v.x, v.t = load(tile.x + at), load(tile.t + at)
-    v.w = load(tile.pos_weights + (at & tile.weight_mask))
+    v.w = load(tile.pos_weights + (at & tile.pos_weight_mask))
     for i in range(STAGES):
         v.staged[i] = load(tile.staged[i] + at)
     return v
@@ -63,7 +64,7 @@ cdef inline vec clipped_target(vec t) noexcept nogil:
 cdef inline void fetch_upcoming(
     const ElementTile* tile, int operands, int half, Py_ssize_t at
 ) noexcept nogil:
-    """The first stage fetches half of the next tile, and the formula the rest."""
+    """Prefetches part of a later tile: half 0 in the first stage, and half 1 in the formula."""
     cdef Py_ssize_t offset = (half * ELEMENT_TILE + at) * (sizeof(real) // 2)
     cdef int operand, line
     for operand in range(operands):
@@ -71,10 +72,10 @@ cdef inline void fetch_upcoming(
             prefetch(tile.upcoming[operand] + offset + line * CACHE_LINE)
 
 
-cdef inline void fill_with(
+cdef inline void apply_stage(
     const Constants* constants, const ElementTile* given, real* target, Stage stage, int half
 ) noexcept nogil:
-    """It fetches that half of the next tile, or neither if it is negative."""
+    """Writes a stage's results to `target`, and prefetches `half` unless that is negative."""
     cdef Constants k = constants[0]  # copies stay in registers
     cdef ElementTile tile = given[0]
     cdef vec[IN_FLIGHT] results
@@ -93,11 +94,12 @@ cdef inline void fill_with(
 cdef inline void run_stage(
     const Constants* k, const ElementTile* tile, int index, Stage stage
 ) noexcept nogil:
-    fill_with(k, tile, tile.staged[index], stage, 0 if index == 0 else -1)
+    apply_stage(k, tile, tile.staged[index], stage, 0 if index == 0 else -1)
 
 
 cdef inline bint run_map(const Constants* k, const ElementTile* tile, Stage result) noexcept nogil:
-    fill_with(k, tile, tile.gradient, result, 1)
+    """Writes the result of a plain function, such as the sigmoid, for which no input is bad."""
+    apply_stage(k, tile, tile.gradient, result, 1)
     return False
 
 
@@ -105,7 +107,10 @@ cdef inline mask evaluate_batch(
     const Constants* k, const ElementTile* tile, Py_ssize_t first, ElementFormula formula,
     bint hard, int derivatives,
 ) noexcept nogil:
-    """All loads and formulas come before any store or branch, so the compiler interleaves them."""
+    """Evaluates one batch with 0, 1 or 2 derivatives, and returns the lanes with bad input.
+
+    All formulas come before any store or branch, so the compiler interleaves them.
+    """
     cdef Element[IN_FLIGHT] elements
     cdef mask bad_target, bad = no_lanes()
     cdef Py_ssize_t at
@@ -157,7 +162,7 @@ cdef inline bint evaluate_batches(
 cdef inline bint run_formula(
     const Constants* k, const ElementTile* tile, ElementFormula formula, bint hard
 ) noexcept nogil:
-    """A `hard` formula is only for targets of 0 and 1, which need no check. True on bad input."""
+    """Runs a formula on a tile, and checks the targets unless `hard`. Returns True on bad input."""
     if tile.hessian != NULL:
         return evaluate_batches(k[0], tile[0], formula, hard, 2)
     if tile.gradient != NULL:
@@ -166,6 +171,7 @@ cdef inline bint run_formula(
 
 
 cdef inline bint has_hard_targets(const ElementTile* tile) noexcept nogil:
+    """Whether every target in the tile is 0 or 1."""
     cdef Py_ssize_t at = 0
     cdef mask soft
     cdef vec t
@@ -182,7 +188,7 @@ cdef inline bint has_hard_targets(const ElementTile* tile) noexcept nogil:
 
 
 cdef inline real largest_magnitude(const ElementTile* tile) noexcept nogil:
-    """The largest |x| in the tile, NaN aside."""
+    """Returns the largest |x| in the tile. NaNs are skipped."""
     cdef vec[IN_FLIGHT] largest
     cdef Py_ssize_t at = 0
     cdef int i

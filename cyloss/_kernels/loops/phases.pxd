@@ -1,4 +1,5 @@
-# Compiles a class-axis operation's formulas into the loops, wherever it is called with constants.
+# Compiles a class-axis operation's formulas into the loops. A kernel calls these functions with
+# constant traits and formulas, so inlining gives each kernel its own specialised loops.
 from cyloss._kernels.loops.across cimport (
     add_terms_across, emit_across, emit_hessians_across, find_weighted_tops_across,
 )
@@ -7,7 +8,7 @@ from cyloss._kernels.loops.along cimport (
 )
 from cyloss._kernels.loops.class_formulas cimport Emit, Finish, Hessian, Terms, Traits
 from cyloss._kernels.loops.sample_state cimport (
-    EMIT, FIND_TOP, FINISH, LONE_ROW, TELL_TRAITS, Phase, RunPhase, Sweep, finish_samples,
+    EMIT, FIND_TOP, FINISH, GET_TRAITS, LONE_ROW, Phase, RunPhase, Sweep, finish_samples,
 )
 from cyloss._core.operations cimport TERM_WEIGHTS
 
@@ -15,7 +16,8 @@ from cyloss._core.operations cimport TERM_WEIGHTS
 cdef inline bint run_phase(
     const Sweep* sweep, Phase phase, Traits traits, Terms terms, Finish finish, Emit emit
 ) noexcept nogil:
-    if phase == TELL_TRAITS:
+    """Runs the loop for one phase of a sweep. Returns True on bad input."""
+    if phase == GET_TRAITS:
         sweep.traits[0] = traits
     elif phase == LONE_ROW and not traits.features:
         return run_lone_row(sweep.constants, sweep.lone_row, traits, terms, finish, emit)
@@ -45,7 +47,7 @@ cdef inline void emit_hessians(const Sweep* sweep, Hessian formula) noexcept nog
 
 cdef inline Traits traits_of(RunPhase kernel) noexcept nogil:
     cdef Traits traits
-    cdef Sweep asking
-    asking.traits = &traits
-    kernel(&asking, TELL_TRAITS)
+    cdef Sweep query
+    query.traits = &traits
+    kernel(&query, GET_TRAITS)
     return traits

@@ -1,17 +1,17 @@
-# What the innermost class-axis loops work on. A sweep takes some classes of a tile of samples
-# through one phase, in one of two ways:
+# Defines what the class-axis loops work on, and runs their FINISH phase. A sweep takes some classes
+# of a tile of samples through one phase, in one of two ways:
 #
 #   along   a vector holds classes of one sample (along.pxd)
 #   across  a vector holds one class of several samples (across.pxd)
 #
 # Either way a sample's sums end up in the tile's state, where each lane finishes one sample.
-# What `terms` keeps waits in `out` along, and in `x` across.
+# What `terms` keeps for `emit` is stored in `out` by an along sweep, and in `x` by an across sweep.
 from libc.stdint cimport int64_t
 
 from cyloss._kernels.io.panels cimport Lookahead, Panel
 from cyloss._kernels.loops.backlog cimport Backlog
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, LABEL_LOGIT, STATS, MAX_SUMS, SHIFT, Finish, Sample, Traits,
+    CURVATURES, FACTORS, LABEL_LOGIT, MAX_SUMS, SHIFT, STATS, Finish, Sample, Traits,
 )
 from cyloss._kernels.vector cimport (
     LANES, SIDE_BY_SIDE, any_lane, equal, load, mask, nan_if, no_lanes, nonzero, only,
@@ -21,21 +21,21 @@ from cyloss._core.lowering cimport Constants
 from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
 
 
-# A tile's state is a row of one real for each sample, for each of these.
+# The rows of a tile's state. Each row holds one real for each sample.
 cdef enum:
     WEIGHT
     LABEL  # for an across sweep; negative if there is none
     LABEL_WEIGHT
     SCALE
-    OVERRIDDEN  # the class that has its own result: the label, or NaN if every result is 0
-    PICKED
+    OVERRIDDEN  # the class that gets LABEL_GRADIENT: the label, or all (NaN) if SCALE is 0
+    PICKED  # x at the label
     VALUE
     LABEL_GRADIENT
     FIRST_FACTOR
     TOP = FIRST_FACTOR + SHIFT
     FIRST_SUM
-    FIRST_CARRY = FIRST_SUM + MAX_SUMS
-    FIRST_PARTIAL = FIRST_CARRY + MAX_SUMS
+    FIRST_CARRY = FIRST_SUM + MAX_SUMS  # the sums' rounding errors
+    FIRST_PARTIAL = FIRST_CARRY + MAX_SUMS  # one chunk's sums or tops
     LABEL_HESSIAN = FIRST_PARTIAL + MAX_SUMS
     FIRST_CURVATURE
     STATE_ROWS = FIRST_CURVATURE + CURVATURES
@@ -46,12 +46,12 @@ cdef enum Phase:
     ADD_TERMS
     FINISH
     EMIT
-    LONE_ROW  # all of them at once
-    TELL_TRAITS
+    LONE_ROW  # all four phases at once, for a single row
+    GET_TRAITS  # computes nothing, and only reports the kernel's traits
 
 ctypedef struct Row:
     const real* x
-    const real* t  # the last three are NULL if absent
+    const real* t  # t, w and out are NULL if absent
     const real* w
     real* out
     Py_ssize_t length
@@ -64,8 +64,8 @@ ctypedef struct LoneRow:
     real scale, value
 
 ctypedef struct Sweep:
-    LoneRow* lone_row  # for that phase, which needs only this and the constants
-    Traits* traits  # for TELL_TRAITS, which needs nothing else
+    LoneRow* lone_row  # for LONE_ROW, which needs only this and the constants
+    Traits* traits  # for GET_TRAITS, which needs nothing else
     const Constants* constants
     bint across, with_hessian
     Py_ssize_t samples, classes
@@ -73,15 +73,15 @@ ctypedef struct Sweep:
     const real* w  # one line of classes, or NULL
     Py_ssize_t first_class
     const int64_t* labels  # or NULL
-    Lookahead[3] ahead  # of x, out and t
+    Lookahead[3] ahead  # what to prefetch of x, out and t
     Lookahead labels_ahead
     Backlog* backlog  # or NULL
-    Panel streamed  # across: where `emit` sends each column of `out` as it is done, or NULL
+    Panel nontemporal_out  # across: where EMIT copies each finished column of `out`, or NULL
     real* state
     Py_ssize_t state_pitch
     real* partial  # where FIND_TOP and ADD_TERMS leave their rows
 
-# True on bad input.
+# Runs one phase of a kernel. Returns True on bad input.
 ctypedef bint (*RunPhase)(const Sweep* sweep, Phase phase) noexcept nogil
 ctypedef void (*EmitHessians)(const Sweep* sweep) noexcept nogil
 
@@ -90,12 +90,12 @@ cdef inline real* state_row(const Sweep* sweep, int row) noexcept nogil:
     return sweep.state + row * sweep.state_pitch
 
 
-cdef inline Backlog take_backlog(const Sweep* sweep) noexcept nogil:
-    """A copy stays in registers."""
+cdef inline Backlog load_backlog(const Sweep* sweep) noexcept nogil:
+    """Returns a copy of the sweep's backlog, which a loop can keep in registers."""
     return Backlog(NULL, NULL, 0) if sweep.backlog == NULL else sweep.backlog[0]
 
 
-cdef inline void leave_backlog(const Sweep* sweep, Backlog backlog) noexcept nogil:
+cdef inline void save_backlog(const Sweep* sweep, Backlog backlog) noexcept nogil:
     if sweep.backlog != NULL:
         sweep.backlog[0] = backlog
 
@@ -103,19 +103,20 @@ cdef inline void leave_backlog(const Sweep* sweep, Backlog backlog) noexcept nog
 cdef inline void load_stats(
     const Sweep* sweep, Traits traits, Py_ssize_t sample, bint across, vec* stats
 ) noexcept nogil:
-    cdef const real* level
+    cdef const real* stat
     cdef int i
     for i in range(STATS if traits.features & TEACHER_LOGITS else 0):
-        level = state_row(sweep, FIRST_STAT + i) + sample
-        stats[i] = load(level) if across else splat(level[0])
+        stat = state_row(sweep, FIRST_STAT + i) + sample
+        stats[i] = load(stat) if across else splat(stat[0])
     if traits.features & RANKS:
-        level = state_row(sweep, PICKED) + sample
-        stats[LABEL_LOGIT] = load(level) if across else splat(level[0])
+        stat = state_row(sweep, PICKED) + sample
+        stats[LABEL_LOGIT] = load(stat) if across else splat(stat[0])
 
 
 cdef inline void finish_sample(
     const Constants* k, vec weight, Finish formula, Sample* s
 ) noexcept nogil:
+    """Clears a sample's outputs, runs the `finish` formula, and applies the sample's weight."""
     cdef int i
     s.value = s.label_gradient = s.label_hessian = splat(0)
     for i in range(SHIFT):
@@ -125,7 +126,7 @@ cdef inline void finish_sample(
     s.bad, s.factors[SHIFT] = no_lanes(), s.top
     formula(k, s)
     s.bad &= nonzero(weight)
-    # With its weight_scale, a weight can overflow where its class has none.
+    # A scaled weight can overflow where a class weight of 0 has made the value 0.
     s.value = only(nonzero(s.value), term(weight, s.value))
     s.label_gradient = only(nonzero(s.scale), s.label_gradient)
 
@@ -161,7 +162,7 @@ cdef inline void store_sample(
 
 
 cdef inline bint finish_samples(Sweep sweep, Traits traits, Finish formula) noexcept nogil:
-    """True if a sample that counts holds bad input."""
+    """Runs FINISH on a tile. Returns True if a sample of nonzero weight holds bad input."""
     cdef Constants k = sweep.constants[0]
     cdef Py_ssize_t pitch = sweep.state_pitch
     cdef real* state = sweep.state

@@ -13,8 +13,8 @@ from cyloss._kernels.loops.sample_state cimport (
 from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, open_panels
 from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
-    LANES, REAL_MAX, at_most, divide_up, end_streaming, load, magnitude, maximum, only, real, splat,
-    store, vec,
+    LANES, REAL_MAX, at_most, divide_up, load, magnitude, maximum, nontemporal_fence, only, real,
+    splat, store, vec,
 )
 from cyloss._core.operations cimport TERM_WEIGHTS
 
@@ -22,7 +22,7 @@ from cyloss._core.operations cimport TERM_WEIGHTS
 cdef enum:
     TASKS_FOR_A_THREAD = 16
 
-# Chunks of one tile that threads share.
+# The chunks of one tile that threads work on in one parallel step.
 ctypedef struct Wave:
     const Tile* tile
     Phase phase
@@ -30,7 +30,7 @@ ctypedef struct Wave:
     Py_ssize_t group  # chunks in a task
 
 
-cdef inline void skip(Panel* panel, Py_ssize_t classes, bint across) noexcept nogil:
+cdef inline void skip_classes(Panel* panel, Py_ssize_t classes, bint across) noexcept nogil:
     if panel.data != NULL:
         panel.data += classes * (panel.pitch if across else 1)
 
@@ -60,6 +60,7 @@ cdef inline void run_sweep(const Tile* tile, const Sweep* sweep, Phase phase) no
 cdef inline void sweep_chunk(
     const Tile* tile, Phase phase, Py_ssize_t chunk, real* workspace, real* partial
 ) noexcept nogil:
+    """Runs a phase on one chunk, and leaves the chunk's tops or sums in `partial`."""
     cdef const Tiling* tiling = tile.tiling
     cdef Window window = tile.window
     cdef Sweep sweep = tile.sweep
@@ -72,9 +73,9 @@ cdef inline void sweep_chunk(
     sweep.partial = partial
     if tiling.resident:
         sweep.first_class, sweep.classes = window.first_class, window.classes
-        skip(&sweep.x, window.first_class, sweep.across)
-        skip(&sweep.t, window.first_class, sweep.across)
-        skip(&sweep.out, window.first_class, sweep.across)
+        skip_classes(&sweep.x, window.first_class, sweep.across)
+        skip_classes(&sweep.t, window.first_class, sweep.across)
+        skip_classes(&sweep.out, window.first_class, sweep.across)
         if sweep.w != NULL:
             sweep.w += window.first_class
         for i in range(3):
@@ -94,6 +95,7 @@ cdef inline void sweep_chunk(
 
 
 cdef inline void merge_chunk(const Tile* tile, Phase phase, const real* partial) noexcept nogil:
+    """Merges one chunk's tops or sums into the tile's state."""
     cdef Py_ssize_t group, at, pitch = tile.sweep.state_pitch
     cdef real* tops = state_row(&tile.sweep, TOP)
     cdef real* sums = state_row(&tile.sweep, FIRST_SUM)
@@ -128,11 +130,12 @@ cdef inline void chunk_task(void* context, Py_ssize_t index, int thread) noexcep
             wave.tile, wave.phase, wave.first_chunk + chunk,
             <real*>(job.workspaces + thread * job.workspace_bytes), wave_partial(wave.tile, chunk),
         )
-    if job.streams and wave.phase == EMIT:
-        end_streaming()
+    if job.nontemporal and wave.phase == EMIT:
+        nontemporal_fence()
 
 
 cdef inline void sweep_chunks(const Tile* tile, Phase phase) noexcept nogil:
+    """Runs a phase on each chunk, and merges the chunks in order whichever threads ran them."""
     cdef const Tiling* tiling = tile.tiling
     cdef real* partial = state_row(&tile.sweep, FIRST_PARTIAL)
     cdef Wave wave = Wave(tile, phase, 0, 0, 0)
@@ -158,7 +161,8 @@ cdef inline void sweep_chunks(const Tile* tile, Phase phase) noexcept nogil:
 
 
 cdef inline void sweep_tile(Tile* tile, Phase phase) noexcept nogil:
-    # Only sums depend on their order, so only they need chunks once all classes are at hand.
+    """Runs a phase on all the classes of a tile."""
+    # A resident tile needs chunks only for its sums, whose rounding depends on their order.
     if tile.tiling.resident and (tile.tiling.chunks == 1 or phase != ADD_TERMS):
         tile.sweep.partial = state_row(&tile.sweep, TOP if phase == FIND_TOP else FIRST_SUM)
         run_sweep(tile, &tile.sweep, phase)

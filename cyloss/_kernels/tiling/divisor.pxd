@@ -8,7 +8,9 @@ from cyloss._kernels.io.weights cimport (
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE
 from cyloss._kernels.tiling.element_tiles cimport ElementBuffers, sum_of_batches
-from cyloss._kernels.tiling.tasks cimport Outcome, RangeLoop, accumulate, run_ranges, task_size_for
+from cyloss._kernels.tiling.tasks cimport (
+    PartialSum, RangeLoop, accumulate, run_ranges, task_size_for,
+)
 from cyloss._kernels.vector cimport (
     BATCH, LANES, divide_up, load, real, round_up, wide_add, wide_clear, wide_sum, wide_total,
 )
@@ -23,51 +25,59 @@ from cyloss._core.scales cimport (
 
 
 cdef inline void sum_sample_weights(
-    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, PartialSum* partial_sum
 ) noexcept nogil:
+    """Sums the weights of the samples not ignored, each times its label's class weight."""
     cdef const Problem* problem = job.problem
     cdef real[LABEL_TILE + LANES] weights, label_weights
     cdef int64_t[LABEL_TILE] labels
     cdef Py_ssize_t i, count
     cdef wide_sum total
-    cdef bint classless
+    cdef bint ignored_or_bad
     if is_unweighted(problem) and copy_plain_labels(problem, first, last - first, NULL):
-        outcome.total += last - first
+        partial_sum.total += last - first
         return
     while first < last:
         count = min(<Py_ssize_t>LABEL_TILE, last - first)
-        classless = problem.settings.has_labels and read_labels(problem, first, count, labels)
-        if is_unweighted(problem) and not classless:
-            outcome.total += count
+        ignored_or_bad = problem.settings.has_labels and read_labels(problem, first, count, labels)
+        if is_unweighted(problem) and not ignored_or_bad:
+            partial_sum.total += count
         else:
-            outcome.bad |= weigh_samples(
-                job, first, count, labels, classless, weights, label_weights
+            partial_sum.bad |= weigh_samples(
+                job, first, count, labels, ignored_or_bad, weights, label_weights
             )
             wide_clear(&total)
             for i in range(divide_up(count, LANES)):
                 wide_add(&total, load(weights + i * LANES) * load(label_weights + i * LANES))
-            accumulate(outcome, wide_total(&total))
+            accumulate(partial_sum, wide_total(&total))
         first += count
 
 
 cdef inline void sum_element_weights(
-    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, PartialSum* partial_sum
 ) noexcept nogil:
+    """Sums the weights of the elements that are not ignored."""
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
     cdef Py_ssize_t count
     while first < last:
         count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
-        outcome.bad |= read_weights(&job.problem.weight, first, count, job.weight_scale, buffers.weights)
+        partial_sum.bad |= read_weights(
+            &job.problem.weight, first, count, job.weight_scale, buffers.weights
+        )
         if job.problem.settings.has_labels:
             expand_labels(job.problem, first, count, buffers.t, buffers.weights)
         elif job.problem.settings.has_ignored_target:
             leave_out_ignored(job.problem, first, count, buffers.t, buffers.weights)
-        accumulate(outcome, sum_of_batches(buffers.weights, round_up(count, BATCH)))
+        accumulate(partial_sum, sum_of_batches(buffers.weights, round_up(count, BATCH)))
         first += count
 
 
 cdef inline double sum_of_weights(const Job* job, WeightSum which, bint* bad) noexcept nogil:
-    """Times the units. It checks the labels and weights on the way."""
+    """Returns the sum that `which` names, with the weight scales multiplied in.
+
+    Invalid weights, or labels of a class-axis loss, set `bad`. A sum that only counts elements
+    leaves all checks to the main loop.
+    """
     cdef Py_ssize_t count = job.problem.count, per_sample = 1
     cdef RangeLoop loop = sum_sample_weights
     cdef Problem unweighted
@@ -81,7 +91,7 @@ cdef inline double sum_of_weights(const Job* job, WeightSum which, bint* bad) no
         rows.problem, job, bad = &unweighted, &rows, &checked_later
     if which == ELEMENTS_OF_ROWS and count:
         per_sample, count = unweighted.classes, count // unweighted.classes
-    # All the threads or one: GNU OpenMP ends those that a smaller team leaves over.
+    # Use all the threads or one, because GNU OpenMP ends the threads that a smaller team omits.
     return per_sample * run_ranges(
         job, loop, count, task_size_for(count, 1, LABEL_TILE),
         job.threads if count >= 2 * THREAD_ELEMENTS else 1, bad,
@@ -89,7 +99,11 @@ cdef inline double sum_of_weights(const Job* job, WeightSum which, bint* bad) no
 
 
 cdef inline Status set_scales(Job* job, double* divisor) noexcept nogil:
-    """The divisor has the units in it."""
+    """Sets the job's scales and the loss's divisor.
+
+    The divisor includes the weight scales, so that they cancel in the loss. With `only_divisor`,
+    the divisor is unscaled and the job's scales are not set.
+    """
     cdef const Problem* problem = job.problem
     cdef const Settings* settings = &problem.settings
     cdef WeightRange classes = WeightRange(1, 0)

@@ -11,9 +11,9 @@ from cyloss._kernels.io.weights cimport (
 )
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE, STAGES, ElementTile, has_hard_targets
-from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
+from cyloss._kernels.tiling.tasks cimport PartialSum, accumulate
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, load, real, round_up, stream_items, vec,
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, copy_nontemporal, load, real, round_up, vec,
     wide_add, wide_clear, wide_sum, wide_total,
 )
 from cyloss._core.problem cimport Operand, Problem, address_of
@@ -21,18 +21,22 @@ from cyloss._core.problem cimport Operand, Problem, address_of
 
 cdef enum:
     ELEMENT_BUFFER = ELEMENT_TILE + 2 * LANES
-    TILES_AHEAD = 4
-    LINE_REALS = CACHE_LINE * PAGE_REALS // 4096
+    TILES_AHEAD = 4  # the prefetch distance
+    LINE_REALS = CACHE_LINE * PAGE_REALS // 4096  # reals in a cache line
 
 ctypedef struct ElementBuffers:
     real[ELEMENT_BUFFER] x, t, pos_weights, weights, scales
     real[STAGES][ELEMENT_BUFFER] staged
-    real[LINE_REALS + ELEMENT_BUFFER] outbox  # the end of the last tile's result, then this one's
-    Py_ssize_t held_back  # items in the first part
+    # For non-temporal stores: a cache line that ends the previous tile's result, then this tile's.
+    real[LINE_REALS + ELEMENT_BUFFER] result_buffer
+    Py_ssize_t held_back  # items at the end of that line that are not yet written
 
 
 cdef inline double sum_of_batches(const real* terms, Py_ssize_t length) noexcept nogil:
-    """Widening is slow, so each batch is first added up as it is, unless that overflows."""
+    """Sums whole batches in double.
+
+    Widening is slow, so each batch is first added up in `real`, unless that overflows.
+    """
     cdef Py_ssize_t i, at = 0
     cdef wide_sum total
     cdef vec batch
@@ -51,16 +55,19 @@ cdef inline double sum_of_batches(const real* terms, Py_ssize_t length) noexcept
 
 
 cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noexcept nogil:
-    """Where a later tile probably lies. A wrong guess wastes only a prefetch."""
+    """Guesses the address of the tile TILES_AHEAD on. A wrong guess wastes only a prefetch."""
     return address_of(operand, first) + TILES_AHEAD * ELEMENT_TILE * operand.axes[0].stride
 
 
 cdef inline void place_result(
     const Job* job, Py_ssize_t first, Py_ssize_t count, ElementBuffers* buffers, ElementTile* tile
 ) noexcept nogil:
-    """Where it needs a buffer it takes that of x, which the loop has read by then."""
-    if job.streams and job.problem.result.ndim == 1:
-        tile.gradient = &buffers.outbox[LINE_REALS]
+    """Chooses where a tile's result is computed: in the output itself, or in a buffer.
+
+    Ordinary stores reuse the buffer of x, since the loop reads each element before writing it.
+    """
+    if job.nontemporal and job.problem.result.ndim == 1:
+        tile.gradient = &buffers.result_buffer[LINE_REALS]
     else:
         tile.gradient = in_place(&job.problem.result, first, count, buffers.x)
         tile.upcoming[2] = next_tile(&job.problem.result, first)
@@ -70,21 +77,26 @@ cdef inline void deliver_result(
     const Job* job, Py_ssize_t first, Py_ssize_t count, bint is_last, ElementBuffers* buffers,
     const real* result,
 ) noexcept nogil:
-    """A line that goes past the caches in two parts is slow, so a tile's last one waits."""
+    """Copies a tile's result to the output, if it was computed in a buffer.
+
+    Non-temporal stores are slow if they fill a cache line in two parts, so a tile's last, partial
+    line is held back and written with the next tile.
+    """
     cdef Py_ssize_t before = buffers.held_back
     cdef real* target
     if result == buffers.x:
         write_positions(&job.problem.result, first, count, result)
-    elif result == &buffers.outbox[LINE_REALS]:
+    elif result == &buffers.result_buffer[LINE_REALS]:
         target = <real*>address_of(&job.problem.result, first)
         buffers.held_back = 0 if is_last else <size_t>(target + count) % CACHE_LINE // sizeof(real)
-        stream_items(target - before, result - before, before + count - buffers.held_back)
-        memcpy(buffers.outbox, &buffers.outbox[ELEMENT_TILE], CACHE_LINE)
+        copy_nontemporal(target - before, result - before, before + count - buffers.held_back)
+        memcpy(buffers.result_buffer, &buffers.result_buffer[ELEMENT_TILE], CACHE_LINE)
 
 
 cdef inline void element_loop(
-    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, PartialSum* partial_sum
 ) noexcept nogil:
+    """Runs an elementwise loss on the positions in [first, last)."""
     cdef const Problem* problem = job.problem
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
     cdef bint weighted = (
@@ -95,7 +107,7 @@ cdef inline void element_loop(
     cdef bint hard
     cdef Py_ssize_t i, count
     tile.gradient_scale, tile.scales = job.gradient_scale, buffers.scales
-    tile.pos_weights, tile.weight_mask = buffers.pos_weights, -(problem.pos_weight.data != NULL)
+    tile.pos_weights, tile.pos_weight_mask = buffers.pos_weights, -(problem.pos_weight.data != NULL)
     buffers.held_back = 0
     for i in range(STAGES):
         tile.staged[i] = buffers.staged[i]
@@ -109,7 +121,9 @@ cdef inline void element_loop(
         tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
         # Zero weights also keep the spare lanes of the last batch out of the sum.
         if weighted or count % BATCH or problem.settings.has_labels:
-            outcome.bad |= read_weights(&problem.weight, first, count, job.weight_scale, buffers.weights)
+            partial_sum.bad |= read_weights(
+                &problem.weight, first, count, job.weight_scale, buffers.weights
+            )
             tile.weights = buffers.weights
             if problem.settings.rescaling.active:
                 rescale_weights(job, first, count, NULL, buffers.weights, NULL)
@@ -126,7 +140,7 @@ cdef inline void element_loop(
                 tile.t = view_positions(&problem.target, first, count, ANY_NUMBER, buffers.t)
             tile.upcoming[1], hard = next_tile(&problem.target, first), False
         if problem.pos_weight.data != NULL:
-            outcome.bad |= read_factors(
+            partial_sum.bad |= read_factors(
                 &problem.pos_weight, first, count,
                 UNIT_INTERVAL if problem.settings.has_class_alphas else NONNEGATIVE, 1,
                 buffers.pos_weights,
@@ -141,25 +155,26 @@ cdef inline void element_loop(
             tile.hessian = in_place(&problem.hessian, first, count, buffers.staged[1])
             tile.upcoming[3] = next_tile(&problem.hessian, first)
         hard = hard or has_hard_targets(&tile)
-        outcome.bad |= job.kernel.evaluate_tile(&job.constants, &tile, hard)
+        partial_sum.bad |= job.kernel.evaluate_tile(&job.constants, &tile, hard)
         deliver_result(job, first, count, first + count == last, buffers, tile.gradient)
         if tile.hessian == buffers.staged[1]:
             write_positions(&problem.hessian, first, count, tile.hessian)
         elif problem.values.data != NULL:
             write_values(job, first, count, tile.staged[0])
         elif tile.hessian == NULL:
-            accumulate(outcome, sum_of_batches(tile.staged[0], tile.length))
+            accumulate(partial_sum, sum_of_batches(tile.staged[0], tile.length))
         first += count
 
 
 cdef inline void map_loop(
-    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, Outcome* outcome
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, PartialSum* partial_sum
 ) noexcept nogil:
+    """Runs a plain elementwise function, such as the sigmoid, on the positions in [first, last)."""
     cdef const Problem* problem = job.problem
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
     cdef ElementTile tile
     cdef Py_ssize_t i, count
-    tile.weight_mask = 0
+    tile.pos_weight_mask = 0
     buffers.held_back = 0
     for i in range(STAGES):
         tile.staged[i] = buffers.staged[i]

@@ -1,4 +1,4 @@
-# One short row, as a C caller's own loop passes many: it skips the tiling.
+# Runs a problem of one short row without any tiling, for C callers that loop over rows themselves.
 from libc.stdint cimport int64_t
 
 from cyloss._kernels.io.panels cimport has_plain_rows, needs_row_buffer
@@ -11,8 +11,13 @@ from cyloss._core.problem cimport (
 )
 
 
-cdef inline const real* at_end_of(real* vector, const real* row, Py_ssize_t length) noexcept nogil:
-    """The loops take a row's last items in a vector that begins before them."""
+cdef inline const real* right_aligned(
+    real* vector, const real* row, Py_ssize_t length
+) noexcept nogil:
+    """Copies a row shorter than a vector to the end of `vector`, and returns where it starts.
+
+    The loops load a row's last items with a whole vector, which would begin before such a row.
+    """
     if row == NULL:
         return NULL
     store(vector, load_last(row, length))
@@ -20,7 +25,7 @@ cdef inline const real* at_end_of(real* vector, const real* row, Py_ssize_t leng
 
 
 cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexcept nogil:
-    """False, with nothing done, unless the row is plain and unweighted."""
+    """Runs the problem if it is one contiguous, unweighted row. Returns whether it did."""
     cdef const Problem* problem = job.problem
     cdef const Settings* settings = &problem.settings
     cdef const Operand* target = &problem.target
@@ -58,8 +63,8 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
     if overwrites_unchecked_input(problem):
         return False
     if classes < LANES:
-        lone.row.x = at_end_of(padded[0], lone.row.x, classes)
-        lone.row.t = at_end_of(padded[1], lone.row.t, classes)
+        lone.row.x = right_aligned(padded[0], lone.row.x, classes)
+        lone.row.t = right_aligned(padded[1], lone.row.t, classes)
         lone.row.out = &padded[2][LANES - classes] if lone.row.out != NULL else NULL
     sweep.constants, sweep.lone_row = &job.constants, &lone
     bad[0] = job.kernel.run_phase(&sweep, LONE_ROW)

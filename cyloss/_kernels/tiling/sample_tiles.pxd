@@ -8,16 +8,16 @@ from cyloss._kernels.io.panels cimport Lookahead, Window, lookahead_for
 from cyloss._kernels.io.weights cimport gradient_scales, is_unweighted, weigh_samples, write_values
 from cyloss._kernels.job cimport Job
 from cyloss._kernels.loops.along cimport BLOCK_VECTORS
-from cyloss._kernels.loops.backlog cimport Backlog, send_rest
+from cyloss._kernels.loops.backlog cimport Backlog, flush_backlog
 from cyloss._kernels.loops.class_formulas cimport RANK, SECOND, TARGET_TOP
 from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport (
-    ADD_TERMS, EMIT, FIND_TOP, FINISH, FIRST_FACTOR, FIRST_STAT, LABEL, LABEL_WEIGHT, PICKED,
-    SCALE, TOP, VALUE, WEIGHT, Sweep, state_row,
+    ADD_TERMS, EMIT, FIND_TOP, FINISH, FIRST_FACTOR, FIRST_STAT, LABEL, LABEL_WEIGHT, PICKED, SCALE,
+    TOP, VALUE, WEIGHT, Sweep, state_row,
 )
 from cyloss._kernels.tiling.class_chunks cimport sweep_tile
-from cyloss._kernels.tiling.tasks cimport Outcome, accumulate
-from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, exchange_labelled, open_panels
+from cyloss._kernels.tiling.tasks cimport PartialSum, accumulate
+from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, copy_labelled, open_panels
 from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
     LANES, divide_up, load, real, wide_add, wide_clear, wide_sum, wide_total,
@@ -25,63 +25,70 @@ from cyloss._kernels.vector cimport (
 from cyloss._core.problem cimport Problem, address_of
 
 
-# The sum of a task's values. Its order must not depend on the size of the tiles.
-ctypedef struct Tally:
+# A task's latest values, which join its PartialSum every BLOCK_VECTORS vectors. The count carries
+# over from tile to tile, because the order of the sum must not depend on the size of the tiles.
+ctypedef struct ValueSum:
     wide_sum recent
     size_t vectors
 
 
 cdef inline void add_values(
-    const real* values, Py_ssize_t count, Tally* given, Outcome* outcome
+    const real* values, Py_ssize_t count, ValueSum* given, PartialSum* partial_sum
 ) noexcept nogil:
-    cdef Tally tally = given[0]  # a copy stays in registers
+    cdef ValueSum value_sum = given[0]  # a copy stays in registers
     cdef Py_ssize_t i
     for i in range(divide_up(count, LANES)):
-        wide_add(&tally.recent, load(values + i * LANES))
-        tally.vectors += 1
-        if tally.vectors % BLOCK_VECTORS == 0:
-            accumulate(outcome, wide_total(&tally.recent))
-            wide_clear(&tally.recent)
-    given[0] = tally
+        wide_add(&value_sum.recent, load(values + i * LANES))
+        value_sum.vectors += 1
+        if value_sum.vectors % BLOCK_VECTORS == 0:
+            accumulate(partial_sum, wide_total(&value_sum.recent))
+            wide_clear(&value_sum.recent)
+    given[0] = value_sum
 
 
 cdef inline void pick_labelled(const Tile* tile) noexcept nogil:
+    """Copies each sample's prediction at its label into the state's PICKED row."""
     cdef Window window = tile.window
     if not tile.tiling.resident:
         gather_labelled(
             &tile.job.problem.prediction, window.first, window.samples, tile.sweep.labels,
             state_row(&tile.sweep, PICKED),
         )
-    elif not tile.tiling.across:  # where FIND_TOP has not done it
-        exchange_labelled(tile, window, tile.sweep.x, PICKED, False)
+    elif not tile.tiling.across:  # an across sweep has picked them during FIND_TOP
+        copy_labelled(tile, window, tile.sweep.x, PICKED, False)
 
 
 cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) noexcept nogil:
-    """Reads the labels, weights and scales. True on bad input.
+    """Reads a tile's labels, weights and gradient scales. Returns True on bad input.
 
-    While `plain`, the state still holds those of a whole tile of samples that all count alike.
+    `plain` records that the state holds the weights and scales of samples that all count alike. The
+    next such tile then reuses them.
     """
     cdef const Problem* problem = tile.job.problem
     cdef const Sweep* sweep = &tile.sweep
     cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
     cdef real* lanes = state_row(sweep, LABEL)
     cdef bint bad = False
-    cdef bint classless = tile.sweep.labels != NULL and read_labels(problem, first, count, labels)
+    cdef bint ignored_or_bad = (
+        tile.sweep.labels != NULL and read_labels(problem, first, count, labels)
+    )
     if tile.sweep.labels != NULL and sweep.across:
         for i in range(count):
             lanes[i] = <int32_t>labels[i]
-    if classless or not plain[0] or count < tile.tiling.samples:
+    if ignored_or_bad or not plain[0] or count < tile.tiling.samples:
         bad = weigh_samples(
-            tile.job, first, count, labels, classless, state_row(sweep, WEIGHT),
+            tile.job, first, count, labels, ignored_or_bad, state_row(sweep, WEIGHT),
             state_row(sweep, LABEL_WEIGHT),
         )
         gradient_scales(tile.job, first, count, state_row(sweep, WEIGHT), state_row(sweep, SCALE))
-        plain[0] = not classless and is_unweighted(problem) and problem.grad_output.data == NULL
+        plain[0] = (
+            not ignored_or_bad and is_unweighted(problem) and problem.grad_output.data == NULL
+        )
     return bad
 
 
 cdef inline void run_prepass(Tile* tile) noexcept nogil:
-    """It finds the tops too."""
+    """Finds the tops of t and of x, and then runs the prepass, which leaves the stats."""
     cdef const Sweep* sweep = &tile.sweep
     tile.seeks_target_top = True
     sweep_tile(tile, FIND_TOP)
@@ -98,6 +105,7 @@ cdef inline void run_prepass(Tile* tile) noexcept nogil:
 
 
 cdef inline void write_scores(const Tile* tile) noexcept nogil:
+    """Writes the `second` and `rank` outputs, if the problem has them."""
     cdef const Problem* problem = tile.job.problem
     cdef const real* ranks = state_row(&tile.sweep, FIRST_FACTOR + RANK)
     cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
@@ -110,8 +118,9 @@ cdef inline void write_scores(const Tile* tile) noexcept nogil:
 
 
 cdef inline void sample_loop(
-    const Job* job, Py_ssize_t first, Py_ssize_t last, char* memory, Outcome* outcome
+    const Job* job, Py_ssize_t first, Py_ssize_t last, char* memory, PartialSum* partial_sum
 ) noexcept nogil:
+    """Runs a class-axis operation on the samples in [first, last)."""
     cdef const Problem* problem = job.problem
     cdef const Tiling* tiling = <const Tiling*>job.tiling
     cdef real* workspace = <real*>memory
@@ -121,7 +130,7 @@ cdef inline void sample_loop(
     cdef bint plain = False
     cdef Backlog backlog = Backlog(NULL, NULL, 0)
     cdef int turn = 0
-    cdef Tally tally
+    cdef ValueSum value_sum
     cdef Tile tile
     tile.job, tile.tiling = job, tiling
     tile.run_phase, tile.sums = job.kernel.run_phase, tiling.traits.sums
@@ -129,19 +138,19 @@ cdef inline void sample_loop(
     tile.sweep.labels = labels if problem.settings.has_labels else NULL
     sweep = &tile.sweep
     sweep.constants, sweep.across = &job.constants, tiling.across
-    sweep.backlog = &backlog if tiling.defers else NULL
+    sweep.backlog = &backlog if tiling.uses_backlog else NULL
     sweep.with_hessian = problem.hessian.data != NULL
     sweep.state, sweep.state_pitch = workspace, tiling.state_pitch
     fill(state_row(sweep, LABEL), tiling.samples, -1)
     sweep.labels_ahead = Lookahead(memory, 0, 0)
-    tally.vectors = 0
-    wide_clear(&tally.recent)
+    value_sum.vectors = 0
+    wide_clear(&value_sum.recent)
     while first < last:
         count = sweep.samples = min(tiling.samples, last - first)
         tile.window = Window(first, count, 0, problem.classes)
         turn ^= 1
-        tile.outbox = workspace + tiling.outboxes[turn]
-        outcome.bad |= start_samples(&tile, labels, &plain)
+        tile.backlog_buffer = workspace + tiling.backlog_buffers[turn]
+        partial_sum.bad |= start_samples(&tile, labels, &plain)
         if tile.sweep.labels != NULL:
             sweep.labels_ahead = lookahead_for(&problem.target, tile.window, False, 2 * count, 0)
         if tiling.resident:
@@ -154,17 +163,17 @@ cdef inline void sample_loop(
             pick_labelled(&tile)
         if tiling.traits.sums:
             sweep_tile(&tile, ADD_TERMS)
-        outcome.bad |= job.kernel.run_phase(sweep, FINISH)
+        partial_sum.bad |= job.kernel.run_phase(sweep, FINISH)
         if problem.values.data != NULL:
             write_values(job, first, count, state_row(sweep, VALUE))
         else:
-            add_values(state_row(sweep, VALUE), count, &tally, outcome)
+            add_values(state_row(sweep, VALUE), count, &value_sum, partial_sum)
         write_scores(&tile)
         if problem.result.data != NULL:
-            send_rest(&backlog)
+            flush_backlog(&backlog)
             sweep_tile(&tile, EMIT)
             if tiling.resident:
                 close_panels(&tile, tile.window, sweep, workspace)
         first += count
-    send_rest(&backlog)
-    accumulate(outcome, wide_total(&tally.recent))
+    flush_backlog(&backlog)
+    accumulate(partial_sum, wide_total(&value_sum.recent))

@@ -1,8 +1,9 @@
-# How a class-axis problem is cut up: into tiles of samples, and their classes into chunks.
+# Chooses how to cut a class-axis problem into tiles of samples and chunks of classes, and lays out
+# a thread's workspace.
 #
 # The order of every sum follows from shapes and strides alone. The memory and threads at hand
-# decide only how many samples an across tile holds, whether it stays resident, who takes which
-# chunk, and how the result is written.
+# decide only how many samples an across tile holds, whether a tile stays resident, which thread
+# takes which chunk, and how the result is written.
 from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
@@ -15,26 +16,26 @@ from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport STATE_ROWS
 from cyloss._kernels.tiling.tasks cimport task_size_for
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, LANES, STREAMING_PAYS, divide_up, real, round_up,
+    BATCH, CACHE_LINE, LANES, NONTEMPORAL_PAYS, divide_up, real, round_up,
 )
 from cyloss._core.problem cimport Axis, Operand, Problem, address_of, is_elementwise
 
 
 cdef enum:
-    NARROW_CLASSES = 32  # shorter rows are transposed, as are those of few vectors
-    NARROW_VECTORS = 5
-    WIDE_CLASSES = 64  # from here on, transposing is the slower way on a Xeon
+    NARROW_CLASSES = 32  # shorter rows are transposed and swept across
+    NARROW_VECTORS = 5  # and so are rows of fewer vectors than this
+    WIDE_CLASSES = 64  # but not rows this long, for which transposing is slower on a Xeon
     ALONG_CHUNK_BYTES = 8192
-    ACROSS_CHUNK = 32
-    ACROSS_SPARE = 8  # further classes that the last chunk takes
+    ACROSS_CHUNK = 32  # classes
+    ACROSS_SPARE = 8  # further classes that the last chunk may take
     TILE_BYTES = 8192  # of each operand, so that its buffer stays in the first-level cache
     PLAIN_TILE_BYTES = 24576  # for rows that need no buffer
-    STREAMED_TILE_BYTES = 16384
-    LONG_ROW_BYTES = 1 << 19  # fetched a whole row ahead, a longer one would leave the cache again
-    MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals
-    STREAMED_BYTES = 32 << 20  # so large a result would not stay in any cache
-    STREAMED_RUN = 256  # bytes, at least; the lines at the ends of a run are slow
-    SHORTEST_TURNED = 64  # samples; from here on, rows are transposed for an `out` in columns
+    HUGE_TILE_BYTES = 16384
+    LONG_ROW_BYTES = 1 << 19  # a longer row, if prefetched whole, would be evicted before its use
+    MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals, which must be exact
+    HUGE_BYTES = 32 << 20  # so large a result would not stay in any cache
+    NONTEMPORAL_RUN_BYTES = 256  # at least; the cache lines at the ends of a run are slow
+    MIN_TRANSPOSED_SAMPLES = 64  # from here on, rows are transposed for an `out` in columns
     ROW_TILE = 512  # samples, at most
     SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
 
@@ -42,28 +43,32 @@ ctypedef struct Tiling:
     Traits traits
     bint across
     bint resident  # all classes are read once, and stay in the buffers from phase to phase
-    bint defers  # the result is one run, which waits in an outbox while the next tile is summed
+    bint uses_backlog  # a tile's result is contiguous, and is copied out as in loops/backlog.pxd
     bint splits_classes  # threads share each tile's chunks, and not the tiles
     Py_ssize_t samples  # in a tile
-    Py_ssize_t chunk, chunks
+    Py_ssize_t chunk, chunks  # classes in a chunk, and chunks in a row
     Py_ssize_t wave  # chunks shared out at a time; threads wait for each other after each wave
     Py_ssize_t state_pitch, column_pitch
     # Where each part of a workspace begins, in reals. The state comes first.
     Py_ssize_t labels, x, t, w, hessian, staging, end
-    Py_ssize_t[2] outboxes
+    Py_ssize_t[2] backlog_buffers  # alternate tiles use these, if `uses_backlog`
 
 
 cdef inline bint is_huge(const Problem* problem) noexcept nogil:
     cdef Py_ssize_t classes = 1 if is_elementwise(&problem.settings) else problem.classes
-    return problem.count * classes >= STREAMED_BYTES // <Py_ssize_t>sizeof(real)
+    return problem.count * classes >= HUGE_BYTES // <Py_ssize_t>sizeof(real)
 
 
-cdef inline bint is_worth_streaming(const Problem* problem) noexcept nogil:
-    """Only a result in long runs, whose lines will not be in the cache anyway: as the
-    prediction's, or because the system has just cleared them."""
+cdef inline bint should_bypass_cache(const Problem* problem) noexcept nogil:
+    """Whether to write the result with non-temporal stores.
+
+    They pay only for a huge result in long contiguous runs, whose lines are not cached already.
+    Lines are cached if the result overwrites the prediction, or if its pages are fresh, because the
+    system then clears them on the first write.
+    """
     cdef const Operand* result = &problem.result
     cdef Py_ssize_t run = sizeof(real)
-    if not (STREAMING_PAYS and is_huge(problem)):
+    if not (NONTEMPORAL_PAYS and is_huge(problem)):
         return False
     if result.data == NULL or result.data == problem.prediction.data:
         return False
@@ -71,7 +76,7 @@ cdef inline bint is_worth_streaming(const Problem* problem) noexcept nogil:
     if result.class_stride == run:
         run *= problem.classes
     run *= axis.length if axis.stride == run else 1
-    return is_working_dtype(result.dtype) and run >= STREAMED_RUN and is_resident(
+    return is_working_dtype(result.dtype) and run >= NONTEMPORAL_RUN_BYTES and is_resident(
         address_of(result, problem.count // 2) + problem.classes // 2 * result.class_stride
     )
 
@@ -89,7 +94,7 @@ cdef inline bint rescales_classes(const Problem* problem) noexcept nogil:
 
 
 cdef inline Py_ssize_t lay_out(const Job* job, Tiling* tiling) noexcept nogil:
-    """Places the buffers, and returns the workspace's size in bytes."""
+    """Places the buffers, decides on the backlog, and returns the workspace's size in bytes."""
     cdef const Problem* problem = job.problem
     cdef bint across = tiling.across, dense = tiling.traits.dense
     cdef Py_ssize_t classes = (
@@ -98,18 +103,18 @@ cdef inline Py_ssize_t lay_out(const Job* job, Tiling* tiling) noexcept nogil:
         )
     )
     cdef Py_ssize_t panel
-    tiling.defers = (
-        job.streams and tiling.resident and not needs_row_buffer(&problem.result)
+    tiling.uses_backlog = (
+        job.nontemporal and tiling.resident and not needs_row_buffer(&problem.result)
         and problem.result.axes[0].stride == classes * <Py_ssize_t>sizeof(real)
     )
     tiling.state_pitch = round_up(tiling.samples, BATCH) + LANES
-    # A spare vector keeps long columns from sharing the cache's sets.
+    # A spare vector keeps long columns from mapping to the same cache sets.
     tiling.column_pitch = tiling.samples + LANES * (across and tiling.samples > BATCH)
     panel = round_up(tiling.column_pitch * classes, LANES) + LANES
     tiling.labels = STATE_ROWS * tiling.state_pitch
     tiling.x = tiling.t = tiling.labels + tiling.state_pitch * sizeof(int64_t) // sizeof(real)
     if needs_buffer(&problem.prediction, across) or needs_buffer(&problem.result, across) or (
-        job.streams and not tiling.defers
+        job.nontemporal and not tiling.uses_backlog
     ):
         tiling.t += panel
     tiling.w = tiling.t
@@ -120,14 +125,15 @@ cdef inline Py_ssize_t lay_out(const Job* job, Tiling* tiling) noexcept nogil:
         tiling.hessian += round_up(classes, LANES) + LANES
     tiling.staging = tiling.hessian + (panel if needs_buffer(&problem.hessian, across) else 0)
     tiling.end = tiling.staging + (panel if across and transposes(problem, dense) else 0)
-    # Along a row, `terms` writes to one while the other is being sent.
-    tiling.outboxes[0] = tiling.end
-    tiling.outboxes[1] = tiling.end + (panel if tiling.traits.keeps and not across else 0)
-    tiling.end = tiling.outboxes[1] + panel if tiling.defers else tiling.end
+    # In an along sweep, `terms` may write to one buffer while the other is still being copied out.
+    tiling.backlog_buffers[0] = tiling.end
+    tiling.backlog_buffers[1] = tiling.end + (panel if tiling.traits.keeps and not across else 0)
+    tiling.end = tiling.backlog_buffers[1] + panel if tiling.uses_backlog else tiling.end
     return round_up(tiling.end * sizeof(real), CACHE_LINE)
 
 
 cdef inline bint transposes(const Problem* problem, bint dense) noexcept nogil:
+    """Whether an across sweep must transpose some operand, and so needs the staging buffer."""
     return (
         not lies_in_columns(&problem.prediction)
         or (problem.result.data != NULL and not lies_in_columns(&problem.result))
@@ -137,12 +143,16 @@ cdef inline bint transposes(const Problem* problem, bint dense) noexcept nogil:
 
 
 cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noexcept nogil:
-    """Also sets the job's task size and workspace size, within `budget` bytes if it can be."""
+    """Sets the tiling, and the job's task size and workspace size.
+
+    The workspace is shrunk to `budget` bytes if possible, which may turn off non-temporal stores.
+    """
     cdef const Problem* problem = job.problem
     cdef Py_ssize_t count = problem.count, classes = problem.classes
     cdef bint result_in_columns = problem.result.data != NULL and lies_in_columns(&problem.result)
     cdef bint columns = lies_in_columns(&problem.prediction) or (
-        result_in_columns and count >= SHORTEST_TURNED and is_matrix_of_rows(&problem.prediction)
+        result_in_columns and count >= MIN_TRANSPOSED_SAMPLES
+        and is_matrix_of_rows(&problem.prediction)
     )
     cdef Py_ssize_t step, fitting = 1, tile_bytes = TILE_BYTES
     cdef Py_ssize_t narrow = min(
@@ -155,7 +165,7 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
     if not (tiling.across or needs_row_buffer(&problem.prediction)):
         tile_bytes = PLAIN_TILE_BYTES
     if is_huge(problem):
-        tile_bytes = STREAMED_TILE_BYTES
+        tile_bytes = HUGE_TILE_BYTES
     if count > 1:
         fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
     if tiling.across:
@@ -182,12 +192,12 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
     while job.workspace_bytes > budget:
         if tiling.across and tiling.samples > BATCH:
             tiling.samples = round_up(tiling.samples // 2, BATCH)
-        elif job.streams and not tiling.across and classes * sizeof(real) <= LONG_ROW_BYTES:
-            job.streams = False  # the result itself can hold what a buffer cannot
+        elif job.nontemporal and not tiling.across and classes * sizeof(real) <= LONG_ROW_BYTES:
+            job.nontemporal = False  # working in the output itself spares the row's buffer
         elif tiling.resident:
             tiling.resident = False
         else:
             break
         job.workspace_bytes = lay_out(job, tiling)
     if tiling.across and not (tiling.resident or result_in_columns):
-        job.streams = False  # a chunk of a row is too short
+        job.nontemporal = False  # a chunk of a row is too short a run for non-temporal stores
