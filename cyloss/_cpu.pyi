@@ -1,3 +1,5 @@
+"""The types of what _cpu.pyx offers to Python."""
+
 from contextvars import ContextVar
 from typing import Any
 

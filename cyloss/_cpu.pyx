@@ -1,19 +1,22 @@
-"""The CPU backend: picks the kernels for this processor, and runs them on threads."""
+"""The CPU backend, which picks the kernels for this processor and runs them on threads.
+
+Python calls enter at `_execute`. The included files add threads, the C-level API and two ufuncs.
+"""
 from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
-from cyloss._plan.to_problem cimport set_problem
+from cyloss._core.lowering cimport works_in_double
+from cyloss._core.operations cimport Operation
 from cyloss._core.platform cimport (
     HAS_OPENMP, FloatMode, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
 )
-from cyloss._core.rescaling cimport rescale
-from cyloss._core.lowering cimport works_in_double
-from cyloss._core.operations cimport Operation
-from cyloss._plan.plan cimport Plan
 from cyloss._core.problem cimport (
     BAD_INPUT, DONE, EXTREME_WEIGHTS, NO_KERNEL, NO_MEMORY, Axis, Dtype, Kernels, Problem,
     Resources, Status,
 )
+from cyloss._core.rescaling cimport rescale
+from cyloss._plan.plan cimport Plan
+from cyloss._plan.to_problem cimport set_problem
 
 import contextvars
 import importlib.util
@@ -28,13 +31,13 @@ include "_host/c_api.pxi"
 include "_host/ufuncs.pxi"
 
 cdef enum:
-    GIL_ELEMENTS = 2048  # a smaller call ends sooner than the GIL could change hands
+    GIL_ELEMENTS = 2048  # a smaller call keeps the GIL, for releasing it would take longer
 
 cdef object host_empty = np.empty
-cdef tuple LEVELS = ("baseline", "avx2", "avx512")
-cdef Kernels[2] kernels  # float, double
+cdef tuple LEVELS = ("baseline", "avx2", "avx512")  # the instruction sets, narrowest first
+cdef Kernels[2] kernels  # for float32 and float64
 _has_openmp = HAS_OPENMP
-# For a caller that already keeps every core busy. 0 is the usual count.
+# Overrides the number of threads for a caller that keeps every core busy, as Dask does. 0 is unset.
 _threads_of_task = contextvars.ContextVar("threads_of_task", default=0)
 
 
@@ -49,6 +52,7 @@ cdef Status run_rescaled(
 cdef inline Status run(
     const Problem* problem, const Resources* resources, double* loss
 ) noexcept nogil:
+    """Runs a problem on the kernels of its precision, and again if its weights prove extreme."""
     cdef FloatMode mode = enter_kernel_mode()
     cdef Status status = kernels[works_in_double(problem)](problem, resources, loss)
     if status == EXTREME_WEIGHTS:
@@ -67,7 +71,7 @@ cdef inline raise_unless_done(Plan plan, Status status):
 
 
 def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hessian=False, /):
-    """Runs a plan. The flags are for a loss."""
+    """Runs a plan and returns its results. The flags say which results of a loss are wanted."""
     cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Py_ssize_t elements = plan.prediction.size()
     cdef Problem problem
@@ -94,7 +98,7 @@ def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hes
 
 
 def _mean_divisor(Plan plan not None):
-    """The sum of the plan's weights, as a `normalizer` for its parts. It checks them on the way."""
+    """Checks the plan's weights and labels, and returns its mean's divisor as a `normalizer`."""
     cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Problem problem
     cdef Status status
@@ -114,7 +118,7 @@ def _mean_divisor(Plan plan not None):
 
 
 def _instruction_sets():
-    """Those that were built and that this processor runs, lowest first."""
+    """Lists the instruction sets that were built and that this processor runs, narrowest first."""
     runnable = LEVELS[:3 if runs_avx512() else 2 if runs_avx2() else 1]
     return [name for name in runnable if importlib.util.find_spec(f"cyloss._kernels.{name}_f32")]
 
@@ -127,7 +131,7 @@ def _use_instruction_set(name):
     _instruction_set = name
 
 
-cdef str highest_allowed():
+cdef str best_instruction_set():
     limit = os.environ.get("CYLOSS_SIMD") or LEVELS[len(LEVELS) - 1]
     if limit not in LEVELS:
         raise ValueError(f"CYLOSS_SIMD is {limit!r}; expected one of {', '.join(LEVELS)}")
@@ -140,4 +144,4 @@ cdef str highest_allowed():
     return allowed[len(allowed) - 1]
 
 
-_use_instruction_set(highest_allowed())
+_use_instruction_set(best_instruction_set())

@@ -1,10 +1,7 @@
-"""Five functions of `scipy.special`, with its signatures, dtypes and special values.
+"""Replacements for five functions of `scipy.special`, with its signatures and special values.
 
->>> from cyloss.special import logsumexp, softmax
->>> softmax([[0.0, 0.0], [0.0, 0.0]]).tolist()
-[[0.25, 0.25], [0.25, 0.25]]
->>> round(float(logsumexp([0.0, 0.0], b=[1, 3])), 6)
-1.386294
+The kernels do the work. The helpers here give the results SciPy's dtypes, and use NumPy for what
+the kernels lack: long double, subnormal results, and SciPy's treatment of infinities.
 """
 
 from __future__ import annotations
@@ -25,11 +22,11 @@ if TYPE_CHECKING:
 
 __all__ = ["expit", "log_expit", "log_softmax", "logsumexp", "softmax"]
 
-# By item size. In a smaller logsumexp, the subnormal terms that the kernels flush may show.
+# By item size. In a logsumexp nearer to 0, the subnormal terms that the kernels flush may matter.
 _TINY_LOGARITHMS = {4: 1e-20, 8: 1e-160}
 
 
-def _real(name: str, source: object) -> np.ndarray:
+def _real_array(name: str, source: object) -> np.ndarray:
     array = source if type(source) is np.ndarray else as_array(name, source)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers or bools")
@@ -37,21 +34,24 @@ def _real(name: str, source: object) -> np.ndarray:
 
 
 def _has_kernels(array: np.ndarray) -> bool:
-    """All but long double, for which NumPy's own arithmetic serves."""
+    """Whether the kernels take the array's dtype. Only long double is left to NumPy."""
     return array.itemsize <= 8
 
 
-def _axes_of(x: np.ndarray, axis: Axes) -> Axes:
-    """NumPy lets 0 and -1 name the axis that a scalar lacks."""
+def _kernel_axis(x: np.ndarray, axis: Axes) -> Axes:
+    """Returns `axis` as the kernels take it. Unlike them, NumPy allows 0 and -1 for a scalar."""
     return None if x.ndim == 0 and axis in (0, -1) else axis
 
 
-def _unwrapped(result: Any) -> Any:
+def _scalar_if_0d(result: Any) -> Any:
     return result if result.ndim else result[()]
 
 
-def _redo(result: Any, is_special: Any, axis: Axes, formula: Any, *arrays: np.ndarray) -> None:
-    """Puts the formula's results for some samples in `result`. All have one rank."""
+def _recompute(result: Any, is_special: Any, axis: Axes, formula: Any, *arrays: np.ndarray) -> None:
+    """Overwrites the samples of `result` where `is_special` holds with `formula(*arrays, axes)`.
+
+    The formula gets only those samples. All the arrays must have the same rank.
+    """
     axes = range(result.ndim) if axis is None else np.atleast_1d(axis).tolist()
     last = tuple(range(-len(axes), 0))
     chosen = np.moveaxis(is_special, axes, last).any(last)
@@ -61,11 +61,12 @@ def _redo(result: Any, is_special: Any, axis: Axes, formula: Any, *arrays: np.nd
 
 
 def _softmax_input(x: ArrayLike, axis: Axes) -> tuple[np.ndarray, np.dtype[Any]]:
-    array = _real("x", x)
+    """Checks the input of a softmax, and returns it with the dtype of SciPy's result."""
+    array = _real_array("x", x)
     if array.size == 0:
         array.max(axis)  # raises if a sample is empty
-    is_whole = array.dtype.kind in "biu"
-    return array, np.promote_types(array.dtype, np.float16) if is_whole else array.dtype
+    is_integer = array.dtype.kind in "biu"
+    return array, np.promote_types(array.dtype, np.float16) if is_integer else array.dtype
 
 
 def _direct_log_softmax(x: np.ndarray, axis: Axes) -> Any:
@@ -75,11 +76,11 @@ def _direct_log_softmax(x: np.ndarray, axis: Axes) -> Any:
 
 
 def _restore_subnormals(result: np.ndarray, x: np.ndarray, axis: Axes) -> None:
-    """Computes again those probabilities of 0 that the kernels flushed from a subnormal number."""
+    """Recomputes the subnormal probabilities that the kernels flushed to 0."""
     least = np.log(np.nextafter(0, 1, dtype=result.dtype)) - 1
     with np.errstate(all="ignore"):
-        level = plain_functions.logsumexp(x, axis=axis, keepdims=True)
-        is_flushed = (result == 0) & (x >= level + least)
+        log_sum = plain_functions.logsumexp(x, axis=axis, keepdims=True)
+        is_flushed = (result == 0) & (x >= log_sum + least)
         if is_flushed.any():
             top, peak = (each.max(axis, keepdims=True) for each in (x, result))
             x, top, peak = (np.broadcast_to(each, x.shape)[is_flushed] for each in (x, top, peak))
@@ -88,34 +89,71 @@ def _restore_subnormals(result: np.ndarray, x: np.ndarray, axis: Axes) -> None:
 
 @with_keyword_hints
 def softmax(x: ArrayLike, axis: Axes = None) -> Floats:
-    """`exp(x) / sum(exp(x))` over `axis`, by default the whole array."""
+    """Probabilities from logits: `exp(x) / sum(exp(x))` over `axis`.
+
+    Parameters
+    ----------
+    x
+        An array of real numbers, of any shape.
+    axis
+        The axis to normalise along, or a tuple of axes. By default, the whole array.
+
+    Returns
+    -------
+    An array in the shape of `x`.
+
+    Examples
+    --------
+    >>> from cyloss.special import softmax
+    >>> softmax([[0.0, 0.0], [0.0, 0.0]]).tolist()
+    [[0.25, 0.25], [0.25, 0.25]]
+    """
     array, dtype = _softmax_input(x, axis)
     if not _has_kernels(array):
-        odds = np.exp(array - array.max(axis, keepdims=True))
-        return odds / odds.sum(axis, keepdims=True)
-    result = plain_functions.softmax(array, axis=_axes_of(array, axis))
-    flat = result.ravel("K")  # whose argmin is quicker than min() or all()
+        terms = np.exp(array - array.max(axis, keepdims=True))
+        return terms / terms.sum(axis, keepdims=True)
+    result = plain_functions.softmax(array, axis=_kernel_axis(array, axis))
+    flat = result.ravel("K")  # argmin() is quicker than min() or all()
     if flat.size and flat.itemsize > 2 and not flat[flat.argmin()] > 0:
-        _restore_subnormals(result, array, _axes_of(array, axis))
+        _restore_subnormals(result, array, _kernel_axis(array, axis))
     return result.astype(dtype.type, copy=False)
 
 
 @with_keyword_hints
 def log_softmax(x: ArrayLike, axis: Axes = None) -> Floats:
-    """The logarithm of `softmax`."""
+    """Log-probabilities from logits: `x - logsumexp(x)` over `axis`.
+
+    Parameters
+    ----------
+    x
+        An array of real numbers, of any shape.
+    axis
+        The axis to normalise along, or a tuple of axes. By default, the whole array.
+
+    Returns
+    -------
+    An array in the shape of `x`.
+
+    Examples
+    --------
+    >>> from cyloss.special import log_softmax
+    >>> log_softmax([1000.0, 1000.0]).round(4).tolist()
+    [-0.6931, -0.6931]
+    """
     array, dtype = _softmax_input(x, axis)
     if not _has_kernels(array):
         return _direct_log_softmax(array, axis)
-    axis = _axes_of(array, axis)
+    axis = _kernel_axis(array, axis)
     result = np.asarray(plain_functions.log_softmax(array, axis=axis), dtype.type)
-    # Beside +inf, the kernel gives a whole sample NaN, and SciPy -inf for its finite entries.
+    # A sample that holds +inf is all NaN from the kernel, so its first entry reveals it. SciPy
+    # gives -inf for its finite entries.
     firsts = [slice(1 if axis is None else None)] * array.ndim
     for each in () if axis is None else axis if isinstance(axis, tuple) else (axis,):
         firsts[each] = slice(1)
     is_nan = np.isnan(result[(*firsts, ...)])
     if np.count_nonzero(is_nan):
-        _redo(result, is_nan, axis, _direct_log_softmax, array)
-    return _unwrapped(result)
+        _recompute(result, is_nan, axis, _direct_log_softmax, array)
+    return _scalar_if_0d(result)
 
 
 def _direct_sum(a: np.ndarray, b: np.ndarray, axis: Axes) -> Any:
@@ -123,14 +161,14 @@ def _direct_sum(a: np.ndarray, b: np.ndarray, axis: Axes) -> Any:
 
 
 def _tiny_logsumexp(a: np.ndarray, b: np.ndarray, size: np.ndarray, axis: Axes) -> Any:
-    """Of a sum that is 1 but for tiny terms, the logarithm is their sum. Otherwise it is `size`."""
+    """Refines `size`, a logsumexp near 0, as log(1 + t) = t where the other terms t are tiny."""
     top = np.where(b == 0, -np.inf, a).max(axis, keepdims=True)
     rest = _direct_sum(np.where(a < top, a, -np.inf), b, axis)
     tail = top + rest * np.sign(np.where(a == top, b, 0).sum(axis, keepdims=True))
     return np.where(abs(tail) < _TINY_LOGARITHMS[size.itemsize], tail, size)
 
 
-def _wide_logsumexp(a: np.ndarray, b: np.ndarray, axis: Axes) -> tuple[Any, Any]:
+def _longdouble_logsumexp(a: np.ndarray, b: np.ndarray, axis: Axes) -> tuple[Any, Any]:
     a = np.where(b == 0, -np.inf, a)
     top = a.max(axis, keepdims=True, initial=-np.inf)
     with np.errstate(all="ignore"):
@@ -138,8 +176,8 @@ def _wide_logsumexp(a: np.ndarray, b: np.ndarray, axis: Axes) -> tuple[Any, Any]
         return top + np.log(abs(total)), np.sign(total)
 
 
-def _summed_dtype(*given: Any) -> np.dtype[Any]:
-    """A Python number takes the dtype of an array of floats."""
+def _logsumexp_dtype(*given: Any) -> np.dtype[Any]:
+    """Returns the dtype of SciPy's result. A Python number takes the dtype of a float array."""
     arrays = [np.asarray(each) for each in given if type(each) not in (bool, int, float)]
     dtype = np.result_type(*(array.dtype for array in arrays)) if arrays else np.dtype(float)
     return np.dtype(float) if dtype.kind in "biu" else dtype
@@ -174,12 +212,34 @@ def logsumexp(
     keepdims: bool = False,
     return_sign: bool = False,
 ) -> Any:
-    """`log(sum(b * exp(a)))` over `axis`, by default the whole array.
+    """`log(sum(b * exp(a)))` over `axis`, computed without overflow.
 
-    With `return_sign`, a pair: the logarithm of the sum's size, and its sign.
+    Parameters
+    ----------
+    a
+        An array of real numbers, of any shape.
+    axis
+        The axis to sum over, or a tuple of axes. By default, the whole array.
+    b
+        Factors for the terms, which broadcast with `a` and may be negative. By default, 1.
+    keepdims
+        Whether to keep the summed axes, with length 1.
+    return_sign
+        Whether to return the sum's sign too. Without it, a negative sum gives NaN.
+
+    Returns
+    -------
+    An array in the shape of `a` and `b` broadcast together, without the summed axes, or a NumPy
+    scalar if no axis is left. With `return_sign`, a pair of these: `log(abs(sum))` and the sign.
+
+    Examples
+    --------
+    >>> from cyloss.special import logsumexp
+    >>> round(float(logsumexp([0.0, 0.0], b=[1, 3])), 6)
+    1.386294
     """
-    x, weights = _real("a", a), None if b is None else _real("b", b)
-    dtype = _summed_dtype(*([x] if b is None else [a, b]))
+    x, weights = _real_array("a", a), None if b is None else _real_array("b", b)
+    dtype = _logsumexp_dtype(*([x] if b is None else [a, b]))
     if weights is not None:
         x, weights = np.broadcast_arrays(x.astype(dtype, copy=False), weights)
     if x.ndim == 0:
@@ -190,20 +250,13 @@ def logsumexp(
             x, axis=axis, weights=weights, keepdims=True, return_sign=True
         )
     else:
-        size, sign = _wide_logsumexp(x, factors, axis)
+        size, sign = _longdouble_logsumexp(x, factors, axis)
     if size.itemsize <= 8 and x.size:
         is_tiny = abs(size) < _TINY_LOGARITHMS[size.itemsize]
         if np.count_nonzero(is_tiny):
-            _redo(
-                size,
-                is_tiny,
-                axis,
-                _tiny_logsumexp,
-                x.astype(size.dtype, copy=False),
-                factors,
-                size,
-            )
-    # Where that is not finite, SciPy gives what the formula does as it is written.
+            exponents = x.astype(size.dtype, copy=False)
+            _recompute(size, is_tiny, axis, _tiny_logsumexp, exponents, factors, size)
+    # Where the result is not finite, SciPy gives that of the naive formula.
     is_special = ~np.isfinite(size)
     if weights is not None and not return_sign:
         is_special |= sign < 0
@@ -211,13 +264,13 @@ def logsumexp(
         size[...], sign[...] = -np.inf, -1
     elif np.count_nonzero(is_special):
         total = np.zeros(size.shape, dtype)
-        _redo(total, is_special, axis, _direct_sum, x.astype(dtype, copy=False), factors)
+        _recompute(total, is_special, axis, _direct_sum, x.astype(dtype, copy=False), factors)
         total = total[is_special]
         with np.errstate(all="ignore"):
             size[is_special] = np.log(abs(total) if return_sign else total)
         sign[is_special] = np.sign(total)
     results = [
-        _unwrapped((each if keepdims else each.squeeze(axis)).astype(dtype, copy=False))
+        _scalar_if_0d((each if keepdims else each.squeeze(axis)).astype(dtype, copy=False))
         for each in (size, sign)[: 1 + bool(return_sign)]
     ]
     return tuple(results) if return_sign else results[0]

@@ -1,5 +1,5 @@
-# Finds the value that made a kernel refuse its input. Kernels on either device only raise a flag.
-# The problem's positions must be in C order, so that the first one found is the first there is.
+# Finds the value that made a kernel refuse its input, since kernels only raise a flag. The
+# problem's positions must be in C order, so that the search reports the first bad value.
 from libc.math cimport isfinite, isnan
 from libc.stdint cimport int64_t
 
@@ -11,6 +11,7 @@ from cyloss._core.problem cimport (
 )
 
 
+# The input that holds a bad value, in the order of `Plan.checked_inputs`.
 cdef enum Culprit:
     NO_CULPRIT
     PREDICTION
@@ -21,12 +22,13 @@ cdef enum Culprit:
 
 ctypedef struct Fault:
     Culprit culprit
-    Py_ssize_t index  # flat, among the classes, the samples or the prediction's elements
+    Py_ssize_t index  # a flat index of a class, a sample or an element, as suits the culprit
 
 
 cdef inline long double exact_value(
     const Operand* operand, Py_ssize_t position, Py_ssize_t column
 ) noexcept nogil:
+    """Reads one element of an operand, without rounding a long double."""
     cdef const char* address = address_of(operand, position) + column * operand.class_stride
     if operand.dtype == LONGDOUBLE:
         return (<const long double*>address)[0]
@@ -34,14 +36,17 @@ cdef inline long double exact_value(
 
 
 cdef inline double rounded(const Problem* problem, long double value) noexcept nogil:
+    """Rounds a value to the working precision."""
     return <double>value if problem.prediction.dtype > FLOAT32 else <float>value
 
 
 cdef inline bint is_weight(const Problem* problem, long double value) noexcept nogil:
+    """Whether a value is a valid weight: not negative, and finite in the working precision."""
     return value >= 0 and isfinite(rounded(problem, value))
 
 
 cdef inline int64_t label_at(const Problem* problem, Py_ssize_t sample) noexcept nogil:
+    """Returns a sample's label, or IGNORED or BAD_LABEL."""
     cdef const Settings* settings = &problem.settings
     cdef int64_t highest = highest_label(settings, problem.classes)
     if problem.target.dtype == INT64 or problem.target.dtype == UINT64:
@@ -71,10 +76,11 @@ cdef inline bint has_weight(const Problem* problem, Py_ssize_t position) noexcep
 
 
 cdef inline Py_ssize_t sample_of(const Problem* problem, Py_ssize_t element) noexcept nogil:
+    """Returns the index of the sample that an element of the prediction belongs to."""
     return element // problem.inner // problem.classes * problem.inner + element % problem.inner
 
 
-cdef inline bint is_bad_element(
+cdef inline bint is_bad_elementwise(
     const Problem* problem, Culprit culprit, Py_ssize_t element
 ) noexcept nogil:
     cdef long double value
@@ -89,7 +95,7 @@ cdef inline bint is_bad_element(
     return not rounded(problem, -TARGET_SLACK) <= value <= rounded(problem, 1 + TARGET_SLACK)
 
 
-cdef inline bint is_bad_entry(
+cdef inline bint is_bad_in_sample(
     const Problem* problem, Culprit culprit, Py_ssize_t element
 ) noexcept nogil:
     cdef Py_ssize_t sample = sample_of(problem, element)
@@ -106,12 +112,14 @@ cdef inline bint is_bad_entry(
 
 
 cdef inline bint is_bad(const Problem* problem, Culprit culprit, Py_ssize_t element) noexcept nogil:
+    """Whether an element of the prediction or the target is invalid, and is not left out."""
     if is_elementwise(&problem.settings):
-        return is_bad_element(problem, culprit, element)
-    return is_bad_entry(problem, culprit, element)
+        return is_bad_elementwise(problem, culprit, element)
+    return is_bad_in_sample(problem, culprit, element)
 
 
 cdef inline Fault find_fault(const Problem* problem) noexcept nogil:
+    """Finds the first bad value: among the weights, then the target, then the prediction."""
     cdef bint elementwise = is_elementwise(&problem.settings)
     cdef bint labelled = problem.settings.has_labels
     cdef Py_ssize_t i, elements = problem.count * (1 if elementwise else problem.classes)

@@ -1,5 +1,6 @@
-# Lowers a call, for every caller and both devices: checks its options against the table, chooses
-# its kernel, and derives the kernel's constants. _core/scales.pxd adds what depends on the weights.
+# Lowering turns a call's options into what a kernel needs. It checks them against the table of
+# operations, chooses the kernel's variant, and derives the constants that the formulas read. Python
+# and C callers share it, on both devices. scales.pxd adds what depends on the weights.
 from libc.float cimport DBL_MIN, FLT_MIN
 from libc.math cimport fma, ldexp
 from libc.stdint cimport int64_t
@@ -9,7 +10,9 @@ from cyloss._core.operations cimport (
     PROBABILITIES, RANKS, REVERSED, TEMPERED, WEIGHTED, Description, Numbers, Operation, Option,
     OptionSpec, Variant, bounds_of, description_of, spec_of,
 )
-from cyloss._core.problem cimport FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss
+from cyloss._core.problem cimport (
+    FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss,
+)
 
 
 cdef extern from *:
@@ -24,30 +27,32 @@ cdef extern from *:
     """
     const double DECAY "(CYLOSS_DECAY)"  # -2 log2(e), in two parts
     const double DECAY_LOW "(CYLOSS_DECAY_LOW)"
-    # In a CPU kernel's module, its precision. The GPU backend gets doubles, and rounds them itself.
+    # The working precision in a CPU kernel's module, and double elsewhere. The GPU backend rounds.
     ctypedef double constant "cyloss_constant"
 
 # The options, as the formulas use them. The GPU takes those that cuda/kernels/arguments.cuh names.
+# A member that ends in `_low` holds the digits that were rounded off the member before it.
 ctypedef struct Constants:
     constant class_weight_scale  # multiplies every class weight
-    constant floor
-    constant positive_alpha, negative_alpha
-    constant per_class_alpha  # 1 if the alphas are in `w`, and the two above are then 1; or 0
+    constant floor  # log_floor or shift_floor
+    constant positive_alpha, negative_alpha  # the focal loss's alpha, and 1 - alpha
+    constant per_class_alpha  # 1 if alpha is an array, which makes the two above 1; otherwise 0
     constant gamma, gamma_high, gamma_low
     constant target_share, uniform_share  # label smoothing: 1 - eps, and eps / classes
     constant label_share  # target_share for labels, and 0 for dense targets
-    constant inverse_temperature, inverse_temperature_low  # in two parts
-    constant decay, decay_low  # -2 log2(e) / temperature, in two parts
-    constant reach  # the half distance at which that makes an exponential 0
-    constant last_hessian_factor  # one of 1 / temperature, if the square of that may overflow
+    constant inverse_temperature, inverse_temperature_low
+    constant decay, decay_low  # exp((x - top) / temperature) is 2^(decay * (top - x) / 2)
+    constant reach  # the value of (top - x) / 2 at which that exponential becomes 0
+    constant last_hessian_factor  # 1, or 1 / temperature if the square of that could overflow
     constant z_loss
-    constant teacher_share, student_share  # of their mixture: beta, and 1 - beta
-    constant lowest_sign  # of a sum whose logarithm is not NaN: -1 if the sign is returned, or 0
-    double softcap, cap_rate  # the second is 2 / (temperature softcap)
+    constant teacher_share, student_share  # in distillation's mixture: beta, and 1 - beta
+    constant lowest_sign  # logsumexp is NaN for a lower sign; -1 if signs are returned, or else 0
+    double softcap, cap_rate  # cap_rate is 2 / (temperature * softcap)
     double temperature, wide_inverse_temperature, inverse_softcap
 
 
 cdef inline void set_defaults(Settings* settings, Operation operation) noexcept nogil:
+    """Fills `settings` for a call of the operation that gives no option and has no reduction."""
     cdef Description row = description_of(operation)
     cdef OptionSpec spec
     cdef int i
@@ -71,7 +76,7 @@ cdef inline void set_defaults(Settings* settings, Operation operation) noexcept 
 
 
 cdef inline bint set_option(OptionSpec spec, double value) noexcept nogil:
-    """False if it is out of range."""
+    """Stores an option's value, and returns whether it is in range."""
     spec.field[0] = value
     return bounds_of(spec.accepts).lowest <= value <= bounds_of(spec.accepts).highest
 
@@ -79,14 +84,21 @@ cdef inline bint set_option(OptionSpec spec, double value) noexcept nogil:
 cdef inline bint set_background(
     Settings* settings, int64_t background, Py_ssize_t classes
 ) noexcept nogil:
-    """For the labels of an elementwise loss. False unless it is one of their two ends."""
+    """Sets how the labels of an elementwise loss are numbered, and has the label -1 ignored.
+
+    Returns whether `background` is valid: it must be the first label, 0, or the last, `classes`.
+    """
     settings.first_label = background == 0
     settings.has_ignore_index, settings.ignore_index = True, -1
     return background == 0 or background == classes
 
 
 cdef inline bint allows_ignore_index(const Settings* settings, bint is_negative) noexcept nogil:
-    """With dense targets, one that could name a class is a mistake. A default is not."""
+    """Whether the call may have this `ignore_index`.
+
+    With dense targets, an index that could name a class is a mistake. A negative index, such as the
+    default, is harmless.
+    """
     return settings.has_labels or is_negative
 
 
@@ -106,7 +118,7 @@ cdef inline bint has_plain_labels(const Settings* settings) noexcept nogil:
 
 
 cdef inline bint only_label_counts(const Settings* settings) noexcept nogil:
-    """Whether a class-axis sample's loss is in proportion to its label's class weight."""
+    """Whether a sample's loss is proportional to the class weight of its label."""
     return has_plain_labels(settings) and settings.numbers.z_loss == 0
 
 
@@ -118,6 +130,7 @@ cdef inline bint labels_decide_validity(const Settings* settings) noexcept nogil
 
 
 cdef inline bint has_checked_targets(const Settings* settings) noexcept nogil:
+    """Whether the kernels must check that dense targets are in range."""
     return is_loss(settings) and settings.features & DENSE_TARGETS != 0
 
 
@@ -138,9 +151,9 @@ cdef inline Variant variant_of(const Settings* settings) noexcept nogil:
 
 
 cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
-    """On the CPU."""
+    """Whether the CPU computes this problem in float64 rather than float32."""
     return problem.prediction.dtype > FLOAT32 or (
-        problem.settings.features & RANKS and problem.classes > 1 << 24  # or a count would round
+        problem.settings.features & RANKS and problem.classes > 1 << 24  # or a rank would round
     )
 
 
@@ -148,7 +161,7 @@ cdef inline Constants constants_of(
     const Settings* settings, Py_ssize_t classes, bint in_double
 ) noexcept nogil:
     cdef const Numbers* given = &settings.numbers
-    # By this gamma any power below 1 is 0, and its square is still in range.
+    # At this limit, any base below 1 has a power of 0, and gamma squared does not overflow.
     cdef double gamma = min(given.gamma, 1e30 if in_double else 1e15)
     cdef double split = gamma * (2.0 ** 41 + 1)
     cdef Constants k
@@ -156,7 +169,7 @@ cdef inline Constants constants_of(
     k.positive_alpha = 1 if given.alpha < 0 else given.alpha
     k.negative_alpha = 1 if given.alpha < 0 else 1 - given.alpha
     k.per_class_alpha, k.lowest_sign = settings.has_class_alphas, -settings.returns_sign
-    k.gamma, k.gamma_high = gamma, split - (split - gamma)  # its leading 12 bits
+    k.gamma, k.gamma_high = gamma, split - (split - gamma)  # gamma's leading 12 bits
     k.gamma_low = gamma - k.gamma_high
     k.target_share, k.uniform_share = 1 - given.label_smoothing, 0
     if given.label_smoothing != 0:
@@ -164,7 +177,7 @@ cdef inline Constants constants_of(
             2 if is_elementwise(settings) else max(classes, 1)
         )
     k.label_share = k.target_share if settings.has_labels else 0
-    k.teacher_share = max(given.beta, DBL_MIN if in_double else FLT_MIN)  # its log is taken
+    k.teacher_share = max(given.beta, DBL_MIN if in_double else FLT_MIN)  # keeps its log finite
     k.student_share = 1 - given.beta
     k.temperature, k.wide_inverse_temperature = given.temperature, 1
     k.inverse_temperature, k.inverse_temperature_low = 1, 0

@@ -1,4 +1,5 @@
-# The table of operations and of their options. Whatever needs to know what one is asks here.
+# The table of operations: the inputs, options and kernels of each loss and function, and the range
+# and default of each option. The planner, the C-level API and the kernels all read it.
 from libc.float cimport DBL_MAX
 from libc.math cimport INFINITY
 
@@ -27,24 +28,25 @@ cdef enum Operation:
 cdef enum Kind:
     ELEMENTWISE_LOSS  # a value for each element
     CLASS_AXIS_LOSS  # a value for each sample
-    CLASS_AXIS_MAP  # a plain function whose result has its input's shape
-    CLASS_AXIS_SUMMARY  # one with a result for each sample
-    ELEMENTWISE_MAP  # one of each element by itself
+    CLASS_AXIS_MAP  # not a loss; its result has its input's shape
+    CLASS_AXIS_SUMMARY  # not a loss; it has a result for each sample
+    ELEMENTWISE_MAP  # not a loss; a function of each element by itself
 
+# What an operation takes and gives.
 cdef enum Feature:
-    DENSE_TARGETS = 1 << 0  # for a plain function, its grad_output
+    DENSE_TARGETS = 1 << 0  # or the grad_output of softmax_grad and log_softmax_grad
     LABELS = 1 << 1
     CLASS_WEIGHTS = 1 << 2
     POS_WEIGHTS = 1 << 3
     HESSIAN = 1 << 4
-    PROBABILITIES = 1 << 5  # its kernels refuse a prediction that is not one
+    PROBABILITIES = 1 << 5  # the kernels refuse a prediction that is not a probability
     TEACHER_LOGITS = 1 << 6  # in place of targets
-    RANKS = 1 << 7  # gives each sample's entropy and its label's rank, beside its value
-    TERM_WEIGHTS = 1 << 8  # in place of targets, if at all; it can also give each sum's sign
+    RANKS = 1 << 7  # also gives each sample's entropy, and the rank of its label
+    TERM_WEIGHTS = 1 << 8  # logsumexp's optional weights, in place of targets, and its signs
 
 # The keywords that are numbers.
 cdef enum Option:
-    NORMALIZER = 1 << 0  # every loss has it, so rows leave it out
+    NORMALIZER = 1 << 0  # every loss takes it, so the table's rows leave it out
     LOG_FLOOR = 1 << 1
     SHIFT_FLOOR = 1 << 2
     ALPHA = 1 << 3
@@ -65,15 +67,16 @@ cdef enum Variant:
     TEMPERED = 1 << 10
     CAPPED = 1 << 11
     MIXED = 1 << 12  # a beta between 0 and 1
-    LOPSIDED = 1 << 13  # the same, but near one of them
+    LOPSIDED = 1 << 13  # a beta between 0 and 1 that is within 0.05 of either
     REVERSED = 1 << 14  # a beta of 1
     WEIGHTED = 1 << 15  # with TERM_WEIGHTS given
 
+# One row of the table.
 ctypedef struct Description:
     const char* name
-    const char* prediction  # its first argument's name
+    const char* prediction  # the name of the first parameter
     Kind kind
-    int features, options, variants
+    int features, options, variants  # bit sets of Feature, Option and Variant
 
 
 cdef inline Description description_of(Operation operation) noexcept nogil:
@@ -173,7 +176,7 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
     return Description("", "", CLASS_AXIS_MAP, features=0, options=0, variants=0)
 
 
-# A call's options. One that its operation lacks has its neutral value.
+# The values of a call's options. An option that the operation lacks holds its neutral value.
 ctypedef struct Numbers:
     double normalizer
     double floor  # log_floor or shift_floor
@@ -183,20 +186,20 @@ cdef enum Range:
     FROM_ZERO
     UP_TO_ZERO
     FRACTION
-    FACTOR  # it and its inverse are normal in float32
+    FACTOR  # a positive number that is normal in float32, as is its inverse
 
 ctypedef struct Bounds:
     double lowest, highest
-    const char* in_words
+    const char* in_words  # for error messages
 
 ctypedef struct OptionSpec:
     const char* name
-    double* field
+    double* field  # where the value is stored, in a `Numbers`
     Range accepts
-    double neutral  # changes nothing, and may lie outside the range
+    double neutral  # the value that turns the option off; it may lie outside the range
     double by_default
-    bint takes_none  # for the neutral value
-    bint has_hessian  # at other values than the neutral one
+    bint takes_none  # whether Python's None stands for the neutral value
+    bint has_hessian  # whether the loss still has a Hessian when the option is on
 
 
 cdef inline Bounds bounds_of(Range accepted) noexcept nogil:
@@ -210,6 +213,7 @@ cdef inline Bounds bounds_of(Range accepted) noexcept nogil:
 
 
 cdef inline OptionSpec spec_of(Option option, Operation operation, Numbers* numbers) noexcept nogil:
+    """Describes an option of an operation. The result's `field` points into `numbers`."""
     if option == LOG_FLOOR:
         return OptionSpec(
             name="log_floor", field=&numbers.floor, accepts=UP_TO_ZERO, neutral=-INFINITY,

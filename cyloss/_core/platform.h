@@ -1,4 +1,4 @@
-/* What the CPU backend needs of the processor, the system and OpenMP. */
+/* Gives the CPU backend one interface to the processor, the operating system and OpenMP. */
 #ifndef CYLOSS_PLATFORM_H
 #define CYLOSS_PLATFORM_H
 
@@ -16,10 +16,10 @@
 #define omp_pause_resource_all(kind) 0
 #endif
 
-/* Ends the threads that OpenMP keeps for this one. It cannot inside a parallel region. */
+/* Ends the helper threads that OpenMP keeps for the caller. False inside a parallel region. */
 #define end_helpers() (omp_pause_resource_all(omp_pause_soft) == 0)
 
-/* OpenMP's own clock ticks only every 16 ms on Windows. */
+/* Reads a monotonic clock. OpenMP's own clock ticks only every 16 ms on Windows. */
 static inline double seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -40,7 +40,8 @@ int __wrap_pthread_key_delete(pthread_key_t key) { return 0; }
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* In bytes. Asking is slow, for the main thread's answer comes from /proc, so each asks once. */
+/* Returns the bytes of stack that this thread has left. Each thread looks up its bounds only once,
+ * because the main thread's are read from /proc, which is slow. */
 static inline Py_ssize_t stack_left(void) {
     static __thread void *lowest;
     static __thread size_t size;
@@ -53,7 +54,7 @@ static inline Py_ssize_t stack_left(void) {
     return left < size ? (Py_ssize_t)left : 0; /* 0 on a coroutine's stack, of unknown size */
 }
 
-/* Whether its page has been touched. The system clears a fresh one at the first store. */
+/* Whether the address's page has been touched. The system clears a new page at the first store. */
 static inline int is_resident(const char *address) {
     unsigned char state = 0;
     mincore((void *)(address - (size_t)address % sysconf(_SC_PAGESIZE)), 1, &state);

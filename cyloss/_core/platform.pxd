@@ -1,4 +1,4 @@
-# What differs between processors, compilers and systems.
+# Declares platform.h, which hides what differs between processors, compilers and systems.
 cdef extern from "_core/platform.h" nogil:
     const bint HAS_OPENMP
     ctypedef struct FloatMode:

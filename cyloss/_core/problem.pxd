@@ -1,4 +1,5 @@
-# One call, described without Python objects: what the planner and the C API hand to the kernels.
+# Defines `Problem`, which describes one call without Python objects, and helpers to read its
+# arrays. The planner and the C-level API each build a problem, and hand it to the CPU's kernels.
 cimport cython
 from libc.math cimport INFINITY, NAN, ldexp
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
@@ -9,6 +10,7 @@ from cyloss._core.operations cimport (
 )
 
 
+# The order matters: a prediction of any dtype after FLOAT32 is computed in float64.
 cdef enum Dtype:
     FLOAT16
     BFLOAT16
@@ -26,7 +28,7 @@ cdef enum Dtype:
     UINT64
 
 cdef extern from *:
-    # An elementwise target this far outside [0, 1] counts as the nearer end, as after resizing.
+    # An elementwise target may lie this far outside [0, 1], as in a resized mask. It is clamped.
     const double TARGET_SLACK "(1e-5)"
 
 # The C-level API has the same values.
@@ -40,7 +42,7 @@ cdef enum Status:
     BAD_INPUT
     NO_MEMORY
     NO_KERNEL
-    EXTREME_WEIGHTS  # nothing was written; see _core/rescaling.pxd
+    EXTREME_WEIGHTS  # nothing was written, and the call must run again; see rescaling.pxd
 
 # What a label becomes when it names no class.
 cdef enum:
@@ -49,73 +51,84 @@ cdef enum:
 
 cdef enum:
     MAX_THREADS = 1024
-    THREAD_ELEMENTS = 16384  # at least; enough to pay for waking a thread
+    THREAD_ELEMENTS = 16384  # the fewest elements that make it worth waking a thread
 
 ctypedef struct Axis:
     Py_ssize_t length
     Py_ssize_t stride  # in bytes
 
-# An array, walked by position: an element of an elementwise loss, or else a sample.
+# An array, indexed by position and by class. A position is an element in an elementwise operation,
+# and a sample in any other. `address_of` finds where a position lies.
 ctypedef struct Operand:
-    char* data  # NULL if absent
+    char* data  # NULL if the call has no such array
     Dtype dtype
-    int ndim  # at least 1
-    const Axis* axes  # fastest first, without the class axis
-    Py_ssize_t class_stride
+    int ndim  # the number of `axes`, at least 1
+    const Axis* axes  # those that positions run over, fastest first
+    Py_ssize_t class_stride  # in bytes, from one class of a sample to the next
 
-# Powers of two that multiply the weights as they are read, before they are rounded.
+# Powers of two that multiply extreme weights as they are read, before rounding. See rescaling.pxd.
 ctypedef struct Rescaling:
     bint active
-    bint moves_class_exponent  # only the label's class weight counts, so its exponent moves to the sample's
+    bint moves_class_exponent  # the exponent of a label's class weight goes to the sample's weight
     int weight_exponent, class_exponent
 
-# A call, less its arrays.
+# Everything about a call but its arrays. `set_defaults` in lowering.pxd initialises it.
 ctypedef struct Settings:
+    # The operation, and a copy of its row of the table in operations.pxd.
     Operation operation
-    Kind kind  # this and the next three are from its row of the table
+    Kind kind
     int features, options, variants
+    # The options, and how the loss is reduced and scaled.
     Numbers numbers
     Reduction reduction
-    int normalizer_exponent  # a further power of two, for a divisor beyond double's range
+    int normalizer_exponent  # the divisor is normalizer * 2^this, so it can exceed a double's range
     Rescaling rescaling
-    double grad_output  # the scalar form
-    bint weight_counts  # `weight` is a sample_weight, and enters the mean's divisor
-    bint has_labels
+    double grad_output  # multiplies the gradient; an array of them is `Problem.grad_output`
+    bint weight_counts  # `Problem.weight` is a sample_weight, and so enters a mean's divisor
+    # How to read `Problem.target`.
+    bint has_labels  # it holds a label for each sample, rather than a value for each element
     bint has_ignore_index
-    int64_t ignore_index  # for uint64 labels, its bits
-    int64_t first_label  # the label of class 0; 1 if a background label comes before it
-    bint has_ignored_target  # an elementwise loss's `ignore_index`, if its targets are dense
-    double ignored_target
-    bint has_class_alphas  # in `pos_weight`
-    bint has_term_weights, returns_sign
-    bint only_divisor  # the call gives its mean's divisor for its loss, and writes nothing
+    int64_t ignore_index  # the label to leave out; for uint64 labels, its bits
+    int64_t first_label  # the label of class 0, which is 1 if the background's label is 0
+    bint has_ignored_target
+    double ignored_target  # the dense target to leave out of an elementwise loss
+    # Special cases.
+    bint has_class_alphas  # `Problem.pos_weight` holds a focal loss's alpha for each class
+    bint has_term_weights, returns_sign  # logsumexp: `Problem.target` holds weights; return_sign
+    bint only_divisor  # return the mean's divisor in place of the loss, and write no array
 
+# One call, as the CPU's kernels take it. It owns none of the memory that it points to.
 ctypedef struct Problem:
     Settings settings
-    Py_ssize_t count  # positions
-    Py_ssize_t classes
-    Py_ssize_t inner  # elements from one class to the next, in the order of the walk
+    # Sizes. In the order that the kernels walk it, the prediction is (outer, classes, inner).
+    Py_ssize_t count  # the number of positions
+    Py_ssize_t classes  # 1 if there is no class axis
+    Py_ssize_t inner
+    # Inputs.
     Operand prediction
-    Operand target  # dense, labels, a teacher's logits, or a plain function's second array
-    Operand weight
+    Operand target  # or labels, a teacher's logits, logsumexp's weights, or a softmax's grad_output
+    Operand weight  # `weight` or `sample_weight`
     Operand class_weight
     Operand pos_weight
-    Operand grad_output
-    Operand values  # output: one for each position
-    Operand result  # output of the prediction's shape
-    Operand hessian  # another; only beside `result`
-    Operand second  # output beside `values`: the entropy, or a sum's sign
-    Operand rank  # another, for an operation with RANKS
+    Operand grad_output  # one for each position
+    # Outputs.
+    Operand values  # one for each position: unreduced losses, logsumexps or log-probabilities
+    Operand result  # in the prediction's shape: a gradient, or a result such as the softmax
+    Operand hessian  # in the prediction's shape, and only together with `result`
+    Operand second  # one for each sample: the entropy of label_scores, or the sign of logsumexp
+    Operand rank  # one for each sample, from label_scores
 
+# Does one piece of a job. `thread` numbers the thread that runs it, from 0.
 ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil
 
-# What a call may use.
+# The threads and memory that a call may use. `spread` runs tasks in parallel.
 ctypedef struct Resources:
     int threads
     void (*spread)(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil
     char* workspace  # if NULL, the kernels allocate one
     Py_ssize_t workspace_bytes
 
+# The entry point of a module of kernels. It stores a reduced loss in `loss`.
 ctypedef Status (*Kernels)(
     const Problem* problem, const Resources* resources, double* loss
 ) noexcept nogil
@@ -130,13 +143,14 @@ cdef inline bint is_loss(const Settings* settings) noexcept nogil:
 
 
 cdef inline int64_t highest_label(const Settings* settings, Py_ssize_t classes) noexcept nogil:
-    """An elementwise loss has one more label: the background."""
+    """Returns the largest valid label. An elementwise loss has one more, for the background."""
     return classes if is_elementwise(settings) else classes - 1
 
 
 cdef inline int64_t integer_label(
     int64_t label, int64_t highest, bint has_ignore_index, int64_t ignore_index
 ) noexcept nogil:
+    """Returns the label if it is valid, and otherwise IGNORED or BAD_LABEL."""
     if has_ignore_index & (label == ignore_index):
         return IGNORED
     return label if (0 <= label) & (label <= highest) else BAD_LABEL
@@ -212,7 +226,7 @@ cdef inline double read_scalar(const char* address, Dtype dtype) noexcept nogil:
 cdef inline double stored_weight(
     const Operand* operand, Py_ssize_t position, Py_ssize_t column
 ) noexcept nogil:
-    """Not yet rounded to the working precision, and 1 if absent."""
+    """Reads a weight without rounding it to the working precision. An absent weight is 1."""
     if operand.data == NULL:
         return 1
     return read_scalar(address_of(operand, position) + column * operand.class_stride, operand.dtype)

@@ -1,7 +1,7 @@
-# The cold path for weights, or products of them, that the working precision cannot hold.
+# Handles weights, or products of weights, that the working precision cannot hold. This is rare.
 #
-# The divisor is summed with an exponent of its own. The call then runs again with a normalizer
-# near 1, and each weight is scaled to match before it is rounded (see _core/scales.pxd).
+# The divisor is summed with a separate exponent. The call then runs again with a normalizer near 1,
+# and each weight is scaled to match before it is rounded (see `rescaled_weight` in scales.pxd).
 from libc.math cimport NAN, frexp, ldexp
 from libc.stdint cimport int64_t
 
@@ -13,14 +13,14 @@ from cyloss._core.problem cimport (
 from cyloss._core.scales cimport class_weight_exponent, rescaled_class_weight, rescaled_weight
 
 
-# fraction * 2^exponent
+# A sum of any size: fraction * 2^exponent. `carry` is the rounding error of Kahan's summation.
 ctypedef struct WideSum:
     double fraction, carry
     int exponent
 
 
 cdef inline void add_product(WideSum* total, double a, double b) noexcept nogil:
-    """Kahan's sum. It takes the exponent of its largest term, if that term is far from 1."""
+    """Adds `a * b` to the sum, which takes the exponent of its largest term if that is extreme."""
     cdef int a_exponent, b_exponent, exponent = 0
     cdef double before, term = a * b
     if not 1e-200 < term < 1e200:
@@ -40,6 +40,7 @@ cdef inline void add_product(WideSum* total, double a, double b) noexcept nogil:
 
 
 cdef inline int64_t label_of_position(const Problem* problem, Py_ssize_t position) noexcept nogil:
+    """Returns a position's label, or a negative number to leave it out. A dense target gives 0."""
     if not problem.settings.has_labels:
         return IGNORED if is_ignored_target(problem, position) else 0
     return label_at(
@@ -48,6 +49,7 @@ cdef inline int64_t label_of_position(const Problem* problem, Py_ssize_t positio
 
 
 cdef inline WideSum mean_divisor(const Problem* problem) noexcept nogil:
+    """Sums the weights that a mean divides by, on one thread, without overflow or underflow."""
     cdef bint by_class = problem.settings.has_labels and problem.class_weight.data != NULL
     cdef WideSum total = WideSum(0, 0, 0)
     cdef Py_ssize_t position
@@ -74,17 +76,17 @@ cdef inline int class_exponent_of(const Problem* problem) noexcept nogil:
 
 
 cdef inline void rescale(Problem* problem) noexcept nogil:
-    """Changes the settings to those of the second run."""
+    """Changes the problem's settings to those of the second run, which rescales each weight."""
     cdef Settings* settings = &problem.settings
     cdef WideSum divisor = WideSum(settings.numbers.normalizer, 0, settings.normalizer_exponent)
     cdef Rescaling* rescaling = &settings.rescaling
-    cdef bint is_whole
+    cdef bint are_integers
     cdef int exponent
     if settings.numbers.normalizer < 0:
-        # Whole numbers alone come here only if they add up to 0, as a mask may.
-        is_whole = problem.class_weight.data == NULL and problem.weight.dtype >= BOOL
-        divisor = WideSum(0, 0, 0) if is_whole else mean_divisor(problem)
-    # Under 1/2, so that the weight_scale is 2.
+        # Integer or bool weights are extreme only if they add up to 0, as a mask may.
+        are_integers = problem.class_weight.data == NULL and problem.weight.dtype >= BOOL
+        divisor = WideSum(0, 0, 0) if are_integers else mean_divisor(problem)
+    # A normalizer in [1/4, 1/2) makes `weight_scale` 2, which `rescaled_weight` relies on.
     settings.numbers.normalizer = frexp(divisor.fraction, &exponent) / 2
     settings.normalizer_exponent = 0
     rescaling.active = divisor.fraction != 0
@@ -98,7 +100,7 @@ cdef inline void rescale(Problem* problem) noexcept nogil:
 cdef inline void write_rescaled(
     const Problem* problem, double* weights, double* class_weights
 ) noexcept nogil:
-    """For a GPU, whose kernels do not scale weights as they read them."""
+    """Writes out the rescaled weights for the GPU, whose kernels cannot rescale as they read."""
     cdef Py_ssize_t i
     for i in range(problem.count):
         weights[i] = rescaled_weight(problem, i, label_of_position(problem, i))

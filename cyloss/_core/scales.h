@@ -12,8 +12,8 @@
 
 typedef struct {
     double weight_scale; /* a power of two that multiplies every weight */
-    double divisor;      /* times the scales; 0 makes the loss and its gradient 0 */
-    double value_scale, gradient_scale;
+    double divisor;      /* scaled as the weights are; 0 makes the loss and its gradient 0 */
+    double value_scale, gradient_scale; /* 1 / divisor, and grad_output / divisor */
 } LossScales;
 
 /* Clamps an exponent to those of normal numbers in the working precision. */

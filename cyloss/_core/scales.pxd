@@ -1,4 +1,4 @@
-# What a loss is divided by, and the scale factors that follow from that divisor.
+# Works out what a loss is divided by, and the scale factors that follow from that divisor.
 #
 # Huge or tiny weights cancel in a mean, but their products could overflow or underflow first. So
 # the kernels multiply all weights by one power of two, and all class weights by another, and the
@@ -52,7 +52,7 @@ cdef inline bint divides_by_weights(const Settings* settings) noexcept nogil:
 
 
 cdef inline double fixed_divisor(const Settings* settings, Py_ssize_t count) noexcept nogil:
-    """The divisor of a loss over `count` positions, where it is not a sum of weights."""
+    """Returns the divisor of a loss over `count` positions, where it is not a sum of weights."""
     if settings.numbers.normalizer >= 0:
         return settings.numbers.normalizer
     return count if settings.reduction == MEAN else 1
@@ -88,7 +88,7 @@ cdef inline Scales scales_for(
     const Settings* settings, Py_ssize_t count, bint is_weighted, bint in_double,
     double weight_sum, double class_weight_scale,
 ) noexcept nogil:
-    """The scales of a call, given the sum of its weights if it divides by that."""
+    """Returns the scales of a call. `weight_sum` is read only if the call divides by it."""
     cdef double divisor = (
         weight_sum if divides_by_weights(settings) else fixed_divisor(settings, count)
     )
@@ -99,6 +99,7 @@ cdef inline Scales scales_for(
 
 
 cdef inline double rescaled_class_weight(const Problem* problem, Py_ssize_t column) noexcept nogil:
+    """Reads a class weight in the second run of a call with extreme weights."""
     cdef double weight = stored_weight(&problem.class_weight, 0, column)
     cdef int exponent
     if problem.settings.rescaling.moves_class_exponent:
@@ -109,11 +110,15 @@ cdef inline double rescaled_class_weight(const Problem* problem, Py_ssize_t colu
 cdef inline double rescaled_weight(
     const Problem* problem, Py_ssize_t position, Py_ssize_t label
 ) noexcept nogil:
-    """`label` is negative if it names no class. One that saturates overflows with its weight_scale."""
+    """Reads a position's weight in the second run of a call with extreme weights.
+
+    `label` is negative if it names no class. The result is capped at the working precision's
+    largest power of two, which overflows once the kernel multiplies it by `weight_scale`.
+    """
     cdef double weight = stored_weight(&problem.weight, position, 0)
     cdef int exponent = 1
     if problem.settings.has_labels and label < 0:
-        return weight != 0  # all that the check of a label asks
+        return weight != 0  # a bad label is an error only if its weight is not 0
     if problem.settings.rescaling.moves_class_exponent:
         frexp(stored_weight(&problem.class_weight, 0, label), &exponent)
     return min(

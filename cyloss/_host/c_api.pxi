@@ -1,4 +1,4 @@
-# The C-level API. _cpu.pyx includes this, because exported functions must be defined in its module.
+# Implements the C-level API. _cpu.pyx includes it, as a module exports only its own functions.
 from libc.stdint cimport int64_t
 
 from cyloss._host.from_pointers cimport Call, Pointers, read_call, report_fault

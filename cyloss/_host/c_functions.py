@@ -67,7 +67,7 @@ _MARKER = "The build writes this list from _host/c_functions.py."
 
 
 def _rows() -> Iterator[tuple[str, str, list[tuple[str, str, str]]]]:
-    """Each function's name, its operation, and the type, name and field of each parameter."""
+    """Yields each function's name, its operation, and each parameter's type, name and field."""
     for key, words in FUNCTIONS.items():
         name, _, operation = key.partition(":")
         parameters = []
@@ -78,18 +78,18 @@ def _rows() -> Iterator[tuple[str, str, list[tuple[str, str, str]]]]:
 
 
 def _wrapped(items: list[str], indent: int, width: int) -> list[str]:
-    """The lines of a list with commas, none of which breaks inside an item."""
+    """Joins items with commas, and wraps them into lines without breaking an item."""
     text = ", ".join(item.replace(" ", "~") for item in items)
     return [" " * indent + line.replace("~", " ") for line in textwrap.wrap(text, width - indent)]
 
 
 def _cython_functions() -> Iterator[tuple[str, str]]:
-    """Each function in each precision: its declaration, and its body."""
+    """Yields the declaration and the body of each function, in each precision."""
     for name, operation, parameters in _rows():
         fields = {field: "NULL" for _, field in PARAMETERS.values()}
         fields.update(classes="1", inner="1")
         fields.update((field, parameter) for _, parameter, field in parameters)
-        del fields["options"]  # which is passed apart
+        del fields["options"]  # it is a separate argument of `call`
         pointers = ", ".join(f"{field}={value}" for field, value in fields.items())
         for bits, real in (32, "float"), (64, "double"):
             typed = [f"{kind.replace('real', real)} {each}" for kind, each, _ in parameters]
@@ -107,7 +107,7 @@ def _header_lines() -> Iterator[str]:
 
 
 def _write_if_changed(path: Path, text: str) -> None:
-    """Leaves an unchanged file's date alone, so that nothing is built again."""
+    """Writes a file only if its text changes, so that an unchanged file causes no rebuild."""
     if not path.exists() or path.read_text("utf-8") != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8")

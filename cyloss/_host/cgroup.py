@@ -1,4 +1,4 @@
-"""A container's CPU quota, which OpenMP does not see."""
+"""Reads a container's CPU quota from Linux's control groups, since OpenMP does not."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _words(path: str) -> list[str]:
 
 
 def cpu_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int | None:
-    """The tightest quota on this process's control groups, in whole processors, rounded up."""
+    """Returns the tightest quota on this process, rounded up to whole processors, or None."""
     if sys.platform != "linux":
         return None
     groups = {"/"}

@@ -1,14 +1,9 @@
-# Checks a call from the C-level API, and makes it a problem.
+# Checks a call of the C-level API, and turns it into a `Problem`. `read_call` is the entry point.
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.math cimport INFINITY, isnan
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from cyloss._cpu cimport (
-    REDUCTION_MEAN, REDUCTION_NONE, STATUS_BAD_CLASS_WEIGHT, STATUS_BAD_LABEL, STATUS_BAD_OPTION,
-    STATUS_BAD_PREDICTION, STATUS_BAD_SIZE, STATUS_BAD_TARGET, STATUS_BAD_WEIGHT,
-    STATUS_NULL_ARGUMENT, STATUS_OK, STATUS_OVERLAP, Options, default_options,
-)
 from cyloss._core.bad_input cimport CLASS_WEIGHT, POS_WEIGHT, TARGET, WEIGHT, Fault, find_fault
 from cyloss._core.lowering cimport (
     allows_hessian, allows_ignore_index, set_background, set_defaults, set_option,
@@ -22,12 +17,17 @@ from cyloss._core.problem cimport (
     FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
     is_loss,
 )
+from cyloss._cpu cimport (
+    REDUCTION_MEAN, REDUCTION_NONE, STATUS_BAD_CLASS_WEIGHT, STATUS_BAD_LABEL, STATUS_BAD_OPTION,
+    STATUS_BAD_PREDICTION, STATUS_BAD_SIZE, STATUS_BAD_TARGET, STATUS_BAD_WEIGHT,
+    STATUS_NULL_ARGUMENT, STATUS_OK, STATUS_OVERLAP, Options, default_options,
+)
 
 
 cdef extern from * nogil:
     bint product_overflows "__builtin_mul_overflow"(Py_ssize_t a, Py_ssize_t b, Py_ssize_t* product)
 
-# An exported function's arguments, but for its options. One that it lacks is NULL, or 1 for a size.
+# The arguments of an exported function, except its options. An absent pointer is NULL, a size 1.
 ctypedef struct Pointers:
     const void* prediction
     const void* targets
@@ -42,27 +42,28 @@ ctypedef struct Pointers:
     int64_t* rank
     Py_ssize_t* bad_index
 
-# How contiguous operands are walked, by element, by sample, or not at all.
-ctypedef struct Walks:
-    Axis[2] elements
-    Axis each, label, same
+# The storage that the operands' `axes` point to. Every array of a C call is contiguous.
+ctypedef struct OperandAxes:
+    Axis[2] elements  # over the samples of an array in the prediction's shape: inner, then outer
+    Axis each, label, same  # for a number at each position, an int64 at each sample, and stride 0
 
+# A checked call. It must not be copied, because `problem` points into `axes`.
 ctypedef struct Call:
     Problem problem
-    Walks walks
+    OperandAxes axes
     Py_ssize_t elements
-    int threads
+    int threads  # 0 for the default
 
 
 cdef inline bint set_if_taken(Settings* settings, Option option, double value) noexcept nogil:
-    """An operation that lacks the option passes over it. False if it is refused."""
+    """Sets an option, or ignores it if the operation lacks it. Returns False if out of range."""
     return not settings.options & option or set_option(
         spec_of(option, settings.operation, &settings.numbers), value
     )
 
 
 cdef inline bint set_or_refuse(Settings* settings, Option option, double value) noexcept nogil:
-    """An operation that lacks the option refuses it, unless it changes nothing."""
+    """Sets an option. Returns False if it is not neutral, and is out of range or not taken."""
     cdef OptionSpec spec = spec_of(option, settings.operation, &settings.numbers)
     if value == spec.neutral:
         spec.field[0] = value
@@ -71,7 +72,10 @@ cdef inline bint set_or_refuse(Settings* settings, Option option, double value) 
 
 
 cdef inline bint set_alpha(Settings* settings, double alpha) noexcept nogil:
-    """NaN is none. The softmax focal loss, which has no alpha, takes only that or the default."""
+    """Sets alpha, where NaN stands for None, and returns False if it is refused.
+
+    The softmax focal loss has no alpha, and accepts only NaN or the default.
+    """
     cdef OptionSpec spec = spec_of(ALPHA, settings.operation, &settings.numbers)
     if isnan(alpha):
         spec.field[0] = spec.neutral
@@ -82,7 +86,11 @@ cdef inline bint set_alpha(Settings* settings, double alpha) noexcept nogil:
 
 
 cdef inline bint set_numbers(Settings* settings, const Options* options) noexcept nogil:
-    """Refuses a number that would change the result, were it implemented for this operation."""
+    """Sets the numeric options, and returns False if any is refused.
+
+    An option that the operation lacks is refused if the caller could expect it to change the
+    result, and is otherwise ignored.
+    """
     if settings.operation in (SOFTMAX, LOGSUMEXP) and options.shift_floor != -INFINITY:
         return False
     return (
@@ -104,6 +112,7 @@ cdef inline bint set_numbers(Settings* settings, const Options* options) noexcep
 cdef inline bint arrays_apply(
     const Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
+    """Whether every optional array that was given suits this loss and its reduction."""
     if options.reduction == REDUCTION_NONE:
         if pointers.loss != NULL:
             return False
@@ -119,13 +128,14 @@ cdef inline bint arrays_apply(
 cdef inline bint set_labels(
     Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
+    """Sets how labels and `ignore_index` are read, and returns False if an option is refused."""
     settings.has_labels = pointers.labels != NULL
     if is_elementwise(settings):
         if settings.has_labels and not set_background(
             settings, options.background, pointers.classes
         ):
             return False
-        # The struct's default is the class-axis losses'. Here it stands for Python's None.
+        # The struct's default index is meant for class-axis losses. Here it means Python's None.
         if options.has_ignore_index and options.ignore_index != default_options().ignore_index:
             settings.ignore_index = options.ignore_index
             settings.ignored_target = options.ignore_index
@@ -140,7 +150,7 @@ cdef inline bint set_labels(
 cdef inline bint set_settings(
     Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
-    """False if an option is refused."""
+    """Copies the options into `settings`, and returns False if any is refused."""
     if not set_numbers(settings, options):
         return False
     if not is_loss(settings):
@@ -159,36 +169,37 @@ cdef inline Operand contiguous(const void* data, Dtype dtype, const Axis* axis) 
 
 
 cdef inline void set_operands(
-    Problem* problem, Dtype dtype, const Options* options, const Pointers* pointers, Walks* walks
+    Problem* problem, Dtype dtype, const Options* options, const Pointers* pointers,
+    OperandAxes* axes,
 ) noexcept nogil:
     cdef Py_ssize_t itemsize = 4 if dtype == FLOAT32 else 8, inner = pointers.inner
     cdef Axis rows = Axis(pointers.outer, pointers.classes * inner * itemsize)
-    cdef Operand whole = contiguous(pointers.prediction, dtype, &walks.each)
+    cdef Operand whole = contiguous(pointers.prediction, dtype, &axes.each)
     problem.classes, problem.inner = pointers.classes, inner
     problem.count = pointers.outer * (
         pointers.classes if is_elementwise(&problem.settings) else inner
     )
-    walks.each, walks.same = Axis(problem.count, itemsize), Axis(problem.count, 0)
-    walks.label = Axis(pointers.outer * inner, sizeof(int64_t))
-    problem.values = contiguous(pointers.values, dtype, &walks.each)
-    problem.grad_output = contiguous(options.grad_outputs, dtype, &walks.each)
-    problem.weight = contiguous(options.sample_weight, dtype, &walks.each)
+    axes.each, axes.same = Axis(problem.count, itemsize), Axis(problem.count, 0)
+    axes.label = Axis(pointers.outer * inner, sizeof(int64_t))
+    problem.values = contiguous(pointers.values, dtype, &axes.each)
+    problem.grad_output = contiguous(options.grad_outputs, dtype, &axes.each)
+    problem.weight = contiguous(options.sample_weight, dtype, &axes.each)
     if options.weight != NULL:
         problem.weight.data = <char*>options.weight
-    problem.pos_weight = contiguous(options.pos_weight, dtype, &walks.each)
-    problem.class_weight = Operand(<char*>options.class_weight, dtype, 1, &walks.same, itemsize)
+    problem.pos_weight = contiguous(options.pos_weight, dtype, &axes.each)
+    problem.class_weight = Operand(<char*>options.class_weight, dtype, 1, &axes.same, itemsize)
     if not is_elementwise(&problem.settings):
-        walks.elements[0], walks.elements[1] = Axis(inner, itemsize), rows
-        whole.axes, whole.class_stride = &walks.elements[inner <= 1], inner * itemsize
+        axes.elements[0], axes.elements[1] = Axis(inner, itemsize), rows
+        whole.axes, whole.class_stride = &axes.elements[inner <= 1], inner * itemsize
         whole.ndim = 2 if inner > 1 else 1
     problem.prediction = problem.target = problem.result = problem.hessian = whole
     problem.hessian.data = <char*>pointers.hessian
     problem.target.data, problem.result.data = <char*>pointers.targets, <char*>pointers.result
     if pointers.labels != NULL:
-        problem.target = contiguous(pointers.labels, INT64, &walks.label)
+        problem.target = contiguous(pointers.labels, INT64, &axes.label)
 
 
-cdef inline bint meet(
+cdef inline bint overlap(
     const char* a, Py_ssize_t a_bytes, const char* b, Py_ssize_t b_bytes
 ) noexcept nogil:
     return a != NULL and b != NULL and a < b + b_bytes and b < a + a_bytes
@@ -196,28 +207,34 @@ cdef inline bint meet(
 
 cdef inline bint clobbers_input(
     const Problem* problem, const char* output, Py_ssize_t size, Py_ssize_t whole,
-    const Walks* walks,
+    const OperandAxes* axes,
 ) noexcept nogil:
-    """Sizes are in bytes; `whole` is the prediction's."""
-    cdef Py_ssize_t each = walks.each.length * walks.each.stride
-    cdef Py_ssize_t target = walks.label.length * 8 if problem.settings.has_labels else whole
+    """Whether an output of `size` bytes overlaps an input, other than by being the prediction.
+
+    `whole` is the prediction's size in bytes.
+    """
+    cdef Py_ssize_t each = axes.each.length * axes.each.stride
+    cdef Py_ssize_t target = axes.label.length * 8 if problem.settings.has_labels else whole
     if output == NULL:
         return False
     return (
-        (meet(output, size, problem.prediction.data, whole)
+        (overlap(output, size, problem.prediction.data, whole)
          and (output != problem.prediction.data or size != whole))
-        or meet(output, size, problem.target.data, target)
-        or meet(output, size, problem.weight.data, each)
-        or meet(output, size, problem.grad_output.data, each)
-        or meet(output, size, problem.pos_weight.data, each)
-        or meet(output, size, problem.class_weight.data, problem.classes * walks.each.stride)
+        or overlap(output, size, problem.target.data, target)
+        or overlap(output, size, problem.weight.data, each)
+        or overlap(output, size, problem.grad_output.data, each)
+        or overlap(output, size, problem.pos_weight.data, each)
+        or overlap(output, size, problem.class_weight.data, problem.classes * axes.each.stride)
     )
 
 
-cdef inline bint scores_overlap(
+cdef inline bint summaries_overlap(
     const Problem* problem, Py_ssize_t whole, Py_ssize_t each
 ) noexcept nogil:
-    """Whether one meets any other array. The sizes are the prediction's and the values'."""
+    """Whether an output of label_scores, or logsumexp's signs, overlaps another array.
+
+    `whole` and `each` are the sizes in bytes of the prediction and of `values`.
+    """
     cdef char** starts = [
         problem.prediction.data, problem.target.data, problem.values.data, problem.second.data,
         problem.rank.data,
@@ -227,12 +244,13 @@ cdef inline bint scores_overlap(
     cdef int output, other
     for output in range(2 if problem.settings.features & RANKS else 3, 5):
         for other in range(output):
-            if meet(starts[output], sizes[output], starts[other], sizes[other]):
+            if overlap(starts[output], sizes[output], starts[other], sizes[other]):
                 return True
     return False
 
 
 cdef inline int report_fault(const Problem* problem, Py_ssize_t* bad_index) noexcept nogil:
+    """Finds the bad value that a kernel met, stores its index, and returns the status for it."""
     cdef Fault fault = find_fault(problem)
     if bad_index != NULL:
         bad_index[0] = fault.index
@@ -248,7 +266,7 @@ cdef inline int report_fault(const Problem* problem, Py_ssize_t* bad_index) noex
 cdef inline int read_call(
     Call* call, Operation operation, Dtype dtype, const Options* given, const Pointers* pointers
 ) noexcept nogil:
-    """Returns a status."""
+    """Checks a call and fills in `call`. Returns STATUS_OK, or the status that refuses it."""
     cdef Problem* problem = &call.problem
     cdef Options options = default_options()
     cdef Py_ssize_t samples, elements, whole, each
@@ -257,7 +275,7 @@ cdef inline int read_call(
     takes_target = problem.settings.features & (DENSE_TARGETS | LABELS | TEACHER_LOGITS)
     if problem.settings.features & TERM_WEIGHTS:
         problem.settings.has_term_weights = pointers.targets != NULL
-        # The gradient is that of the logarithm of the sum's size, whatever its sign.
+        # The gradient is that of log|sum|, so a negative sum must not give NaN.
         problem.settings.returns_sign = pointers.second != NULL or pointers.result != NULL
     if pointers.bad_index != NULL:
         pointers.bad_index[0] = -1
@@ -289,18 +307,18 @@ cdef inline int read_call(
     if not is_loss(&problem.settings):
         options.sample_weight = options.class_weight = options.pos_weight = NULL
         options.grad_outputs = pointers.grad_output
-    set_operands(problem, dtype, &options, pointers, &call.walks)
-    whole, each = elements * call.walks.each.stride, problem.count * call.walks.each.stride
-    problem.second = contiguous(pointers.second, dtype, &call.walks.each)
-    problem.rank = contiguous(pointers.rank, INT64, &call.walks.label)
+    set_operands(problem, dtype, &options, pointers, &call.axes)
+    whole, each = elements * call.axes.each.stride, problem.count * call.axes.each.stride
+    problem.second = contiguous(pointers.second, dtype, &call.axes.each)
+    problem.rank = contiguous(pointers.rank, INT64, &call.axes.label)
     if (
         (problem.settings.features & (RANKS | TERM_WEIGHTS)
-         and scores_overlap(problem, whole, each))
-        or clobbers_input(problem, problem.result.data, whole, whole, &call.walks)
-        or clobbers_input(problem, problem.values.data, each, whole, &call.walks)
-        or meet(problem.result.data, whole, problem.values.data, each)
-        or clobbers_input(problem, problem.hessian.data, whole, whole, &call.walks)
-        or meet(problem.result.data, whole, problem.hessian.data, whole)
+         and summaries_overlap(problem, whole, each))
+        or clobbers_input(problem, problem.result.data, whole, whole, &call.axes)
+        or clobbers_input(problem, problem.values.data, each, whole, &call.axes)
+        or overlap(problem.result.data, whole, problem.values.data, each)
+        or clobbers_input(problem, problem.hessian.data, whole, whole, &call.axes)
+        or overlap(problem.result.data, whole, problem.hessian.data, whole)
     ):
         return STATUS_OVERLAP
     call.elements, call.threads = elements, options.threads

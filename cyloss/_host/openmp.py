@@ -1,11 +1,11 @@
-"""Loads the CPU backend, and with it OpenMP, set to give up an idle core soon.
+"""Loads the CPU backend, with OpenMP configured so that idle threads soon give up their cores.
 
 By default a waiting GNU OpenMP thread spins for milliseconds. That takes a core from BLAS between
 two losses, and if both threads share a core it stalls every call for whole time slices. The
 runtime reads its setting once, as it loads, so the environment is put back afterwards.
 
 PyTorch is faster with the long spin, and takes whichever copy of the runtime was loaded first. So
-`cyloss.torch` has it load its own.
+`cyloss.torch` makes sure that PyTorch loads the copy that it ships with.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def _has_inherited_openmp() -> bool:
 
 
 def _is_being_imported(name: str) -> bool:
-    """Whether this package is loading on the way to that module."""
+    """Whether an import of the module `name` is what is now loading cyloss."""
     frame: FrameType | None = sys._getframe()
     while frame and not (
         frame.f_code.co_name == "_find_and_load" and frame.f_locals.get("name") == name
@@ -54,7 +54,7 @@ def load_pytorchs_runtime() -> None:
 
 
 def _share_settings_with_msvcrt() -> None:
-    """MinGW's OpenMP reads another C library's copy of the environment, which may be stale."""
+    """Copies OpenMP's variables to msvcrt, whose separate environment MinGW's OpenMP reads."""
     for name, text in os.environ.items():
         if name.startswith(("OMP_", "GOMP_")):
             ctypes.cdll.msvcrt._wputenv(f"{name}={text}")

@@ -1,15 +1,18 @@
-# The one parallel loop, and how many threads it gets. Included, since only a .pyx holds variables.
+# Holds the library's one parallel loop, and decides how many threads a call gets. _cpu.pyx includes
+# this file, because a .pxd cannot hold variables.
+#
+# A helper is a thread that OpenMP starts, and keeps, to work beside a calling thread.
 from cython.parallel cimport parallel, prange, threadid
 from libc.limits cimport INT_MAX
 from libc.stdlib cimport calloc, free, malloc
 
-from cyloss._host.crowding cimport Ledger, Shift, add_task, settle
 from cyloss._core.platform cimport (
     FloatMode, call_around_fork, end_helpers, enter_kernel_mode, leave_kernel_mode,
     omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit, seconds_now, stack_left,
 )
-from cyloss._plan.scalars cimport integer
 from cyloss._core.problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
+from cyloss._host.crowding cimport CallerWork, ThreadSavings, add_task, update_savings
+from cyloss._plan.scalars cimport as_integer
 
 
 ctypedef void (*Destructor)(void* value) noexcept nogil
@@ -31,27 +34,28 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_mutex_lock(pthread_mutex_t* mutex)
     int pthread_mutex_unlock(pthread_mutex_t* mutex)
 
-# Of a calling thread, for which OpenMP keeps helpers.
+# What is known about the helpers of one calling thread.
 ctypedef struct Team:
-    int most_helpers, last_size
+    int most_helpers  # how many the system has been found to allow
+    int last_size  # the threads in the latest parallel loop, with the caller
     bint ended_for_fork  # whether the latest fork found no helpers left
-    Ledger ledger
+    ThreadSavings savings
 
 cdef enum:
-    FEW_THREADS = 32  # which fit in the least stack that a call needs
+    FEW_THREADS = 32  # so many can be started from the smallest stack that a call needs
     STACK_FOR_EACH_THREAD = 512  # bytes; OpenMP takes under a third of it
 
-cdef int requested_threads = 0  # by set_num_threads
+cdef int requested_threads = 0  # from set_num_threads; 0 for the default
 cdef int quota_threads = cpu_quota() or INT_MAX
 cdef bint environment_decides = bool(os.environ.get("OMP_NUM_THREADS"))
 cdef bint is_forked = False
-cdef bint may_have_lost_helpers = False  # to a fork, while OpenMP still counts on them
+cdef bint may_have_lost_helpers = False  # in a fork, while OpenMP still counts on them
 cdef int thread_ceiling = MAX_THREADS  # lower once the system has refused a thread
-cdef pthread_key_t teams
+cdef pthread_key_t teams  # finds each calling thread's Team
 
 
 # A fork copies only the thread that calls it. In the child, GNU OpenMP would wait for ever on the
-# helpers that it kept for that thread, whichever library began them and whichever needs them next.
+# helpers that it kept for that thread, no matter which library started them or next needs them.
 
 cdef void before_fork() noexcept nogil:
     """Ends the helpers, if cyloss has used them. The parent's next call starts new ones."""
@@ -61,6 +65,7 @@ cdef void before_fork() noexcept nogil:
 
 
 cdef void note_fork() noexcept nogil:
+    """Resets the state in a forked child, whose default is one thread."""
     global is_forked, may_have_lost_helpers, requested_threads
     cdef Team* team = <Team*>pthread_getspecific(teams)
     is_forked, requested_threads = True, 0
@@ -78,6 +83,7 @@ if pthread_key_create(&teams, free) or call_around_fork(before_fork, note_fork):
 
 
 cdef int available_threads(int requested) noexcept nogil:
+    """Returns the most threads that a call may use. `requested` is 0 unless the call sets it."""
     cdef int threads = requested or requested_threads
     if threads == 0 and is_forked:
         return 1
@@ -91,6 +97,7 @@ cdef int available_threads(int requested) noexcept nogil:
 cdef inline void choose_threads(
     Resources* resources, Py_ssize_t elements, int requested
 ) noexcept nogil:
+    """Sets the number of threads for a call of this size, and the function that runs its tasks."""
     cdef bint is_default = not (requested or requested_threads or environment_decides)
     cdef Py_ssize_t useful = elements // THREAD_ELEMENTS
     resources.threads, resources.spread = 1, spread_if_it_pays if is_default else spread
@@ -98,21 +105,21 @@ cdef inline void choose_threads(
         return
     cdef const Team* team = <Team*>pthread_getspecific(teams)
     if team != NULL:
-        if is_default and seconds_now() < team.ledger.alone_until:
+        if is_default and seconds_now() < team.savings.alone_until:
             return
         # GNU OpenMP ends the threads that a smaller team leaves over, so a team only grows.
         useful = max(useful, team.last_size)
     resources.threads = min(useful, <Py_ssize_t>available_threads(requested))
 
 
-cdef void* wait_at(void* gate) noexcept nogil:
+cdef void* wait_for_mutex(void* gate) noexcept nogil:
     pthread_mutex_lock(<pthread_mutex_t*>gate)
     pthread_mutex_unlock(<pthread_mutex_t*>gate)
     return NULL
 
 
 cdef int count_startable(int wanted) noexcept nogil:
-    """How many more threads, up to `wanted`, the system lets this process have at once."""
+    """Counts how many more threads, up to `wanted`, the system allows, by starting them."""
     cdef pthread_t* trials = <pthread_t*>malloc(wanted * sizeof(pthread_t))
     cdef pthread_mutex_t gate
     cdef int i, started = 0
@@ -120,7 +127,7 @@ cdef int count_startable(int wanted) noexcept nogil:
         return 0
     pthread_mutex_init(&gate, NULL)
     pthread_mutex_lock(&gate)
-    while started < wanted and pthread_create(&trials[started], NULL, wait_at, &gate) == 0:
+    while started < wanted and pthread_create(&trials[started], NULL, wait_for_mutex, &gate) == 0:
         started += 1
     pthread_mutex_unlock(&gate)
     for i in range(started):
@@ -131,7 +138,10 @@ cdef int count_startable(int wanted) noexcept nogil:
 
 
 cdef int affordable_threads(Team* team, int threads) noexcept nogil:
-    """OpenMP ends the process if a thread cannot start, so each larger team is tried out first."""
+    """Lowers `threads` to a number that the system can start.
+
+    OpenMP ends the process if a thread cannot start, so each larger team is tried out first.
+    """
     global thread_ceiling
     cdef int started, helpers = team.most_helpers
     cdef int missing = min(threads, thread_ceiling) - 1 - helpers
@@ -147,14 +157,17 @@ cdef int affordable_threads(Team* team, int threads) noexcept nogil:
 
 
 cdef inline int threads_for_stack(int threads) noexcept nogil:
-    """GNU OpenMP describes each thread that it starts on the caller's stack."""
+    """Lowers `threads` to fit the caller's stack, where GNU OpenMP describes each new thread."""
     if threads <= FEW_THREADS:
         return threads
     return max(<int>FEW_THREADS, min(<Py_ssize_t>threads, stack_left() // STACK_FOR_EACH_THREAD))
 
 
 cdef Team* own_team() noexcept nogil:
-    """NULL if there is no memory for it. A thread-local variable would then end the process."""
+    """Returns the calling thread's Team, or NULL if there is no memory for one.
+
+    A thread-local variable would end the process in that case.
+    """
     cdef void* team = pthread_getspecific(teams)
     if team == NULL:
         team = calloc(1, sizeof(Team))
@@ -165,32 +178,34 @@ cdef Team* own_team() noexcept nogil:
 
 
 cdef void run_tasks(
-    Task task, void* job, Py_ssize_t tasks, int threads, bint keeps_ledger
+    Task task, void* job, Py_ssize_t tasks, int threads, bint tracks_savings
 ) noexcept nogil:
+    """Runs `task` once for each index below `tasks`, on up to `threads` threads."""
     cdef Team* team = own_team()
-    cdef Shift shift = Shift(0, 0, 0)
-    cdef Shift* own = &shift
+    cdef CallerWork work = CallerWork(0, 0, 0)
+    cdef CallerWork* shared_work = &work
     cdef Py_ssize_t index
     cdef FloatMode mode
     cdef double task_start, start, end
     threads = 1 if team == NULL else affordable_threads(team, threads_for_stack(threads))
     start = seconds_now()
-    # Guided: a thread that starts late holds nobody up, yet most tasks go to the same thread each
-    # time, whose cache still holds their data.
+    # With a guided schedule, a thread that starts late holds nobody up. Yet most tasks go to the
+    # same thread in each call, and find their data still in its cache.
     for index in prange(tasks, num_threads=threads, schedule="guided"):
         task_start = seconds_now() if threadid() == 0 else 0
         mode = enter_kernel_mode()
         task(job, index, threadid())
         leave_kernel_mode(mode)
         if threadid() == 0:
-            add_task(own, seconds_now() - task_start)
+            add_task(shared_work, seconds_now() - task_start)
     if threads > 1:
         end, team.last_size = seconds_now(), threads
-        if keeps_ledger:
-            settle(&team.ledger, shift, tasks, threads, start, end)
+        if tracks_savings:
+            update_savings(&team.savings, work, tasks, threads, start, end)
 
 
 cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
+    """Runs tasks on a number of threads that the user chose."""
     if may_have_lost_helpers:
         # For a nested region, GNU OpenMP starts new threads and leaves the kept ones alone.
         with parallel(num_threads=1):
@@ -200,24 +215,50 @@ cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept n
 
 
 cdef void spread_if_it_pays(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
+    """Runs tasks on the default number of threads, and records whether the helpers saved time."""
     run_tasks(task, job, tasks, threads, True)
 
 
 def set_num_threads(n):
-    """Set how many threads cyloss may use; `None` restores the default.
+    """Set how many threads cyloss may use.
 
-    It holds for the whole process, and changes no other library's count. Results do not depend
-    on it. A forked child starts again from its own default, which is 1.
+    The setting holds for the whole process, and changes no other library's count. Results do not
+    depend on it. A forked child starts again from its own default, which is 1.
+
+    Parameters
+    ----------
+    n
+        A number of threads from 1 to 1024, or None to restore the default, which
+        `get_num_threads` describes.
+
+    Examples
+    --------
+    >>> cyloss.set_num_threads(1)
+    >>> cyloss.get_num_threads()
+    1
+    >>> cyloss.set_num_threads(None)
     """
     global requested_threads, thread_ceiling
     if isinstance(n, bool):
         raise TypeError(f"n is {n!r}; expected an integer or None")
-    n = None if n is None else integer("n", n, "an integer or None")
+    n = None if n is None else as_integer("n", n, "an integer or None")
     if n is not None and not 1 <= n <= MAX_THREADS:
         raise ValueError(f"n is {n}; expected a number of threads from 1 to {MAX_THREADS}, or None")
     requested_threads, thread_ceiling = n or 0, MAX_THREADS
 
 
 def get_num_threads():
-    """Return how many threads a large call from this thread would use."""
+    """Return how many threads a large call from this thread would use.
+
+    Returns
+    -------
+    The number given to `set_num_threads`, or else the default. The default is OpenMP's count,
+    which the CPU affinity and a container's CPU quota limit unless `OMP_NUM_THREADS` is set.
+    Small calls use fewer threads, and so does the default while the machine is busy.
+
+    Examples
+    --------
+    >>> cyloss.get_num_threads() >= 1
+    True
+    """
     return available_threads(0)

@@ -1,12 +1,12 @@
-# The sigmoid and its logarithm as NumPy ufuncs, for cyloss.special.
+# Builds the NumPy ufuncs `expit` and `log_expit` of cyloss.special. _cpu.pyx includes this file.
 from cpython.exc cimport PyErr_NoMemory
 from libc.stdlib cimport llabs
 from libc.string cimport memset
 
-from cyloss._host.from_pointers cimport meet
 from cyloss._core.lowering cimport set_defaults
 from cyloss._core.operations cimport LOG_SIGMOID, OPERATION_COUNT, SIGMOID
 from cyloss._core.problem cimport FLOAT32, FLOAT64, Operand
+from cyloss._host.from_pointers cimport overlap
 
 
 cdef extern from "<fenv.h>" nogil:
@@ -30,22 +30,57 @@ ctypedef object (*FromFuncAndData)(
 )
 
 cdef enum:
-    FROM_FUNC_AND_DATA = 1  # its place in the table of that API
+    FROM_FUNC_AND_DATA = 1  # the index of PyUFunc_FromFuncAndData in that API's table
     NO_IDENTITY = -1
     NPY_FLOAT = 11
     NPY_DOUBLE = 12
     NPY_LONGDOUBLE = 13
 
-# In SciPy's order, which makes float64 of any type that has no loop of its own.
+# The loops are in SciPy's order, so that a type without a loop is converted to float64.
 cdef char[6] ufunc_types = [
     NPY_DOUBLE, NPY_DOUBLE, NPY_FLOAT, NPY_FLOAT, NPY_LONGDOUBLE, NPY_LONGDOUBLE,
 ]
 cdef UfuncLoop[3] ufunc_loops = [float64_loop, float32_loop, longdouble_loop]
 cdef void* ufunc_operations[OPERATION_COUNT][3]  # each loop's `data`
 
+cdef const char* EXPIT_DOC = b"""The logistic sigmoid of each element: `1 / (1 + exp(-x))`.
+
+Parameters
+----------
+x
+    An array of any shape. The other parameters, such as `out`, are those of every NumPy ufunc.
+
+Returns
+-------
+An array in the shape of `x`, or a NumPy scalar if `x` is a scalar.
+
+Examples
+--------
+>>> from cyloss.special import expit
+>>> expit([-np.inf, 0.0, 1000.0]).tolist()
+[0.0, 0.5, 1.0]
+"""
+cdef const char* LOG_EXPIT_DOC = b"""The logarithm of the sigmoid: `-log(1 + exp(-x))`.
+
+Parameters
+----------
+x
+    An array of any shape. The other parameters, such as `out`, are those of every NumPy ufunc.
+
+Returns
+-------
+An array in the shape of `x`, or a NumPy scalar if `x` is a scalar.
+
+Examples
+--------
+>>> from cyloss.special import log_expit
+>>> log_expit([-1000.0, 0.0]).round(4).tolist()
+[-1000.0, -0.6931]
+"""
+
 
 cdef inline void clear_flags_since(int before) noexcept nogil:
-    """NumPy warns of each floating-point flag that a loop leaves raised."""
+    """Clears the floating-point flags raised since `before`, of which NumPy would warn."""
     cdef int raised = fetestexcept(FE_ALL_EXCEPT) & ~before
     if raised:
         feclearexcept(raised)
@@ -54,6 +89,7 @@ cdef inline void clear_flags_since(int before) noexcept nogil:
 cdef void kernel_loop(
     char** arrays, Py_ssize_t count, const Py_ssize_t* strides, Operation operation, Dtype dtype
 ) noexcept nogil:
+    """Runs the CPU's kernel as the inner loop of a ufunc."""
     cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Axis source = Axis(count, strides[0]), target = Axis(count, strides[1])
     cdef int flags = fetestexcept(FE_ALL_EXCEPT)
@@ -64,8 +100,8 @@ cdef void kernel_loop(
     problem.count, problem.classes, problem.inner = count, 1, 1
     problem.prediction = Operand(arrays[0], dtype, 1, &source, 0)
     problem.result = Operand(arrays[1], dtype, 1, &target, 0)
-    # NumPy lets an output trail its own input, which is safe only if the elements go in order.
-    if not may_trail(arrays, count, strides):
+    # NumPy may pass an output that lags behind its input in one buffer. Threads would race there.
+    if not partly_overlap(arrays, count, strides):
         choose_threads(&resources, count, 0)
     if run(&problem, &resources, &unused) != DONE:
         with gil:
@@ -73,13 +109,13 @@ cdef void kernel_loop(
     clear_flags_since(flags)
 
 
-cdef bint may_trail(char** arrays, Py_ssize_t count, const Py_ssize_t* strides) noexcept nogil:
-    """Whether the input's and the output's ranges of addresses meet, other than in place."""
+cdef bint partly_overlap(char** arrays, Py_ssize_t count, const Py_ssize_t* strides) noexcept nogil:
+    """Whether the input's and the output's ranges of addresses overlap, other than in place."""
     cdef char* lowest[2]
     cdef int i
     for i in range(2):
         lowest[i] = arrays[i] + min(0, (count - 1) * strides[i])
-    return (arrays[0] != arrays[1] or strides[0] != strides[1]) and meet(
+    return (arrays[0] != arrays[1] or strides[0] != strides[1]) and overlap(
         lowest[0], (count - 1) * llabs(strides[0]) + 1,
         lowest[1], (count - 1) * llabs(strides[1]) + 1,
     )
@@ -100,7 +136,7 @@ cdef void float64_loop(
 cdef void longdouble_loop(
     char** arrays, const Py_ssize_t* count, const Py_ssize_t* strides, void* operation
 ) noexcept nogil:
-    """No kernel has this precision."""
+    """Computes either function with the C library, since no kernel works in long double."""
     cdef int flags = fetestexcept(FE_ALL_EXCEPT)
     cdef long double x, odds, result
     cdef Py_ssize_t i
@@ -130,6 +166,6 @@ cdef object new_ufunc(Operation operation, const char* name, const char* doc):
 
 def _new_expit_and_log_expit():
     return (
-        new_ufunc(SIGMOID, "expit", "`1 / (1 + exp(-x))` of each element."),
-        new_ufunc(LOG_SIGMOID, "log_expit", "`-log(1 + exp(-x))` of each element."),
+        new_ufunc(SIGMOID, "expit", EXPIT_DOC),
+        new_ufunc(LOG_SIGMOID, "log_expit", LOG_EXPIT_DOC),
     )

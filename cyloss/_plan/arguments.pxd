@@ -10,13 +10,13 @@ from cyloss._core.operations cimport (
 from cyloss._plan.class_axes cimport line_up_values, set_class_axes
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.scalars cimport (
-    axis_of, flag, integer, normalizer_from_fg_num, set_ignore_index, set_ignored_element,
+    as_bool, as_integer, axis_of, normalizer_from_fg_num, set_ignore_index, set_ignored_element,
     set_number, set_reduction,
 )
 from cyloss._plan.shapes cimport (
     broadcast_argument, class_axis_of, element_sample_weight, line_up_class_target,
     line_up_dense_elements, line_up_focal_labels, mismatch, require_class_axis, same_shape,
-    set_class_sample_weight, set_grad_output, shape_of_values, teacher_of, unlabelled_axis_of,
+    set_class_sample_weight, set_grad_output, shape_of_values, teacher_view, unlabelled_axis_of,
     weights_of_classes,
 )
 from cyloss._plan.view cimport view_of_input
@@ -29,7 +29,7 @@ cdef inline bint has_axes(value) except -1:
 
 
 cdef inline read_number(Plan plan, Option option, value):
-    """Checks and sets an option that is a number. An array of alphas is only noted here."""
+    """Checks and sets a numeric option. An array of alphas is left to `read_element_weights`."""
     if option == ALPHA and not isinstance(value, float) and has_axes(value):
         plan.settings.has_class_alphas, value = True, None
     set_number(&plan.settings, option, value)
@@ -84,7 +84,7 @@ cdef inline read_class_target(Plan plan, dict arguments):
     line_up_class_target(plan)
     if ignore_index is None:
         return
-    ignore_index = integer("ignore_index", ignore_index, "an integer or None")
+    ignore_index = as_integer("ignore_index", ignore_index, "an integer or None")
     if not allows_ignore_index(&plan.settings, ignore_index < 0):
         raise ValueError(
             f"ignore_index is {ignore_index}, but it applies to labels and these targets are "
@@ -102,7 +102,7 @@ cdef inline read_class_axis_loss(Plan plan, dict arguments):
         plan.axis = unlabelled_axis_of(arguments["axis"], plan.prediction)
         plan.values_shape = shape_of_values(plan.prediction.own_shape, (plan.axis,), None, False)
     if plan.settings.features & TEACHER_LOGITS:
-        plan.target = teacher_of(arguments["teacher_logits"], plan.prediction, plan.axis)
+        plan.target = teacher_view(arguments["teacher_logits"], plan.prediction, plan.axis)
     set_reduction(&plan.settings, arguments["reduction"], arguments["normalizer"])
     set_class_sample_weight(plan, arguments["sample_weight"])
     if class_weight is not None:
@@ -113,14 +113,14 @@ cdef inline read_class_axis_loss(Plan plan, dict arguments):
 
 
 cdef inline read_logsumexp(Plan plan, dict arguments):
-    """With a `grad_output`, which only `cyloss.torch` passes, the call gives the gradient."""
+    """Reads logsumexp's arguments. `cyloss.torch` adds a `grad_output` to get the gradient."""
     grad_output = arguments.get("grad_output")
     plan.target = broadcast_argument("weights", arguments["weights"], plan.prediction)
     plan.settings.has_term_weights = plan.target is not None
-    plan.settings.returns_sign = flag("return_sign", arguments["return_sign"])
+    plan.settings.returns_sign = as_bool("return_sign", arguments["return_sign"])
     plan.values_shape = shape_of_values(
         plan.prediction.own_shape, (plan.axis,) if plan.class_axes is None else plan.class_axes,
-        None, flag("keepdims", arguments["keepdims"]),
+        None, as_bool("keepdims", arguments["keepdims"]),
     )
     plan.wants_value, plan.wants_result = grad_output is None, grad_output is not None
     if grad_output is not None:
@@ -130,6 +130,7 @@ cdef inline read_logsumexp(Plan plan, dict arguments):
 
 
 cdef inline read_softmax_family(Plan plan, dict arguments):
+    """Reads the arguments of softmax, log_softmax, their gradients, or logsumexp."""
     axis = arguments["axis"]
     if axis is None or isinstance(axis, tuple):
         set_class_axes(plan, None if axis is None else tuple(axis))

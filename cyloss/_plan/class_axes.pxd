@@ -1,11 +1,12 @@
-# Several class axes, or none. The walk takes them one after another, as if they were one.
+# Supports an `axis` that is a tuple or None. The kernels know only one class axis, so the class
+# axes are made adjacent in the plan's order, and are walked as if they were one.
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.scalars cimport axis_of
 from cyloss._plan.view cimport View, host_view
 
 
 cdef inline set_class_axes(Plan plan, tuple given):
-    """`given` is None for all of them."""
+    """Sets the plan's class axes to `given`, or to all if it is None, and makes them adjacent."""
     cdef View prediction = plan.prediction
     cdef int i
     in_memory = [plan.order[i] for i in range(prediction.ndim)]
@@ -24,7 +25,7 @@ cdef inline set_class_axes(Plan plan, tuple given):
 
 
 cdef inline bint steps_evenly(Plan plan, View view) except -1:
-    """Whether one stride takes it through all the classes, as the CPU's kernels need."""
+    """Whether a single stride steps through all the view's classes, as the CPU's kernels need."""
     if not plan.class_axes or plan.on_gpu:
         return True
     cdef Py_ssize_t step = view.steps[plan.axis]
@@ -36,7 +37,7 @@ cdef inline bint steps_evenly(Plan plan, View view) except -1:
 
 
 cdef inline View evenly_stepped(Plan plan, View view, empty):
-    """An input itself, or else a copy."""
+    """Returns the view if it `steps_evenly`, and otherwise a copy that does."""
     if view is None or steps_evenly(plan, view):
         return view
     shape = list(view.shape)
@@ -48,11 +49,13 @@ cdef inline View evenly_stepped(Plan plan, View view, empty):
 
 
 cdef inline object empty_in_order(empty, tuple shape, dtype, list order):
+    """Allocates an array whose axes lie in memory in `order`, slowest first."""
     packed = empty(tuple([shape[axis] for axis in order]), dtype)
     return packed.transpose([order.index(axis) for axis in range(len(shape))])
 
 
 cdef inline line_up_values(Plan plan, View view):
+    """Lines up a view that has one value for each sample, by inserting the class axes."""
     if view.ndim == plan.prediction.ndim:
         return
     if plan.class_axes is None:

@@ -1,18 +1,18 @@
-# Runs the host's searches for a bad value, and its sums of extreme weights, on a plan.
+# Applies the rarely needed code of _core/ to a plan: finding bad values, and rescaling weights.
 from cpython.mem cimport PyMem_Free
 from libc.math cimport ldexp
 
 from cyloss._core.bad_input cimport NO_CULPRIT, PREDICTION, Fault, find_fault
-from cyloss._plan.to_problem cimport set_problem, set_problem_in_c_order
 from cyloss._core.platform cimport FloatMode, enter_kernel_mode, leave_kernel_mode
+from cyloss._core.problem cimport Axis, Problem, is_elementwise
 from cyloss._core.rescaling cimport WideSum, mean_divisor, rescale, write_rescaled
 from cyloss._plan.plan cimport Plan, WideNormalizer
-from cyloss._core.problem cimport Axis, Problem, is_elementwise
+from cyloss._plan.to_problem cimport set_problem, set_problem_in_c_order
 from cyloss._plan.view cimport View, view_of_input
 
 
 cdef inline tuple located_fault(Plan plan, tuple inputs):
-    """The view that holds the first bad value, and that value's flat index. None if none does."""
+    """Returns the view with the first bad value, or else None, and that value's flat index."""
     cdef Problem problem
     cdef Fault fault
     cdef Axis* memory = set_problem_in_c_order(&problem, plan, inputs)
@@ -23,6 +23,7 @@ cdef inline tuple located_fault(Plan plan, tuple inputs):
 
 
 cdef inline divisor_as_normalizer(Plan plan):
+    """Sums a mean's divisor into a float, or a `WideNormalizer` if it is too extreme for one."""
     cdef Problem problem
     cdef WideSum divisor
     cdef FloatMode mode
@@ -38,6 +39,7 @@ cdef inline divisor_as_normalizer(Plan plan):
 
 
 cdef inline rescale_plan(Plan plan, tuple inputs, empty):
+    """Gives the plan the settings of the second run, and rescaled float64 copies of its weights."""
     cdef View weights, class_weights = None
     cdef Problem problem
     cdef FloatMode mode

@@ -1,4 +1,4 @@
-"""Host arrays that other libraries export through DLPack. NumPy's own reader lacks bfloat16."""
+"""Reads host arrays that other libraries export through DLPack. NumPy's reader lacks bfloat16."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 )
 
 
-class Tensor(ctypes.Structure):
+class Tensor(ctypes.Structure):  # DLTensor in dlpack.h
     _fields_ = [
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -38,7 +38,7 @@ class Tensor(ctypes.Structure):
     ]
 
 
-class _Versioned(ctypes.Structure):
+class _Versioned(ctypes.Structure):  # DLManagedTensorVersioned
     _fields_ = [
         ("version", ctypes.c_uint32 * 2),
         ("context_and_deleter", ctypes.c_void_p * 2),
@@ -57,14 +57,15 @@ def _bfloat16() -> np.dtype[Any]:
 
 
 def widened(bfloat16s: np.ndarray) -> np.ndarray:
+    """Converts an array of bfloat16 to float32, without needing ml_dtypes."""
     return np.asarray(bfloat16s.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
-def _exported(source: Any) -> np.ndarray:
-    """It holds the capsule, whose own destructor releases the memory."""
+def _from_dlpack(source: Any) -> np.ndarray:
+    """Wraps the source's memory in an array. The array holds the capsule that owns the memory."""
     try:
         capsule = source.__dlpack__(max_version=(1, 0), copy=False)
-    except TypeError:  # from before those keywords
+    except TypeError:  # an older exporter lacks those keywords
         capsule = source.__dlpack__()
     name = _capsule_name(capsule)
     if name == b"dltensor":
@@ -89,18 +90,21 @@ def _exported(source: Any) -> np.ndarray:
     return array.view(_bfloat16()) if tensor.dtype_code == BFLOAT else array
 
 
-def readable(source: Any) -> np.ndarray:
-    """An array's own conversion comes first, for it knows of more than DLPack can say."""
+def input_array(source: Any) -> np.ndarray:
+    """Converts an input to NumPy, preferring its `__array__`, which can say more than DLPack."""
     dtype = getattr(source, "dtype", None)
     is_foreign_bfloat16 = not isinstance(dtype, np.dtype) and str(dtype).endswith("bfloat16")
     if is_foreign_bfloat16 or not hasattr(source, "__array__"):
-        return _exported(source)
+        return _from_dlpack(source)
     return np.asanyarray(source)
 
 
-def writeable(source: Any) -> np.ndarray:
-    """Unless the array says otherwise, as an immutable one can only through NumPy."""
-    array = _exported(source)
-    if not readable(source).flags.writeable:
+def output_array(source: Any) -> np.ndarray:
+    """Wraps an `out` argument in a NumPy array, which is read-only if the source is immutable.
+
+    An immutable array may export itself as writeable, and say otherwise only through `__array__`.
+    """
+    array = _from_dlpack(source)
+    if not input_array(source).flags.writeable:
         array.flags.writeable = False
     return array

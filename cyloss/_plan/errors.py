@@ -1,4 +1,4 @@
-"""Words the error for a bad value in an array, for both devices."""
+"""Writes the error message for a bad value in an array, for both devices."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class BadValue(NamedTuple):
     complaint: str
 
     def error(self, lined_up_shape: Sequence[int], own_shape: Sequence[int]) -> ValueError:
-        """The error, with the position given on the axes of the array that the user passed."""
+        """Builds the error, with the position given on the axes of the array as it was passed."""
         on_long_axes = (at for at, length in zip(self.position, lined_up_shape) if length > 1)
         index = [str(next(on_long_axes) if length > 1 else 0) for length in own_shape]
         where = f"{self.name}[{', '.join(index)}]" if index else self.name
@@ -34,7 +34,7 @@ class BadValue(NamedTuple):
 
 
 def bad_value_error(plan: Plan, view: View | None, flat_index: int) -> ValueError:
-    """The error for the value that `find_fault` found in an input, or for its finding none."""
+    """Builds the error for the value that `find_fault` found. `view` is None if it found none."""
     if view is None:
         return ValueError("an input held an invalid value, but changed while it was being read")
     walked = list(view.shape if view.name == "class_weight" else plan.prediction.shape)
@@ -64,24 +64,27 @@ def in_whole_array(
 
 
 def _expected(plan: Plan, view: View, value: float) -> str:
+    """Describes what the bad value should have been, with a hint at the likely mistake."""
     argument = view.name
     if argument == "labels":
         return _expected_label(plan, value)
     if argument == "probabilities":
         if not plan.row["is_elementwise"]:
-            return "a probability in [0, 1]. For logits, use softmax_cross_entropy" + _swapped(plan)
+            return "a probability in [0, 1]. For logits, use softmax_cross_entropy" + _swap_hint(
+                plan
+            )
         return "a probability in [0, 1]. For logits, use binary_cross_entropy_with_logits"
     if argument == "alpha":
         return "a number in [0, 1]"
     if argument == "targets" and plan.axis < 0:
         if plan.ignore_index is not None:
             return f"a number in [0, 1], or ignore_index ({plan.ignore_index})"
-        return "a number in [0, 1]" + _binary_coding(view.array, value) + _order(plan, value)
+        return "a number in [0, 1]" + _coding_hint(view.array, value) + _order_hint(plan, value)
     if 0 < value < math.inf:
         return "a finite number >= 0 that fits float32, the precision of this call"
     if argument == "targets" and plan.name == "softmax_kl_divergence" and value < 0:
         return "a finite number >= 0. For logits or log-probabilities, use distillation_loss"
-    return "a finite number >= 0" + (_order(plan, value) if argument == "targets" else "")
+    return "a finite number >= 0" + (_order_hint(plan, value) if argument == "targets" else "")
 
 
 def _expected_label(plan: Plan, value: float) -> str:
@@ -102,22 +105,23 @@ def _expected_label(plan: Plan, value: float) -> str:
     return accepted
 
 
-def _swapped(plan: Plan) -> str:
-    """A hint if the prediction looks like the target: whole numbers beside fractions."""
+def _swap_hint(plan: Plan) -> str:
+    """Suggests swapping the arguments if the prediction holds integers and the target floats."""
     assert plan.target is not None
     if not np.issubdtype(plan.target.dtype, np.floating) or plan.prediction.dtype.kind not in "biu":
         return ""
     return f". Are the arguments swapped? {plan.prediction.name} comes first"
 
 
-def _order(plan: Plan, target: float) -> str:
-    """A target out of range may be a logit."""
-    if _swapped(plan) or not math.isfinite(target):
-        return _swapped(plan)
+def _order_hint(plan: Plan, target: float) -> str:
+    """Suggests checking the arguments' order, since a target out of range may be a logit."""
+    if _swap_hint(plan) or not math.isfinite(target):
+        return _swap_hint(plan)
     return ". Check the order of the arguments too: targets come second"
 
 
-def _binary_coding(targets: np.ndarray, value: float) -> str:
+def _coding_hint(targets: np.ndarray, value: float) -> str:
+    """Suggests a remedy if a bad binary target is a common code, such as -1, 255 or NaN."""
     if math.isnan(value):
         return ". If NaN marks a missing label, pass ignore_index=np.nan"
     # Beside a 0, -1 is not the negative class.

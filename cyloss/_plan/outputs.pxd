@@ -1,9 +1,9 @@
-# The arrays that a call returns.
+# Allocates or checks the arrays that a call writes, and chooses their order in memory.
 from libc.stdlib cimport llabs
 
-from cyloss._plan.plan cimport Plan
-from cyloss._plan.class_axes cimport empty_in_order, line_up_values, steps_evenly
 from cyloss._core.problem cimport FLOAT32, FLOAT64, Dtype
+from cyloss._plan.class_axes cimport empty_in_order, line_up_values, steps_evenly
+from cyloss._plan.plan cimport Plan
 from cyloss._plan.view cimport (
     MAX_DIMS, View, checked_out, host_view, require_known_dtype, result_dtype, share_memory,
     view_of_output,
@@ -11,7 +11,10 @@ from cyloss._plan.view cimport (
 
 
 cdef inline void sort_axes(View prediction, int* order) noexcept:
-    """Slowest in memory first. A broadcast prediction has no order of its own, and gets C's."""
+    """Fills `order` with the prediction's axes, slowest in memory first.
+
+    Axes of length 1 keep their places. A broadcast prediction has no such order, and gets C order.
+    """
     cdef int axis, place, moving = 0
     cdef int[MAX_DIMS] long_axes
     cdef Py_ssize_t step
@@ -44,7 +47,10 @@ cdef inline object empty_like_prediction(Plan plan, empty, dtype):
 
 
 cdef inline View new_output(Plan plan, empty, bint per_sample, out):
-    """The array for one output: `out`, if it is given and the kernels can write there."""
+    """Returns the view that the kernels write one output to: of `out`, or else of a new array.
+
+    If the kernels cannot write to `out` directly, they write to a new array that is copied later.
+    """
     cdef View view, given = None, prediction = plan.prediction
     cdef Dtype code = prediction.code if prediction.code <= FLOAT64 else FLOAT64
     if per_sample and code < FLOAT32:
@@ -84,6 +90,7 @@ cdef inline View new_ranks(Plan plan, empty):
 
 
 cdef inline bint can_write_directly(Plan plan, View out) except -1:
+    """Whether the kernels can write to `out`. It may be the prediction, but overlap no input."""
     return (
         out.is_aligned() and out.dtype.isnative and steps_evenly(plan, out)
         and (out.coincides_with(plan.prediction) or not out.overlaps(plan.prediction))
@@ -99,6 +106,7 @@ cdef inline require_apart(View gradient, View hessian):
 
 
 cdef inline object returned(View view):
+    """Returns an output as the user receives it, after any copy into an `out` on the host."""
     if view.out is not None:
         if view.displaced is not None and not view.on_device:
             view.displaced.array[...] = view.array

@@ -1,3 +1,4 @@
+# Declares the members of `Plan` for the modules that cimport it. Its methods are in plan.pyx.
 cimport cython
 
 from cyloss._core.problem cimport Settings
@@ -12,22 +13,28 @@ cdef class WideNormalizer:
 
 @cython.final
 cdef class Plan:
+    # What to compute.
     cdef readonly Settings settings
-    cdef readonly int axis  # the class axis, or -1
-    cdef readonly tuple class_axes  # None, unless `axis` is just the fastest of any number of them
+    cdef readonly int axis  # the class axis, or -1 if there is none
+    # None, unless a function such as softmax got a tuple of axes or None. `axis` is their fastest.
+    cdef readonly tuple class_axes
+    # Where to compute it.
     cdef readonly bint on_gpu
-    cdef readonly object device_index  # None: wherever the arrays are
+    cdef readonly object device_index  # of the GPU, or None for wherever the arrays are
     cdef readonly object stream  # as the user gave it
-    cdef readonly object stream_handle
-    cdef readonly object ignore_index  # as the user gave it
+    cdef readonly object stream_handle  # the same stream as an integer
+    cdef readonly object ignore_index  # as the user gave it, for error messages
+    # The inputs, then the outputs that `bind_outputs` sets. Each means what it does in `Problem`,
+    # and is None if the call has no such array.
     cdef readonly View prediction, target, weight, class_weight, pos_weight, grad_output
-    cdef readonly View values, result, hessian, second, rank  # what the kernels write
+    cdef readonly View values, result, hessian, second, rank
     cdef readonly str target_parameter  # "labels" or "targets", if the function has either
-    cdef object out, hessian_out
-    cdef readonly tuple values_shape
-    cdef list result_order  # of its axes in memory, where that is not `order`
+    # What to return, and in which layout.
+    cdef object out, hessian_out  # the arrays that the user gave for the results, or None
+    cdef readonly tuple values_shape  # of a result that has one value for each sample
+    cdef list result_order  # a new result's axes, slowest in memory first; None if that is `order`
     cdef bint wants_value, wants_result, wants_hessian
-    cdef int[MAX_DIMS] order  # the prediction's axes, slowest in the walk first
+    cdef int[MAX_DIMS] order  # the prediction's axes as the kernels walk them, slowest first
 
     cpdef request(self, bint value, bint result, bint hessian)
     cpdef bind_outputs(self, empty)

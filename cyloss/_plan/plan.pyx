@@ -51,7 +51,7 @@ OPERATIONS = {}  # the rows of the table of operations, for Python
 
 
 cdef read_table():
-    """Fills the three variables above from the table of operations."""
+    """Fills PARAMETERS, default_settings and OPERATIONS from the table of operations."""
     cdef Description row
     cdef Settings* settings
     cdef OptionSpec spec
@@ -83,7 +83,7 @@ read_table()
 
 @cython.final
 cdef class WideNormalizer:
-    """`fraction * 2**exponent`, which a float cannot hold."""
+    """A normalizer of `fraction * 2**exponent`, for a divisor beyond the range of a float."""
 
     def __init__(self, double fraction, int exponent):
         self.fraction, self.exponent = fraction, exponent
@@ -96,9 +96,10 @@ cdef class WideNormalizer:
 @cython.no_gc
 @cython.freelist(4)
 cdef class Plan:
-    """A checked call. Every array in it has the prediction's rank, and broadcasts to it.
+    """A checked call, ready to run on either device. plan.pxd explains its members.
 
-    A backend binds the outputs, runs the kernels, and returns what `deliver` gives.
+    Every array in it is lined up: it has the prediction's rank, and broadcasts to the prediction.
+    A backend calls `request` and `bind_outputs`, runs its kernels, and returns `deliver(loss)`.
     """
 
     @property
@@ -115,7 +116,7 @@ cdef class Plan:
 
     @property
     def checked_inputs(self):
-        """Those in which a kernel may find a bad value."""
+        """The inputs in which a kernel may find a bad value."""
         return self.prediction, self.target, self.weight, self.class_weight, self.pos_weight
 
     @property
@@ -145,6 +146,7 @@ cdef class Plan:
             self.out, self.hessian_out = self.out
 
     cpdef bind_outputs(self, empty):
+        """Sets the output views, to `out` or to new arrays from `empty(shape, dtype)`."""
         if self.wants_value and self.settings.reduction == NONE:
             self.values = new_output(
                 self, empty, not is_elementwise(&self.settings),
@@ -161,6 +163,7 @@ cdef class Plan:
             require_apart(self.result, self.hessian)
 
     cpdef deliver(self, loss):
+        """Returns the results as the public function does. `loss` is the reduced loss, if any."""
         if self.wants_hessian:
             return returned(self.result), returned(self.hessian)
         if self.rank is not None:
@@ -172,7 +175,7 @@ cdef class Plan:
         value = loss if self.values is None else returned(self.values)
         return (value, returned(self.result)) if self.wants_result else value
 
-    # The lowering, for callers written in Python.
+    # For callers in Python: the results of the functions in _core/lowering.pxd and scales.pxd.
 
     @property
     def variant(self):
@@ -188,10 +191,12 @@ cdef class Plan:
 
     @property
     def weight_sum(self):
+        """The name of the `WeightSum` that a mean divides by, or None if it needs no sum."""
         return SUM_NAMES[weight_sum_of(&self.settings)]
 
     @property
     def sizes(self):
+        """The problem's `count`, `classes` and `inner`, and the highest valid label."""
         cdef Sizes sizes = sizes_of(self, self.order)
         return sizes.count, sizes.classes, sizes.inner, highest_label(&self.settings, sizes.classes)
 
@@ -203,7 +208,7 @@ cdef class Plan:
 
     @property
     def fixed_divisor(self):
-        """The divisor, if `weight_sum` is None."""
+        """The loss's divisor, provided that `weight_sum` is None."""
         return fixed_divisor(&self.settings, sizes_of(self, self.order).count)
 
     @property
@@ -218,7 +223,7 @@ cdef class Plan:
 
     @property
     def unweighted_scales(self):
-        """They hold if there are no weights and no sum of weights."""
+        """The loss's scales, provided that the call has no weights and `weight_sum` is None."""
         return scales_for(
             &self.settings, sizes_of(self, self.order).count, False,
             self.prediction.code > FLOAT32, 0, 1,
@@ -226,7 +231,7 @@ cdef class Plan:
 
     @property
     def fingerprint(self):
-        """Equal for calls that differ only in their arrays' addresses, dtypes and strides."""
+        """A key shared by calls that differ only in their arrays' addresses, dtypes and strides."""
         cdef Py_ssize_t ndim = self.prediction.ndim
         return (
             (<char*>&self.settings)[:sizeof(Settings)], self.axis, self.class_axes,
@@ -234,7 +239,8 @@ cdef class Plan:
             (<char*>self.prediction.lengths)[:ndim * sizeof(Py_ssize_t)],
         )
 
-    # Cold paths, which run on the host for both devices. `inputs` are `checked_inputs` there.
+    # Errors and extreme weights, which the host handles for both devices. `inputs` is
+    # `checked_inputs`, with any GPU arrays that must be read copied to the host.
 
     def missing_kernel_error(self, device):
         return NotImplementedError(f"{self.name} has no {self.variant} kernel for the {device}")
@@ -243,11 +249,11 @@ cdef class Plan:
         return bad_value_error(self, *located_fault(self, inputs))
 
     def extreme_divisor(self):
-        """The mean's, of a valid call on the host."""
+        """Sums a mean's extreme weights into a normalizer. They must be valid and on the host."""
         return divisor_as_normalizer(self)
 
     def rescale_weights(self, tuple inputs):
-        """Takes the second run's settings, and its weights as host arrays."""
+        """Prepares the GPU's second run: changes the settings, and puts new weights on the host."""
         rescale_plan(self, inputs, np.empty)
 
 
@@ -278,7 +284,7 @@ def plan_call(str name, dict defaults, dict given):
 
 
 def values_shape(tuple shape, axes, tuple target_shape=None, bint keepdims=False):
-    """The shape of a result that has one value for each sample, from shapes alone.
+    """Returns the shape of a result that has one value for each sample, from shapes alone.
 
     `axes` is the class axis, a tuple of them, or None for all. The lengths may be symbolic.
     """

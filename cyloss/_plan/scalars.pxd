@@ -1,18 +1,20 @@
-# The arguments that are not arrays.
+# Checks the arguments that are not arrays, and stores them in the plan.
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
 from cpython.number cimport PyNumber_Index
 from libc.math cimport NAN, isfinite
 from libc.stdint cimport UINT64_MAX, int64_t
 
 from cyloss._core.lowering cimport set_option
-from cyloss._core.operations cimport NORMALIZER, OPTION_COUNT, Option, OptionSpec, bounds_of, spec_of
-from cyloss._plan.plan cimport Plan, WideNormalizer
+from cyloss._core.operations cimport (
+    NORMALIZER, OPTION_COUNT, Option, OptionSpec, bounds_of, spec_of,
+)
 from cyloss._core.problem cimport MEAN, SUM, UINT64, Settings
+from cyloss._plan.plan cimport Plan, WideNormalizer
 from cyloss._plan.view cimport View, is_real_scalar, single_number
 
 
-cdef inline double converted(str name, value, str accepted) except? -1:
-    """NaN if it is too large."""
+cdef inline double as_double(str name, value, str accepted) except? -1:
+    """Converts a real scalar to a double, or to NaN if it is too large. Refuses other types."""
     try:
         if isinstance(value, (float, int)) or is_real_scalar(value):
             return value
@@ -24,6 +26,7 @@ cdef inline double converted(str name, value, str accepted) except? -1:
 
 
 cdef inline set_number(Settings* settings, Option option, value):
+    """Checks and stores an option. A valid float or small int skips the slower `convert_number`."""
     cdef OptionSpec spec = spec_of(option, settings.operation, &settings.numbers)
     cdef bint is_small_int = type(value) is int and 0 <= value <= 1_000_000_000
     if value is None and spec.takes_none:
@@ -35,18 +38,18 @@ cdef inline set_number(Settings* settings, Option option, value):
 cdef inline convert_number(OptionSpec spec, value):
     name = spec.name.decode("ascii")
     accepted = bounds_of(spec.accepts).in_words.decode("ascii") + ", or None" * spec.takes_none
-    if not set_option(spec, converted(name, value, accepted)):
+    if not set_option(spec, as_double(name, value, accepted)):
         raise ValueError(f"{name} is {value!r}; expected {accepted}")
 
 
-cdef inline object integer(str name, value, str accepted):
+cdef inline object as_integer(str name, value, str accepted):
     try:
         return PyNumber_Index(value)
     except Exception:
         raise TypeError(f"{name} is {value!r}; expected {accepted}") from None
 
 
-cdef inline bint flag(str name, value) except -1:
+cdef inline bint as_bool(str name, value) except -1:
     try:
         return bool(value)
     except Exception:
@@ -54,11 +57,11 @@ cdef inline bint flag(str name, value) except -1:
 
 
 cdef inline set_ignored_element(Plan plan, ignore_index):
-    """For an elementwise loss."""
+    """Sets the `ignore_index` of an elementwise loss, which is a label or a dense target."""
     if plan.settings.has_labels:
-        set_ignore_index(plan, integer("ignore_index", ignore_index, "an integer or None"))
+        set_ignore_index(plan, as_integer("ignore_index", ignore_index, "an integer or None"))
         return
-    cdef double value = converted("ignore_index", ignore_index, "a number or None")
+    cdef double value = as_double("ignore_index", ignore_index, "a number or None")
     if value != value and ignore_index == ignore_index:
         raise ValueError(f"ignore_index is {ignore_index}; expected a number that fits a float")
     plan.settings.has_ignored_target, plan.settings.ignored_target = True, value
@@ -66,7 +69,8 @@ cdef inline set_ignored_element(Plan plan, ignore_index):
 
 
 cdef inline int axis_of(axis, View prediction) except -1:
-    index = integer("axis", axis, "an integer")
+    """Checks an axis of the prediction, and returns it counted from 0."""
+    index = as_integer("axis", axis, "an integer")
     if not -prediction.ndim <= index < prediction.ndim:
         raise ValueError(
             f"axis is {axis}, but {prediction.name} has shape {prediction.own_shape}; "
@@ -96,7 +100,7 @@ cdef inline set_reduction(Settings* settings, reduction, normalizer):
 
 
 cdef inline set_ignore_index(Plan plan, ignore_index):
-    """An index that the labels' type cannot hold matches none of them."""
+    """Sets the label to leave out. An index beyond the labels' 64-bit range matches no label."""
     cdef int overflow
     plan.ignore_index = ignore_index
     if plan.target.code == UINT64:
@@ -110,13 +114,13 @@ cdef inline set_ignore_index(Plan plan, ignore_index):
 
 cdef inline object normalizer_from_fg_num(fg_num):
     count = single_number("fg_num", fg_num)
-    if not isfinite(converted("fg_num", count, "a finite number")):
+    if not isfinite(as_double("fg_num", count, "a finite number")):
         raise ValueError(f"fg_num is {count!r}; expected a finite number")
     return max(float(count), 1.0)
 
 
-cdef inline object handle_of(stream):
-    """Of a PyTorch, CuPy or PyCUDA stream, or the number itself."""
+cdef inline object stream_handle_of(stream):
+    """Returns the handle of a PyTorch, CuPy or PyCUDA stream. A number is taken as a handle."""
     accepted = "a PyTorch, CuPy or PyCUDA stream, or its handle"
     try:
         names = [name for name in ("cuda_stream", "ptr", "handle") if hasattr(stream, name)]
@@ -134,6 +138,7 @@ cdef inline object handle_of(stream):
 
 
 cdef inline set_device(Plan plan, device, stream):
+    """Decides where the call runs, and checks that every array can be used there."""
     cdef View view
     plan.on_gpu = plan.prediction.on_device
     if device is not None:
@@ -145,7 +150,7 @@ cdef inline set_device(Plan plan, device, stream):
         plan.on_gpu, plan.device_index = kind == "cuda", int(index) if colon else None
     plan.stream = stream
     if stream is not None:
-        plan.stream_handle = handle_of(stream)
+        plan.stream_handle = stream_handle_of(stream)
     if plan.on_gpu and stream is None:
         return
     for view in (

@@ -1,9 +1,11 @@
-# How each array lines up with the prediction, and the errors when it does not.
+# Lines each array up with the prediction, or raises an error that explains why it does not fit. To
+# line an array up is to add or drop axes of length 1 until it has the prediction's rank, with each
+# of its axes in the place of the prediction's matching axis. It then broadcasts to the prediction.
 from cyloss._core.lowering cimport set_background
 from cyloss._core.operations cimport DENSE_TARGETS, LABELS
-from cyloss._plan.plan cimport Plan
-from cyloss._plan.scalars cimport axis_of, integer, set_ignore_index
 from cyloss._core.problem cimport NONE, is_elementwise, read_scalar
+from cyloss._plan.plan cimport Plan
+from cyloss._plan.scalars cimport as_integer, axis_of, set_ignore_index
 from cyloss._plan.view cimport View, view_of_input
 
 
@@ -26,7 +28,10 @@ cdef inline tuple shape_of_values(tuple shape, tuple axes, tuple target_shape, b
 
 
 cdef inline bint spans_samples(View view, View prediction, int axis, bint may_repeat) noexcept:
-    """Whether it has the prediction's shape, with `axis` removed or of length 1."""
+    """Whether the view has the prediction's shape, with `axis` removed or of length 1.
+
+    With `may_repeat`, any other axis may have length 1 too.
+    """
     cdef bint kept = view.ndim == prediction.ndim
     cdef Py_ssize_t length
     cdef int i
@@ -41,6 +46,7 @@ cdef inline bint spans_samples(View view, View prediction, int axis, bint may_re
 
 
 cdef inline bint fits_samples(View view, View prediction, int axis) noexcept:
+    """Whether the view has exactly one entry for each sample, if `axis` is the class axis."""
     return spans_samples(view, prediction, axis, False)
 
 
@@ -49,8 +55,8 @@ cdef inline void line_up_samples(View view, View prediction, int axis) noexcept:
         view.insert_axis(axis)
 
 
-cdef inline bint leads(View view, View other) noexcept:
-    """Whether `other`'s shape begins with this one."""
+cdef inline bint is_prefix(View view, View other) noexcept:
+    """Whether `other`'s shape begins with `view`'s."""
     cdef int axis
     for axis in range(view.ndim):
         if axis >= other.ndim or view.lengths[axis] != other.lengths[axis]:
@@ -59,16 +65,19 @@ cdef inline bint leads(View view, View other) noexcept:
 
 
 cdef inline bint same_shape(View view, View other) noexcept:
-    return view.ndim == other.ndim and leads(view, other)
+    return view.ndim == other.ndim and is_prefix(view, other)
 
 
-cdef inline bint pair_with(View view, View prediction) noexcept:
-    """Lines up equal shapes, and those that differ by a last or second axis of length 1."""
+cdef inline bint match_shape(View view, View prediction) noexcept:
+    """Tries to give the view the prediction's shape, and returns whether it now has it.
+
+    The two may differ by a last or second axis of length 1, as (N,) and (N, 1) do.
+    """
     if view.ndim == prediction.ndim + 1 and view.lengths[prediction.ndim] == 1:
-        if leads(prediction, view):
+        if is_prefix(prediction, view):
             view.ndim -= 1
     elif view.ndim + 1 == prediction.ndim and prediction.lengths[view.ndim] == 1:
-        if leads(view, prediction):
+        if is_prefix(view, prediction):
             view.insert_axis(view.ndim)
     if view.ndim == prediction.ndim + 1 > 2 and fits_samples(prediction, view, 1):
         if view.lengths[1] == 1:
@@ -80,6 +89,7 @@ cdef inline bint pair_with(View view, View prediction) noexcept:
 
 
 cdef inline str mismatch(View view, View prediction):
+    """Returns the start of an error message about the shapes of two arrays."""
     return (
         f"{view.name} has shape {view.own_shape}, "
         f"but {prediction.name} has shape {prediction.own_shape}"
@@ -90,18 +100,19 @@ cdef inline View broadcast_argument(str name, source, View prediction):
     if source is None:
         return None
     cdef View view = view_of_input(name, source)
-    if not (pair_with(view, prediction) or view.broadcast_to(prediction)):
+    if not (match_shape(view, prediction) or view.broadcast_to(prediction)):
         raise ValueError(f"{mismatch(view, prediction)}; expected a shape that broadcasts to it")
     return view
 
 
 cdef inline View element_sample_weight(source, View prediction):
+    """Lines up an elementwise loss's `sample_weight`, which matches the leading axes."""
     cdef View view = view_of_input("sample_weight", source)
-    if leads(view, prediction):
+    if is_prefix(view, prediction):
         while view.ndim < prediction.ndim:
             view.insert_axis(view.ndim)
     elif not (
-        pair_with(view, prediction) or (
+        match_shape(view, prediction) or (
             view.ndim == prediction.ndim and view.broadcast_to(prediction)
         )
     ):
@@ -114,7 +125,7 @@ cdef inline View element_sample_weight(source, View prediction):
 
 cdef inline line_up_dense_elements(Plan plan):
     cdef View target = plan.target, prediction = plan.prediction
-    if pair_with(target, prediction) or target.ndim == 0 and target.broadcast_to(prediction):
+    if match_shape(target, prediction) or target.ndim == 0 and target.broadcast_to(prediction):
         return
     if (
         plan.settings.features & LABELS and prediction.ndim
@@ -144,7 +155,7 @@ cdef inline line_up_focal_labels(Plan plan, background):
         raise ValueError(
             f"{mismatch(target, prediction)}. Are the arguments swapped? logits comes first"
         )
-    background = integer("background", background, "0, the number of classes, or None")
+    background = as_integer("background", background, "0, the number of classes, or None")
     if not (0 <= background <= classes and set_background(&plan.settings, background, classes)):
         raise ValueError(
             f"background is {background}; expected 0 (classes 1..{classes}) "
@@ -157,7 +168,7 @@ cdef inline line_up_focal_labels(Plan plan, background):
         )
     line_up_samples(target, prediction, plan.axis)
     plan.settings.has_labels = True
-    set_ignore_index(plan, plan.settings.ignore_index)  # which unsigned labels cannot hold
+    set_ignore_index(plan, plan.settings.ignore_index)  # uint64 labels cannot hold that -1
 
 
 cdef inline require_class_axis(View prediction):
@@ -166,6 +177,7 @@ cdef inline require_class_axis(View prediction):
 
 
 cdef inline int class_axis_of(axis, View prediction, View target) except -1:
+    """Returns the class axis of a loss with a target. The default is the last, unless ambiguous."""
     cdef int last = prediction.ndim - 1
     require_class_axis(prediction)
     if axis is not None:
@@ -191,7 +203,10 @@ cdef inline int class_axis_of(axis, View prediction, View target) except -1:
 
 
 cdef inline int unlabelled_axis_of(axis, View prediction) except -1:
-    """The class axis of a loss with no labels to show it. Four or more axes are usually images."""
+    """Returns the class axis of a loss without labels.
+
+    The default is the last axis. Four or more axes are usually images, and so need an explicit one.
+    """
     require_class_axis(prediction)
     if axis is None and prediction.ndim >= 4:
         raise ValueError(
@@ -242,6 +257,7 @@ cdef inline class_target_error(Plan plan):
 
 
 cdef inline require_target_form(Plan plan):
+    """Refuses labels if the operation takes only dense targets, and the reverse."""
     cdef View target = plan.target, prediction = plan.prediction
     if not (plan.settings.has_labels or plan.settings.features & DENSE_TARGETS):
         raise ValueError(
@@ -255,7 +271,7 @@ cdef inline require_target_form(Plan plan):
         )
 
 
-cdef inline View teacher_of(source, View prediction, int axis):
+cdef inline View teacher_view(source, View prediction, int axis):
     cdef View view = view_of_input("teacher_logits", source)
     if same_shape(view, prediction):
         require_several_classes(view, prediction, axis)
@@ -284,6 +300,7 @@ cdef inline set_class_sample_weight(Plan plan, source):
 
 
 cdef inline View weights_of_classes(str name, source, View prediction, int axis):
+    """Checks that an argument has one weight for each class, and lines it up along `axis`."""
     cdef View view = view_of_input(name, source)
     if view.ndim != 1 or view.lengths[0] != prediction.lengths[axis]:
         raise ValueError(
@@ -302,7 +319,7 @@ cdef inline bint broadcasts(tuple shape, tuple to):
 
 
 cdef inline line_up_sample_grad_output(Plan plan, View view):
-    """It broadcasts to the loss's shape, in which the class axis may be absent or of length 1."""
+    """Lines up `grad_output`, which broadcasts to the loss with or without its class axis."""
     cdef View prediction = plan.prediction
     cdef tuple absent = without_axis(prediction.own_shape, plan.axis)
     cdef tuple kept = absent[:plan.axis] + (1,) + absent[plan.axis:]

@@ -1,13 +1,13 @@
-# Turns a plan's views into a problem.
+# Turns a plan into a `Problem`, the form without Python objects that the CPU's kernels take.
 from cpython.mem cimport PyMem_Malloc
 
-from cyloss._plan.plan cimport Plan
 from cyloss._core.problem cimport Axis, Operand, Problem, is_elementwise
+from cyloss._plan.plan cimport Plan
 from cyloss._plan.view cimport MAX_DIMS, View
 
 
 cdef enum:
-    OPERANDS = 11
+    OPERANDS = 11  # in a Problem
 
 ctypedef struct Sizes:
     Py_ssize_t count, classes, inner  # as in Problem
@@ -32,7 +32,10 @@ cdef inline Sizes sizes_of(Plan plan, const int* order) noexcept:
 cdef inline Axis* set_operand(
     Operand* operand, View view, Plan plan, const int* order, bint by_sample, Axis* axes
 ) noexcept:
-    """Merges the axes that the view steps through evenly. Returns the next free `Axis`."""
+    """Describes a view as an operand, whose axes are stored from `axes` on.
+
+    Adjacent axes that one stride steps through are merged. Returns the next free `Axis`.
+    """
     cdef View prediction = plan.prediction
     cdef int i, axis, count = 0, class_axis = plan.axis if by_sample else -1
     if view is None:
@@ -60,7 +63,10 @@ cdef inline Axis* set_operand(
 cdef inline Axis* set_problem(
     Problem* problem, Plan plan, tuple views, const int* order
 ) except NULL:
-    """`views` are in the order of Problem's operands. Returns their axes, to be freed."""
+    """Fills `problem` from the plan, and from `views` in the order of Problem's operands.
+
+    Returns the memory that holds the operands' axes, which the caller frees with `PyMem_Free`.
+    """
     cdef View prediction = plan.prediction
     cdef Axis* memory = <Axis*>PyMem_Malloc(OPERANDS * (prediction.ndim + 1) * sizeof(Axis))
     cdef Axis* axes = memory

@@ -1,28 +1,28 @@
+# Declares the members of `View`, and the functions of view.pyx that the planner cimports.
 cimport cython
 
 from cyloss._core.problem cimport Dtype
 
 
 cdef enum:
-    MAX_DIMS = 65  # NumPy's limit, and a class axis put back
+    MAX_DIMS = 65  # NumPy's limit of 64, and room to insert a class axis
 
 
 @cython.final
 cdef class View:
-    cdef readonly str name
-    cdef readonly object array
+    cdef readonly str name  # for error messages
+    cdef readonly object array  # which keeps the memory alive
     cdef readonly object dtype
-    cdef readonly tuple own_shape
-    cdef readonly Dtype code
-    cdef readonly bint on_device
+    cdef readonly tuple own_shape  # as the user passed the array, before it was lined up
+    cdef readonly Dtype code  # the dtype, as the kernels know it
+    cdef readonly bint on_device  # whether the memory is a GPU's
     cdef readonly int ndim
-    # For an output: the user's `out`, and a view of it if the kernels cannot write there.
-    cdef object out
-    cdef readonly View displaced
+    cdef object out  # for an output: the array to return, if one was given
+    cdef readonly View displaced  # a view of `out`, if the kernels must write elsewhere first
     cdef bint read_only
     cdef char* data
     cdef Py_ssize_t itemsize
-    cdef Py_ssize_t[MAX_DIMS] lengths, steps
+    cdef Py_ssize_t[MAX_DIMS] lengths, steps  # the shape and the strides
 
     cdef void insert_axis(self, int axis) noexcept
     cdef void drop_axis(self, int axis) noexcept
@@ -38,9 +38,6 @@ cdef require_known_dtype(View view, str remedy)
 cdef object result_dtype(View prediction, Dtype code)
 cdef View host_view(str name, array, dtype, Dtype code)
 cpdef View view_of_input(str name, source)
-cpdef object cuda_interface(str name, source)
-cpdef refuse_masks(str name, source)
-cpdef object as_array(str name, source)
 cpdef single_number(str name, source)
 cdef View view_of_output(str name, source)
 cdef View checked_out(str name, out, View prediction, tuple shape, dtype)

@@ -1,3 +1,5 @@
+"""The types of what view.pyx offers to Python."""
+
 from typing import Any
 
 import numpy as np

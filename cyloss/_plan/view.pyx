@@ -1,4 +1,4 @@
-"""Arrays as users hold them, on the host or a GPU, seen as a pointer, a dtype and strides."""
+"""Turns any array, on the host or a GPU, into a `View`: a pointer, a dtype and strides."""
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
@@ -17,7 +17,7 @@ import numpy as np
 from cyloss._plan import dlpack
 
 cdef enum:
-    OVERLAP_WORK = 10000  # NumPy's candidate solutions: under a millisecond
+    OVERLAP_WORK = 10000  # `max_work` for np.may_share_memory; it takes under a millisecond
 
 cdef object ndarray = np.ndarray
 cdef object raw_bfloat16 = dlpack.RAW_BFLOAT16
@@ -37,7 +37,7 @@ cdef dict CODES = {
 @cython.no_gc
 @cython.freelist(8)
 cdef class View:
-    """An argument's memory.
+    """The memory of one argument or result. view.pxd explains its members.
 
     Planning lines it up with the prediction by adding or dropping axes of length 1. `shape` and
     `strides` show the result; `own_shape` stays what the user passed.
@@ -53,11 +53,11 @@ cdef class View:
 
     @property
     def strides(self):
-        """In bytes, and 0 on an axis of length 1, which thereby broadcasts."""
+        """The strides in bytes. An axis of length 1 has stride 0, so that it broadcasts."""
         return tuple([self.steps[axis] for axis in range(self.ndim)])
 
     def moved_to_host(self, array):
-        """This view of a host copy of the array, which has the shape `self.shape`."""
+        """Returns a view like this one of `array`, a copy on the host with shape `self.shape`."""
         cdef View copy = view_of_input(self.name, array)
         copy.own_shape = self.own_shape
         return copy
@@ -95,11 +95,11 @@ cdef class View:
         return offsets & (self.itemsize - 1) == 0
 
     cdef bint overlaps(self, View other) except -1:
-        """Exact, but strides too tangled to work out quickly count as overlapping."""
+        """Whether two views share memory. Strides too tangled to decide quickly count as yes."""
         return (
             other is not None and self.on_device == other.on_device
             and self.size() != 0 and other.size() != 0
-            and edge(self, False) < edge(other, True) and edge(other, False) < edge(self, True)
+            and bound(self, False) < bound(other, True) and bound(other, False) < bound(self, True)
             and np.may_share_memory(footprint(self), footprint(other), OVERLAP_WORK)
         )
 
@@ -120,7 +120,8 @@ cdef class View:
         return count
 
 
-cdef char* edge(View view, bint upper) noexcept:
+cdef char* bound(View view, bint upper) noexcept:
+    """Returns the view's lowest address or, if `upper`, the address just past its last byte."""
     cdef char* address = view.data + (view.itemsize if upper else 0)
     cdef int axis
     for axis in range(view.ndim):
@@ -130,7 +131,7 @@ cdef char* edge(View view, bint upper) noexcept:
 
 
 cdef object footprint(View view):
-    """A NumPy array at the same addresses, never to be read: they may be a GPU's."""
+    """Returns a NumPy array at the view's addresses, for overlap tests. It must never be read."""
     axes = [axis for axis in range(view.ndim) if view.lengths[axis] > 1]
     return np.asarray(SimpleNamespace(__array_interface__={
         "version": 3, "typestr": f"|V{view.itemsize}", "data": (view.address, True),
@@ -140,7 +141,7 @@ cdef object footprint(View view):
 
 
 cdef bint is_nested(View view) noexcept:
-    """Whether each axis steps over all the finer ones, as in any slice or transpose."""
+    """Whether each axis steps over all those with smaller strides, as in a slice or transpose."""
     cdef Py_ssize_t extent
     cdef int axis, other
     for axis in range(view.ndim):
@@ -156,7 +157,7 @@ cdef bint is_nested(View view) noexcept:
 cdef bint overlaps_itself(View view) except -1:
     if view.size() == 0 or is_nested(view):
         return False
-    # Two elements that meet can be moved until one has index 0 on the first axis that parts them.
+    # If two elements overlap, so do two of which one has index 0 on the first axis they differ in.
     array = footprint(view)
     while array.ndim:
         if np.shares_memory(array[:1], array[1:]):
@@ -165,8 +166,8 @@ cdef bint overlaps_itself(View view) except -1:
     return False
 
 
-cdef unreadable(str name, error):
-    """What to raise when the library that owns an argument raises `error`."""
+cdef conversion_error(str name, error):
+    """Returns the error to raise when the library that owns an argument raises `error`."""
     if isinstance(error, MemoryError):
         return error
     kind = ValueError if isinstance(error, ValueError) else TypeError
@@ -177,7 +178,7 @@ cpdef object cuda_interface(str name, source):
     try:
         return getattr(source, "__cuda_array_interface__", None)
     except Exception as error:  # as from a tensor that requires grad
-        raise unreadable(name, error)
+        raise conversion_error(name, error)
 
 
 cdef object code_of(dtype):
@@ -211,7 +212,7 @@ cdef View host_view(str name, array, dtype, Dtype code):
     cdef int axis
     view.name, view.array, view.dtype, view.code = name, array, dtype, code
     view.own_shape = array.shape
-    # Asking for no format admits bfloat16. The view's reference keeps the memory alive.
+    # The buffer protocol has no format for bfloat16, so none is requested.
     PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
     view.data, view.itemsize, view.ndim = <char*>buffer.buf, buffer.itemsize, buffer.ndim
     view.read_only = buffer.readonly
@@ -266,7 +267,7 @@ cdef inline bint is_masked(source) except -1:
 
 
 cdef bint holds_a_mask(source, int depth) except -1:
-    """Whether it is a masked array, or has one in its nested lists or as its Dask blocks."""
+    """Whether `source` is a masked array, or has one in its nested lists or as Dask blocks."""
     if not isinstance(source, (list, tuple)):
         return is_masked(source) or (
             hasattr(type(source), "__dask_graph__") and is_masked(getattr(source, "_meta", None))
@@ -290,23 +291,25 @@ cpdef refuse_masks(str name, source):
 
 
 cpdef object as_array(str name, source):
+    """Converts a host argument to a plain NumPy array. Refuses masked and sparse arrays."""
     refuse_masks(name, source)
     if hasattr(type(source), "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray(), or class labels")
     try:
-        array = dlpack.readable(source) if hasattr(source, "__dlpack__") else np.asanyarray(source)
+        convert = dlpack.input_array if hasattr(source, "__dlpack__") else np.asanyarray
+        array = convert(source)
     except Exception as error:
-        raise unreadable(name, error)
-    refuse_masks(name, array)  # which an object's own conversion may give, as a netCDF file's does
+        raise conversion_error(name, error)
+    refuse_masks(name, array)  # converting a netCDF variable, for one, gives a masked array
     return np.asarray(array)
 
 
 cdef object in_native_order(dtype):
-    return dtype if dtype.isnative else dtype.newbyteorder("=")  # which some dtypes refuse
+    return dtype if dtype.isnative else dtype.newbyteorder("=")  # some dtypes lack newbyteorder
 
 
 cdef object as_numbers(str name, array):
-    """A copy in a dtype that the kernels read."""
+    """Copies an array into an aligned one whose dtype the kernels read, or raises a TypeError."""
     dtype = array.dtype
     if code_of(in_native_order(dtype)) is not None:
         return array.astype(in_native_order(dtype))
@@ -320,7 +323,7 @@ cdef object as_numbers(str name, array):
             except OverflowError:
                 raise ValueError(f"{name} holds a number too large for float64") from None
             except Exception as error:
-                raise unreadable(name, error)
+                raise conversion_error(name, error)
         found, is_text = f"holds {item!r}", isinstance(item, (str, bytes))
         is_complex = isinstance(item, numbers.Complex)
     else:
@@ -339,6 +342,7 @@ cdef object as_numbers(str name, array):
 
 
 cpdef View view_of_input(str name, source):
+    """Returns a view of an input, which is copied only if the kernels cannot read it in place."""
     cdef View view
     if type(source) is not ndarray:
         interface = cuda_interface(name, source)
@@ -356,7 +360,7 @@ cpdef View view_of_input(str name, source):
 
 
 cdef View view_of_output(str name, source):
-    """Never a copy, so it may be unaligned or byte-swapped."""
+    """Returns a view of an output. It is never a copy, so it may be unaligned or byte-swapped."""
     if isinstance(source, ndarray):
         array = source if type(source) is ndarray else as_array(name, source)
     else:
@@ -369,9 +373,9 @@ cdef View view_of_output(str name, source):
                 "or one that exports DLPack"
             )
         try:
-            array = dlpack.writeable(source)
+            array = dlpack.output_array(source)
         except Exception as error:
-            raise unreadable(name, error)
+            raise conversion_error(name, error)
     code = code_of(in_native_order(array.dtype))
     if code is None:
         raise TypeError(f"{name} has dtype {array.dtype}; expected a floating-point array")
@@ -379,7 +383,7 @@ cdef View view_of_output(str name, source):
 
 
 def host_array(str name, source, str remedy=""):
-    """An input of a function that runs on the CPU only."""
+    """Converts an input of a CPU-only function to NumPy. `remedy` ends the error if on a GPU."""
     cdef View view = view_of_input(name, source)
     if view.on_device:
         raise TypeError(
@@ -390,12 +394,12 @@ def host_array(str name, source, str remedy=""):
 
 
 def host_output(str name, out, str source_name, source, tuple shape, dtype):
-    """`out` as a NumPy array, once it is checked to suit a result of this shape and dtype."""
+    """Returns `out` as a NumPy array, after checking that it suits this shape and dtype."""
     return checked_out(name, out, view_of_input(source_name, source), shape, dtype).array
 
 
 cpdef single_number(str name, source):
-    """The number in a host array of one element. Anything that is not an array stays as it is."""
+    """Returns the number in a host array of one element. Scalars and GPU arrays pass unchanged."""
     if not (
         isinstance(source, (list, tuple)) or hasattr(source, "__dlpack__")
         or hasattr(source, "shape") and not isinstance(source, np.generic)
@@ -411,7 +415,7 @@ cpdef single_number(str name, source):
 
 
 cdef View checked_out(str name, out, View prediction, tuple shape, dtype):
-    """A view of an array that can receive a result of this shape and dtype."""
+    """Returns a view of `out`, after checking that it can take a result of this shape and dtype."""
     cdef View view = view_of_output(name, out)
     if view.on_device != prediction.on_device:
         raise ValueError(
@@ -432,5 +436,5 @@ cdef View checked_out(str name, out, View prediction, tuple shape, dtype):
 
 
 cdef bint share_memory(View a, View b) except -1:
-    """Exact at any cost, for where the answer decides an error."""
+    """Whether two views share memory. Unlike `overlaps` it is exact, however long that takes."""
     return a.overlaps(b) and np.shares_memory(footprint(a), footprint(b))

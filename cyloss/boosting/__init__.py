@@ -1,8 +1,20 @@
-"""Objectives and metrics for LightGBM and XGBoost. Neither library is imported.
+"""Turns a loss into an objective, a metric or an initial score for LightGBM or XGBoost.
 
-Each function takes a loss that has `grad_and_hess`, and that loss's own keywords. Objectives and
-metrics can be pickled, and apply the weights of the booster's data set. An objective keeps the
-Hessian of a focal loss at or above the gradient's size, which bounds each step.
+Neither library is imported. Objectives and metrics can be pickled, and apply the row weights of the
+booster's data set. They work on margins, the booster's raw scores: an array `(rows,)`, or
+`(rows, C)` for C classes. An objective keeps the Hessian of a focal loss at or above the gradient's
+absolute value, which bounds each step.
+
+The functions share these parameters:
+
+loss
+    `cyloss.binary_cross_entropy_with_logits`, `cyloss.sigmoid_focal_loss`,
+    `cyloss.softmax_cross_entropy` or `cyloss.softmax_focal_loss`.
+hessian_floor
+    For an objective: no Hessian is less than this number times the weight of its row.
+**options
+    The loss's own keywords, such as `gamma` or `class_weight`, which are checked at once. Those
+    for row weights, the reduction, `axis`, `out`, `device` and `stream` are refused.
 """
 
 from __future__ import annotations
@@ -36,12 +48,26 @@ def initial_score(
     num_classes: int | None = None,
     **options: Any,
 ) -> Any:
-    """The constant margin that minimises `loss(..., **options)` on these labels.
+    """Find the constant margin that minimises a loss, for a booster to start from.
 
-    It is a float for a loss of one margin, and an array `(C,)` for C of them, and is finite even
-    if a class is absent. `num_classes` gives C where the labels and options do not.
+    Parameters
+    ----------
+    loss, **options
+        See `help(cyloss.boosting)`.
+    labels
+        The training labels or binary targets, `(rows,)`, or a matrix of targets, `(rows, C)`.
+    sample_weight
+        A weight for each row, `(rows,)`.
+    num_classes
+        C, for when the labels and options do not show it, as when the last class is absent.
 
-    >>> import cyloss
+    Returns
+    -------
+    A float for a loss of one margin, and an array `(C,)` for C margins. It is finite even if a
+    class is absent.
+
+    Examples
+    --------
     >>> labels = [1] * 2 + [0] * 98
     >>> round(cyloss.boosting.initial_score(cyloss.sigmoid_focal_loss, labels, alpha=0.5), 4)
     -1.4478
@@ -52,10 +78,23 @@ def initial_score(
 def lightgbm_objective(
     loss: Callable[..., Any], /, *, hessian_floor: float = 1e-16, **options: Any
 ) -> Callable[[Any, Any], Derivatives]:
-    """`loss(..., **options)` as the `"objective"` parameter of `lightgbm.train` or `lightgbm.cv`.
+    """Make the `"objective"` parameter of `lightgbm.train` or `lightgbm.cv` from a loss.
 
     The Hessian of a softmax loss of C classes is multiplied by `C / (C - 1)`, like LightGBM's own.
-    No Hessian is less than `hessian_floor` times the weight of its row.
+
+    Parameters
+    ----------
+    loss, hessian_floor, **options
+        See `help(cyloss.boosting)`.
+
+    Returns
+    -------
+    A function of `(margins, dataset)` that returns `(grad, hess)`, each in the shape of `margins`.
+
+    Examples
+    --------
+    >>> objective = cyloss.boosting.lightgbm_objective(cyloss.sigmoid_focal_loss, gamma=1.5)
+    >>> model = lightgbm.train({"objective": objective}, dataset)  # doctest: +SKIP
     """
     return partial(_lightgbm_derivatives, Objective(loss, options, hessian_floor))
 
@@ -63,10 +102,26 @@ def lightgbm_objective(
 def lightgbm_metric(
     loss: Callable[..., Any], /, **options: Any
 ) -> Callable[..., tuple[str, float, bool]]:
-    """The mean of `loss(..., **options)` as the `feval` of `lightgbm.train` or `lightgbm.cv`.
+    """Make the `feval` of `lightgbm.train` or `lightgbm.cv` from a loss.
 
-    It is also an `eval_metric` for `fit` of LightGBM's estimators. It needs raw margins, which
-    LightGBM passes only if the objective is a custom one too.
+    The metric is also an `eval_metric` for `fit` of LightGBM's estimators. It needs raw margins,
+    which LightGBM passes only if the objective is a custom one too.
+
+    Parameters
+    ----------
+    loss, **options
+        See `help(cyloss.boosting)`.
+
+    Returns
+    -------
+    A function of `(margins, dataset)` or `(labels, margins, weights=None)`. It returns the loss's
+    name, its weighted mean, and False, which says that lower is better.
+
+    Examples
+    --------
+    >>> metric = cyloss.boosting.lightgbm_metric(cyloss.binary_cross_entropy_with_logits)
+    >>> metric(np.array([0, 1]), np.zeros(2))
+    ('binary_cross_entropy_with_logits', 0.6931..., False)
     """
     return partial(_lightgbm_score, MarginLoss(loss, options))
 
@@ -74,41 +129,88 @@ def lightgbm_metric(
 def xgboost_objective(
     loss: Callable[..., Any], /, *, hessian_floor: float = 1e-16, **options: Any
 ) -> Callable[[Any, Any], Derivatives]:
-    """`loss(..., **options)` as the `obj` of `xgboost.train` or `xgboost.cv`.
+    """Make the `obj` of `xgboost.train` or `xgboost.cv` from a loss.
 
-    The Hessian of a softmax loss is doubled, like XGBoost's own. No Hessian is less than
-    `hessian_floor` times the weight of its row.
+    The Hessian of a softmax loss is doubled, like XGBoost's own.
+
+    Parameters
+    ----------
+    loss, hessian_floor, **options
+        See `help(cyloss.boosting)`.
+
+    Returns
+    -------
+    A function of `(margins, dmatrix)` that returns `(grad, hess)`, each in the shape of `margins`.
+
+    Examples
+    --------
+    >>> objective = cyloss.boosting.xgboost_objective(cyloss.softmax_focal_loss, gamma=1.5)
+    >>> model = xgboost.train({"num_class": 3}, dmatrix, obj=objective)  # doctest: +SKIP
     """
     return partial(_xgboost_derivatives, Objective(loss, options, hessian_floor))
 
 
 def xgboost_metric(loss: Callable[..., Any], /, **options: Any) -> Callable[..., Any]:
-    """The mean of `loss(..., **options)` as the `custom_metric` of `xgboost.train` or `xgboost.cv`.
+    """Make the `custom_metric` of `xgboost.train` or `xgboost.cv` from a loss.
 
-    It is also an `eval_metric` for XGBoost's estimators. It needs raw margins, which XGBoost passes
-    only if the objective is a custom one too.
+    The metric is also an `eval_metric` for XGBoost's estimators. It needs raw margins, which
+    XGBoost passes only if the objective is a custom one too.
+
+    Parameters
+    ----------
+    loss, **options
+        See `help(cyloss.boosting)`.
+
+    Returns
+    -------
+    A function of `(margins, dmatrix)` that returns the loss's name and its weighted mean. Given
+    `(labels, margins, sample_weight=None)`, as by an estimator, it returns the mean alone.
+
+    Examples
+    --------
+    >>> metric = cyloss.boosting.xgboost_metric(cyloss.binary_cross_entropy_with_logits)
+    >>> round(metric(np.array([0, 1]), np.zeros(2)), 4)
+    0.6931
     """
     metric = partial(_xgboost_score, MarginLoss(loss, options))
-    vars(metric)["__name__"] = loss.__name__  # what an estimator logs it as
+    vars(metric)["__name__"] = loss.__name__  # an estimator logs the metric under this name
     return metric
 
 
 def sklearn_objective(
     loss: Callable[..., Any], /, *, hessian_floor: float = 1e-16, **options: Any
 ) -> Callable[..., Derivatives]:
-    """`loss(..., **options)` as the `objective` of an estimator such as `LGBMClassifier`.
+    """Make the `objective` of an estimator such as `LGBMClassifier` or `XGBClassifier` from a loss.
 
-    It computes what `xgboost_objective` does on float32 margins, which are XGBoost's, and what
-    `lightgbm_objective` does on any others.
+    The objective computes what `xgboost_objective` does on float32 margins, which are XGBoost's,
+    and what `lightgbm_objective` does on any others.
+
+    Parameters
+    ----------
+    loss, hessian_floor, **options
+        See `help(cyloss.boosting)`.
+
+    Returns
+    -------
+    A function of `(labels, margins, sample_weight=None)` that returns `(grad, hess)`, each in the
+    shape of `margins`.
+
+    Examples
+    --------
+    >>> objective = cyloss.boosting.sklearn_objective(cyloss.binary_cross_entropy_with_logits)
+    >>> grad, hess = objective(np.array([0, 1]), np.zeros(2))
+    >>> grad.tolist(), hess.tolist()
+    ([0.5, -0.5], [0.25, 0.25])
     """
     return partial(_estimator_derivatives, Objective(loss, options, hessian_floor))
 
 
+# Users' pickles name the functions that are passed to `partial`, so those must keep their names.
 def _lightgbm_derivatives(objective: Objective, margins: Any, dataset: Any) -> Derivatives:
     return objective.derivatives(margins, *_read_dataset(dataset), _lightgbm_softmax_factor)
 
 
-# train() passes a metric (margins, data), and an estimator (labels, margins, weights).
+# train() calls a metric with (margins, data), but an estimator with (labels, margins, weights).
 def _lightgbm_score(
     loss: MarginLoss, first: Any, second: Any, weights: Any = None
 ) -> tuple[str, float, bool]:
@@ -128,7 +230,7 @@ def _xgboost_score(loss: MarginLoss, first: Any, second: Any, sample_weight: Any
     return loss.mean(second, first, sample_weight)
 
 
-# To pass weights, LightGBM wants exactly three parameters, and XGBoost one of this name.
+# LightGBM passes weights only to a function of three parameters, XGBoost only to `sample_weight`.
 def _estimator_derivatives(
     objective: Objective, labels: Any, margins: Any, sample_weight: Any = None
 ) -> Derivatives:

@@ -1,4 +1,4 @@
-"""The constant margins that minimise a loss, for a booster to start from."""
+"""Finds the constant margins that minimise a loss, for a booster to start from."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from cyloss.boosting._margin_loss import MarginLoss
 
 # An absent class gets this probability, as in LightGBM's own objectives.
-LEAST_SHARE = 1e-15
-MOST_MARGIN = -math.log(LEAST_SHARE)
-HALVINGS = 64
+MIN_PROBABILITY = 1e-15
+MAX_MARGIN = -math.log(MIN_PROBABILITY)
+BISECTION_STEPS = 64
 
 
 def best_margins(loss: MarginLoss, labels: Any, weights: Any, classes: Any) -> Any:
+    """Checks the arguments of `initial_score`, and computes its result."""
     labels = host_array("labels", labels)
     weights = None if weights is None else host_array("sample_weight", weights)
     if labels.ndim not in (1, 2):
@@ -33,40 +34,42 @@ def best_margins(loss: MarginLoss, labels: Any, weights: Any, classes: Any) -> A
     if classes is not None and not isinstance(classes, numbers.Integral):
         raise TypeError(f"num_classes is {classes!r}; expected an integer or None")
     if loss.takes_class_labels and labels.ndim == 1:
-        return _of_class_labels(loss, labels, weights, classes)
+        return _margins_for_class_labels(loss, labels, weights, classes)
 
     _agreed_classes(
         classes, labels.shape[1] if labels.ndim == 2 else 2, f"{loss!r} on these labels"
     )
     loss.mean(np.broadcast_to(0.0, labels.shape), labels, weights)  # checks them
     if loss.is_softmax:
-        weights = _relative(weights, len(labels))
+        weights = _relative_weights(weights, len(labels))
         totals = weights[weights > 0] @ labels[weights > 0].astype(np.float64)
-        return _of_softmax(loss, totals, weights.sum())
+        return _softmax_margins(loss, totals, weights.sum())
     if labels.ndim == 1 and np.size(loss.options.get("pos_weight", 1)) == 1:
         # Equal targets cost the same, so each needs one row.
-        weights = _relative(weights, len(labels))
+        weights = _relative_weights(weights, len(labels))
         labels, index = np.unique(labels[weights > 0].astype(np.float64), return_inverse=True)
         weights = np.bincount(index, weights[weights > 0])
-    margins = _of_sigmoids(loss.function, labels, weights, loss.options)
+    margins = _sigmoid_margins(loss.function, labels, weights, loss.options)
     return margins if margins.ndim else float(margins)
 
 
 def _agreed_classes(given: Any, implied: int | None, source: str) -> int | None:
+    """Returns the number of classes, after checking `num_classes` against what `source` implies."""
     if None not in (given, implied) and given != implied:
         raise ValueError(f"num_classes is {given}, but {source} has {implied} classes")
     return implied if given is None else int(given)
 
 
-def _relative(weights: np.ndarray | None, rows: int) -> np.ndarray:
-    """One for each row and at most 1, so that their sum is in range."""
+def _relative_weights(weights: np.ndarray | None, rows: int) -> np.ndarray:
+    """Returns a float64 weight for each row, scaled to at most 1 so that no sum overflows."""
     wide = np.broadcast_to(1.0 if weights is None else weights.astype(np.float64).ravel(), rows)
     return wide / (wide.max(initial=0) or 1)
 
 
-def _of_class_labels(
+def _margins_for_class_labels(
     loss: MarginLoss, labels: np.ndarray, weights: np.ndarray | None, given: Any
 ) -> np.ndarray:
+    """Returns the best margin of each class, from the total weight of each label."""
     options = dict(loss.options)
     background, ignored = options.pop("background", None), options.get("ignore_index", -100)
     if not loss.is_softmax:
@@ -87,58 +90,72 @@ def _of_class_labels(
     weights = nll_loss(
         any_class, labels, ignore_index=ignored, sample_weight=weights, reduction="none"
     )
-    weights = _relative(weights, len(labels))
+    weights = _relative_weights(weights, len(labels))
     kept = labels[weights > 0].astype(np.intp)
     totals = np.bincount(kept, weights[weights > 0], classes + backgrounds)
     if loss.is_softmax:
-        return _of_softmax(loss, totals, totals.sum())
+        return _softmax_margins(loss, totals, totals.sum())
     positives = totals[1:] if background == 0 else totals[:-1]
     targets = np.broadcast_to([[1.0], [0.0]], (2, len(positives)))
-    return _of_sigmoids(loss.function, targets, [positives, totals.sum() - positives], options)
+    return _sigmoid_margins(loss.function, targets, [positives, totals.sum() - positives], options)
 
 
-def _root(increasing: Callable[[Any], Any], low: Any, high: Any) -> np.ndarray:
-    """Bisects each element; a focal loss is not convex, so Newton's steps could run away."""
-    for _ in range(HALVINGS):
+def _bisect(increasing: Callable[[Any], Any], low: Any, high: Any) -> np.ndarray:
+    """Finds where each element of an increasing function is 0, between `low` and `high`.
+
+    Newton's method could diverge here, because a focal loss is not convex.
+    """
+    for _ in range(BISECTION_STEPS):
         middle = (low + high) / 2
         value = increasing(middle)
         low, high = np.where(value <= 0, middle, low), np.where(value >= 0, middle, high)
     return np.asarray((low + high) / 2)
 
 
-def _of_sigmoids(function: Any, targets: Any, weights: Any, options: dict[str, Any]) -> np.ndarray:
+def _sigmoid_margins(
+    function: Any, targets: Any, weights: Any, options: dict[str, Any]
+) -> np.ndarray:
+    """Returns the margin of each column at which an elementwise loss's gradient sums to 0."""
+
     def slopes(margins: np.ndarray) -> Any:
         logits = np.broadcast_to(margins, targets.shape)
         return function.grad(logits, targets, sample_weight=weights, **options).sum(axis=0)
 
-    most = np.full(targets.shape[1:], MOST_MARGIN)
-    return _root(slopes, -most, most)
+    limit = np.full(targets.shape[1:], MAX_MARGIN)
+    return _bisect(slopes, -limit, limit)
 
 
-def _of_softmax(loss: MarginLoss, totals: np.ndarray, total_weight: float) -> np.ndarray:
-    """`totals` are the weighted sums of each class's targets."""
+def _softmax_margins(loss: MarginLoss, totals: np.ndarray, total_weight: float) -> np.ndarray:
+    """Returns the best margins of a softmax loss. `totals` is each class's weighted target sum."""
     options, classes = loss.options, len(totals)
     smoothing = float(options.get("label_smoothing", 0))
     mass = (1 - smoothing) * totals + smoothing * total_weight / classes
     if options.get("class_weight") is not None:
-        mass *= _relative(host_array("class_weight", options["class_weight"]), classes)
-    shares = mass / mass.sum() if mass.any() else np.full(classes, 1 / classes)
+        mass *= _relative_weights(host_array("class_weight", options["class_weight"]), classes)
+    probabilities = mass / mass.sum() if mass.any() else np.full(classes, 1 / classes)
     if loss.gamma:
-        shares = _focal_shares(shares, loss.gamma)
-    return float(options.get("temperature", 1)) * np.log(np.maximum(shares, LEAST_SHARE))
+        probabilities = _focal_probabilities(probabilities, loss.gamma)
+    return float(options.get("temperature", 1)) * np.log(np.maximum(probabilities, MIN_PROBABILITY))
 
 
-def _focal_shares(mass: np.ndarray, gamma: float) -> np.ndarray:
-    """The `p` that add up to 1 and minimise `sum(mass F(p))`: there all `mass F'(p)` are equal."""
-    most, ones = np.full(len(mass), MOST_MARGIN), np.ones(len(mass))
+def _focal_probabilities(mass: np.ndarray, gamma: float) -> np.ndarray:
+    """Returns the probabilities `p` that minimise `sum(mass * F(p))`, where F is the focal loss.
 
-    def log_pull(odds: np.ndarray) -> Any:
-        slope = sigmoid_focal_loss.grad(odds, ones, alpha=None, gamma=gamma, reduction="sum")
-        return np.log(mass) + np.log(-slope) + np.logaddexp(0, odds) + np.logaddexp(0, -odds)
+    At the minimum, `mass * F'(p)` is the same for every class. The inner bisection finds each `p`
+    at which `log(-mass * F'(p))` equals a level, and the outer finds the level at which they sum to
+    1.
+    """
+    limit, ones = np.full(len(mass), MAX_MARGIN), np.ones(len(mass))
 
-    def shares_at(level: np.ndarray) -> Any:
-        return 1 / (1 + np.exp(-_root(lambda odds: level - log_pull(odds), -most, most)))
+    def log_slope(logits: np.ndarray) -> Any:
+        slope = sigmoid_focal_loss.grad(logits, ones, alpha=None, gamma=gamma, reduction="sum")
+        return np.log(mass) + np.log(-slope) + np.logaddexp(0, logits) + np.logaddexp(0, -logits)
+
+    def probabilities_at(level: np.ndarray) -> Any:
+        return 1 / (1 + np.exp(-_bisect(lambda logits: level - log_slope(logits), -limit, limit)))
 
     with np.errstate(divide="ignore"):
-        shares = shares_at(_root(lambda level: 1 - shares_at(level).sum(), -800.0, 800.0))
-    return np.asarray(np.where(mass > 0, shares, 0) / shares.sum())
+        probabilities = probabilities_at(
+            _bisect(lambda level: 1 - probabilities_at(level).sum(), -800.0, 800.0)
+        )
+    return np.asarray(np.where(mass > 0, probabilities, 0) / probabilities.sum())

@@ -1,4 +1,4 @@
-"""A loss with its options fixed, applied to a booster's margins, labels and weights."""
+"""Applies a loss with fixed options to a booster's margins, labels and weights."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _LONGEST_FOCAL_STEP = 1
 
 
 class MarginLoss:
-    """Pickled with users' models, so its attributes keep their names."""
+    """A loss and its options. Users' models hold pickles of it, so attributes keep their names."""
 
     def __init__(self, loss: Any, options: dict[str, Any]) -> None:
         self.name = _checked_name(loss)
@@ -63,18 +63,18 @@ class MarginLoss:
 
     @property
     def gamma(self) -> float:
-        """0 for a plain loss."""
+        """The focal exponent, which is 0 for a loss that is not focal."""
         return float({**OPERATIONS[self.name]["defaults"], **self._options}.get("gamma") or 0)
 
     def mean(self, margins: Any, labels: Any, weights: Any) -> float:
         return self._loss(*self._by_row(margins, labels), sample_weight=weights, **self._options)
 
     def _check_option_values(self) -> None:
-        """Lets the loss object to them now, and not from inside the first round of training."""
+        """Calls the loss once, so that a bad option raises now rather than during training."""
         self._loss(*self._trial_row(), **self._options)
 
     def _trial_row(self) -> tuple[np.ndarray, np.ndarray]:
-        """Margins and labels with as many classes as the options imply."""
+        """Returns margins and labels for one row, with as many classes as the options imply."""
         background = self._options.get("background")
         names = {"class_weight", "pos_weight", "alpha"} & self._options.keys()
         arrays = [name for name in names if np.ndim(self._options[name])]
@@ -87,6 +87,7 @@ class MarginLoss:
         return margins, np.zeros(1) if self._takes_class_labels else margins
 
     def _by_row(self, margins: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Checks a booster's margins and labels, and reshapes them to one row for each sample."""
         margins, labels = host_array("margins", margins), host_array("labels", labels)
         rows = len(labels)
         if margins.ndim == 1 and 0 < rows < margins.size and margins.size % rows == 0:
@@ -111,6 +112,8 @@ class MarginLoss:
 
 
 class Objective(MarginLoss):
+    """A `MarginLoss` that also gives the gradient and Hessian that a booster trains on."""
+
     def __init__(self, loss: Any, options: dict[str, Any], hessian_floor: float) -> None:
         super().__init__(loss, options)
         self._hessian_floor = _checked_floor(hessian_floor)
@@ -118,7 +121,10 @@ class Objective(MarginLoss):
     def derivatives(
         self, margins: Any, labels: Any, weights: Any, softmax_factor: Callable[[int], float]
     ) -> Derivatives:
-        """New arrays, laid out as `margins` is. `softmax_factor` takes the number of classes."""
+        """Returns the gradient and the adjusted Hessian, as new arrays laid out like `margins`.
+
+        `softmax_factor(classes)` multiplies the Hessian of a softmax loss.
+        """
         logits, targets = self._by_row(margins, labels)
         gradient, hessian = self._loss.grad_and_hess(
             logits, targets, reduction="sum", sample_weight=weights, **self._options

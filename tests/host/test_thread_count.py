@@ -90,29 +90,29 @@ def test_calls_of_varying_size_keep_their_threads():
     assert run_script(script) == 7
 
 
-LEDGER = """
-from crowding cimport Ledger, Shift, settle
+SAVINGS = """
+from crowding cimport CallerWork, ThreadSavings, update_savings
 
 def rest_after(loops):
     # Each loop has 64 tasks on two threads: the caller's tasks, time and slowest, and its length.
-    cdef Ledger ledger = Ledger(0, 0)
+    cdef ThreadSavings savings = ThreadSavings(0, 0)
     now = 0
     for tasks, busy, slowest, elapsed in loops:
-        settle(&ledger, Shift(tasks, busy, slowest), 64, 2, now, now + elapsed)
+        update_savings(&savings, CallerWork(tasks, busy, slowest), 64, 2, now, now + elapsed)
         now += elapsed
-    return max(ledger.alone_until - now, 0)
+    return max(savings.alone_until - now, 0)
 """
 
 
 def test_when_the_default_does_without_helpers(tmp_path, monkeypatch):
     """On made-up times, since a test cannot rely on a machine being idle or busy."""
     pytest.importorskip("Cython")
-    (tmp_path / "ledger.pyx").write_text(LEDGER)
+    (tmp_path / "savings.pyx").write_text(SAVINGS)
     shutil.copy(Path(__file__).parents[2] / "cyloss/_host/crowding.pxd", tmp_path)
-    build = [sys.executable, "-m", "Cython.Build.Cythonize", "-3", "--inplace", "ledger.pyx"]
+    build = [sys.executable, "-m", "Cython.Build.Cythonize", "-3", "--inplace", "savings.pyx"]
     subprocess.run(build, cwd=tmp_path, check=True, capture_output=True)
     monkeypatch.syspath_prepend(tmp_path)
-    rest_after = importlib.import_module("ledger").rest_after
+    rest_after = importlib.import_module("savings").rest_after
 
     shared, slow_to_wake = (32, 320e-6, 10e-6, 325e-6), (64, 640e-6, 10e-6, 700e-6)
     helper_stalls, caller_stalls = (50, 500e-6, 10e-6, 4e-3), (20, 4e-3, 3.8e-3, 4e-3)
