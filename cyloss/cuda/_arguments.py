@@ -1,4 +1,4 @@
-"""The kernels' arguments, as arguments.cuh defines them."""
+"""Python mirrors of the structs that kernels take as arguments, parsed from arguments.cuh."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ Conversion, Dtype, Phase, Status = map(_enum, ("Conversion", "Dtype", "Phase", "
 
 @functools.cache
 def structs(in_double: bool) -> SimpleNamespace:
-    """Each as a ctypes structure, in which a pointer is an integer."""
+    """Return the header's structs as ctypes classes, by name. Pointers become integers."""
     types: dict[str, Any] = {"int": c_int32, "index_t": c_int64, "double": c_double}
     types["real"] = c_double if in_double else c_float
     for name, body in re.findall(r"struct (\w+) {(.*?)}", _HEADER, re.DOTALL):
         fields = []
-        for kind, members in re.findall(r"(?:const )?(?:unsigned )?(\w+) ([^;]+);", body):
+        for member_type, members in re.findall(r"(?:const )?(?:unsigned )?(\w+) ([^;]+);", body):
             for star, member, length in re.findall(r"(\*?)(\w+)(?:\[(\w+)\])?", members):
-                item: Any = c_uint64 if star else types[kind]
+                item: Any = c_uint64 if star else types[member_type]
                 fields.append(
                     (member, item * int(CONSTANTS.get(length, length)) if length else item)
                 )
@@ -43,16 +43,16 @@ def structs(in_double: bool) -> SimpleNamespace:
 
 
 def fill(struct: Structure, values: dict[str, Any]) -> None:
-    """Sets every member from the value of its name."""
+    """Set every member of `struct` to the entry of the same name in `values`."""
     for name, *_ in struct._fields_:
         setattr(struct, name, values[name])
 
 
 def pointer_offsets(struct: Any) -> Iterator[int]:
-    """In bytes, with those of the structs within it."""
-    for name, kind in struct._fields_:
+    """Yield the byte offset of each pointer in a struct type, including its nested structs."""
+    for name, member_type in struct._fields_:
         offset = getattr(struct, name).offset
-        if kind is c_uint64:
+        if member_type is c_uint64:
             yield offset
-        elif issubclass(kind, Structure):
-            yield from (offset + inner for inner in pointer_offsets(kind))
+        elif issubclass(member_type, Structure):
+            yield from (offset + inner for inner in pointer_offsets(member_type))

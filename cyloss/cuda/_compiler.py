@@ -1,7 +1,7 @@
-"""Compiles the .cu files on first use, and keeps the results on disk.
+"""Compiles the .cu files on first use, and caches the cubins on disk.
 
-PyCUDA's own cache is not atomic, trusts a damaged entry, and runs the preprocessor on every hit.
-An entry here is a checksum and a cubin, written by renaming, so processes need no lock.
+PyCUDA's own cache is not atomic, trusts a damaged entry, and runs the preprocessor on every hit. An
+entry here is a checksum followed by a cubin. It is written by renaming, so it needs no lock.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _CHECKSUM_BYTES = 32
 
 
 def find_nvcc() -> str:
-    """One whose output the driver can load."""
+    """Return nvcc's path. Raise a RuntimeError if it is missing or is newer than the driver."""
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     folders = [*os.get_exec_path(), *(os.path.join(root, "bin") for root in roots if root)]
     folders += [str(path) for entry in sys.path for path in Path(entry).glob("nvidia/*/bin")]
@@ -56,6 +56,7 @@ def options_for(dtype_code: int) -> list[str]:
 
 @functools.cache
 def _fingerprint(nvcc: str) -> bytes:
+    """Return what every cubin depends on besides its own source: nvcc and the headers."""
     headers = [*sorted(SOURCES.rglob("*.cuh")), SOURCES.parents[1] / "_core/scales.h"]
     return _version(nvcc) + b"".join(map(Path.read_bytes, headers))
 
@@ -66,6 +67,7 @@ def _cache_folder() -> Path:
 
 
 def _read_entry(entry: Path) -> bytes | None:
+    """Return the cached cubin, or None if the entry is missing or damaged."""
     try:
         stored = entry.read_bytes()
     except OSError:
@@ -79,13 +81,16 @@ def _write_entry(entry: Path, cubin: bytes) -> None:
     with contextlib.suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
-            draft = Path(folder, entry.name)
-            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            draft.replace(entry)
+            unfinished = Path(folder, entry.name)
+            unfinished.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            unfinished.replace(entry)
 
 
 def load_module(file: str, dtype_code: int, architecture: str) -> tuple[Any, Callable[[], bytes]]:
-    """Loads a .cu file into the current context. Also returns what gives its cubin."""
+    """Load a .cu file into the current context, compiling it unless it is cached.
+
+    Returns the PyCUDA module and a function that returns the module's cubin.
+    """
     from pycuda import compiler
 
     pycuda, nvcc, options = pycuda_driver(), find_nvcc(), options_for(dtype_code)

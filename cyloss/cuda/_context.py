@@ -1,4 +1,4 @@
-"""A CUDA context, which is current only while cyloss uses it."""
+"""A wrapper that makes a CUDA context current only while cyloss uses it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ pycuda = pycuda_driver()
 
 
 class Context:
-    """The caller's own, or else the GPU's primary one, which PyTorch and CuPy use."""
+    """The caller's context `own`, or else the GPU's primary one, which PyTorch and CuPy use."""
 
     def __init__(self, index: int, own: Any = None) -> None:
         self.index, self._is_primary = index, own is None
@@ -18,17 +18,17 @@ class Context:
         self.handle = self._context.handle
 
     def is_known_alive(self) -> bool:
-        """A caller's own context may have been destroyed, unless it is current."""
+        """Whether the context surely exists. A caller's may be destroyed unless it is current."""
         if self._is_primary:
             return True
         current = pycuda.Context.get_current()
         return current is not None and current == self._context
 
     def __enter__(self) -> None:
-        """A context left pushed aborts its thread's exit, so each use pushes and pops."""
+        # Each use pushes and pops, because PyCUDA aborts if a thread exits with a context pushed.
         self._context.push()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         self._context.pop()
         if isinstance(error, pycuda.Error):
             raise RuntimeError(f"CUDA failed on cuda:{self.index}: {error}") from error

@@ -1,4 +1,4 @@
-"""A GPU as cyloss uses it: a context, its limits, its kernels and its memory."""
+"""Finds the GPU for a call, and keeps each GPU's context, kernels, programs and memory pool."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from cyloss.cuda._tiling import Limits
 if TYPE_CHECKING:
     from cyloss._plan.view import View
 
-_STATIC_SHARED_BYTES = 10240  # reduce.cuh's scratch
+_STATIC_SHARED_BYTES = 10240  # the most that `reduction_scratch` in reduce.cuh takes
 
 _devices: dict[tuple[int, Any], Device] = {}  # by index and context; None is the primary
 _lock = threading.Lock()
 
 
 class Device:
+    """Everything that cyloss keeps for one context on one GPU."""
+
     def __init__(self, index: int, context: Any = None) -> None:
         gpu, attribute = pycuda.Device(index), pycuda.device_attribute
         self.index, self.context = index, Context(index, context)
@@ -29,18 +31,19 @@ class Device:
             multiprocessors=gpu.get_attribute(attribute.MULTIPROCESSOR_COUNT),
             shared_bytes=gpu.get_attribute(attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
             - _STATIC_SHARED_BYTES,
-            memory=gpu.total_memory(),
         )
-        self.pool = Pool(self.context, self.limits.memory)
+        self.pool = Pool(self.context, gpu.total_memory())
         self.programs: dict[object, Any] = {}
         self._architecture = "sm_{}{}".format(*gpu.compute_capability())
         self._modules: dict[tuple[str, int], Module] = {}
         self._kernels: dict[tuple[str, int], Kernel] = {}
         self._lock = threading.Lock()
-        # Never collected: at exit PyCUDA would free these with no context, and abort or warn.
+        # Leak a reference. Otherwise PyCUDA would free this device's resources at exit, with no
+        # context current, and abort or warn.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def kernel(self, source: str, name: str, dtype_code: int, argument_bytes: int) -> Kernel:
+        """Return a kernel of the file `source`, compiling and loading the file on first use."""
         with self._lock:
             if (source, dtype_code) not in self._modules:
                 self._modules[source, dtype_code] = Module(source, dtype_code, self._architecture)
@@ -70,12 +73,12 @@ def _device(index: int, context: Any = None) -> Device:
         return _devices[index, context]
 
 
-def _holder_of(view: View) -> Device:
+def _device_holding(view: View) -> Device:
     index, handle = _driver.locate(view.name, view.address)
     primary = _devices.get((index, None)) or _device(index)
     if handle in (None, primary.context.handle):
         return primary
-    # The caller's own context, such as pycuda.autoinit makes.
+    # The array belongs to a context of the caller's, such as pycuda.autoinit makes.
     current = pycuda.Context.get_current()
     if current is None or current.handle != handle:
         raise RuntimeError(
@@ -86,9 +89,11 @@ def _holder_of(view: View) -> Device:
 
 
 def device_for(views: list[View], index: int | None) -> Device:
-    """The GPU that holds the device arrays among `views`, or else `index`, or the current one."""
-    _driver.pycuda_driver()  # refuses a forked child
-    held = [(view, _holder_of(view)) for view in views if view.on_device and 0 not in view.shape]
+    """Return the GPU that holds the arrays in `views`, or else GPU `index`, or the current one."""
+    _driver.pycuda_driver()  # raises in a forked child
+    held = [
+        (view, _device_holding(view)) for view in views if view.on_device and 0 not in view.shape
+    ]
     if not held:
         return _device(_driver.current_device() if index is None else index)
     first, device = held[0]

@@ -1,4 +1,4 @@
-"""Starts PyCUDA, and asks NVIDIA's driver what PyCUDA cannot."""
+"""Initialises PyCUDA, and calls NVIDIA's driver through ctypes for what PyCUDA does not offer."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _FORKED = (
 
 @functools.cache
 def _start() -> tuple[Any, ctypes.CDLL, int]:
+    """Initialise CUDA. Return `pycuda.driver`, the driver's library and this process's ID."""
     if importlib.util.find_spec("pycuda") is None:
         raise RuntimeError(
             "PyCUDA is not installed; install cyloss's cuda extra, or run: pip install pycuda"
@@ -47,7 +48,7 @@ def _start() -> tuple[Any, ctypes.CDLL, int]:
 
 
 def pycuda_driver() -> Any:
-    """The module `pycuda.driver`, ready for use."""
+    """Return the initialised module `pycuda.driver`, or raise a RuntimeError that says why not."""
     module, _, process = _start()
     if process != os.getpid():
         raise RuntimeError(_FORKED)
@@ -55,6 +56,7 @@ def pycuda_driver() -> Any:
 
 
 def call(function: str, *arguments: object) -> None:
+    """Call a function of the driver API by name, and raise a RuntimeError if it fails."""
     library = _start()[1]
     status = getattr(library, function)(*arguments)
     if status:
@@ -64,13 +66,13 @@ def call(function: str, *arguments: object) -> None:
 
 
 def current_device() -> int:
-    """That of this thread's context, whichever library made it current; 0 without one."""
+    """Return the GPU of this thread's current context, whichever library set it, or else 0."""
     index = ctypes.c_int()
     return 0 if _start()[1].cuCtxGetDevice(ctypes.byref(index)) else index.value
 
 
 def locate(name: str, address: int) -> tuple[int, int | None]:
-    """The GPU that holds an address, and its context; pooled memory has none."""
+    """Return an address's GPU and context handle. Memory from a CUDA pool has no context."""
     query, pointer = _start()[1].cuPointerGetAttribute, ctypes.c_uint64(address)
     index, context = ctypes.c_int(), ctypes.c_void_p()
     if query(ctypes.byref(index), _POINTER_DEVICE_ORDINAL, pointer) or index.value < 0:

@@ -1,4 +1,4 @@
-"""Runs a plan on a GPU."""
+"""Runs a plan on a GPU: finds the device, moves host arrays, launches kernels and raises errors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cyloss.cuda._arguments import Dtype, Status, structs
 from cyloss.cuda._context import pycuda
 from cyloss.cuda._device import Device, device_for
 from cyloss.cuda._launches import OUTPUTS, Arrays, program_for
-from cyloss.cuda._results import maker_of_results, note_stream
+from cyloss.cuda._results import mark_written_on, result_factory
 from cyloss.cuda._streams import LendingStream, Stream, stream_of
 from cyloss.cuda._tiling import PACK_BYTES
 
@@ -22,24 +22,25 @@ if TYPE_CHECKING:
     from cyloss._plan.plan import Plan
 
 KEPT_PROGRAMS = 256
-_OUTCOMES = [np.dtype(structs(in_double).Outcome) for in_double in (False, True)]
+_STATE_DTYPES = [np.dtype(structs(in_double).CallState) for in_double in (False, True)]
 _outputs_of = operator.attrgetter(*OUTPUTS)
 
 
 def download(view: View) -> Any:
+    """Copy a device array to the host, once all the work in its context has finished."""
     with device_for([view], None).context:
         pycuda.Context.synchronize()
         return _transfers.downloaded(view)
 
 
 def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bool = False) -> Any:
-    """The flags are for a loss."""
+    """Run a plan and return its results. The flags choose which results of a loss to compute."""
     plan.request(value, gradient, hessian)
     views = [view for view in (*plan.checked_inputs, plan.grad_output, *plan.out_views()) if view]
     device = device_for(views, plan.device_index)
     with device.context:
         stream = None if plan.stream is None else stream_of(plan.stream_handle, plan.stream)
-        empty = maker_of_results(device.pool, stream) if plan.prediction.on_device else np.empty
+        empty = result_factory(device.pool, stream) if plan.prediction.on_device else np.empty
         if isinstance(plan.stream, LendingStream):
             empty = plan.stream.empty
         plan.bind_outputs(empty)
@@ -50,18 +51,24 @@ def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bo
         loss = empty((), np.float64) if plan.returns_a_number else None
         arrays = _arrays_of(plan, None if loss is None else view_of_input("loss", loss))
         device.pool.give_back(_launch(plan, arrays, device, stream))
-        return note_stream(plan.deliver(loss), stream)
+        return mark_written_on(plan.deliver(loss), stream)
 
 
 def _arrays_of(plan: Plan, loss: View | None) -> Arrays:
+    """Collect a call's views. `loss` receives the reduced loss of a call on a stream."""
     outputs = _outputs_of(plan)
     displaced = [view.displaced if view and view.on_device else None for view in outputs[:3]]
     return Arrays._make((*plan.checked_inputs, plan.grad_output, *outputs, *displaced, loss))
 
 
 def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -> list[Any]:
-    """Returns the pool's blocks of scratch memory, of which the first holds the outcome."""
+    """Launch the call's kernels, building their program unless one is cached for this layout.
+
+    Returns the scratch blocks, which the caller must give back to the pool. The first block holds
+    the `CallState`. The list is empty if a `LendingStream` provided the memory.
+    """
     addresses = [view.address if view else 0 for view in arrays]
+    # A program depends on the arrays' alignment, and on which of them alias the prediction.
     key = (
         plan.fingerprint,
         stream is None,
@@ -88,35 +95,37 @@ def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -
 
 
 def _run_and_wait(plan: Plan, device: Device) -> float:
+    """Run a call that has no stream, and return its reduced loss. Bad input raises an error."""
     given = arrays = _arrays_of(plan, None)
     outputs = _outputs_of(plan)
     if not all(view.on_device for view in given if view):
         arrays = Arrays._make(_on_device(view, view in outputs, plan, device) for view in given)
-    outcome = np.empty(1, _OUTCOMES[plan.prediction.code >= Dtype.FLOAT64])
+    state = np.empty(1, _STATE_DTYPES[plan.prediction.code >= Dtype.FLOAT64])
     scratch = _launch(plan, arrays, device, None)
     try:
-        pycuda.memcpy_dtoh(outcome, scratch[0].address)
+        pycuda.memcpy_dtoh(state, scratch[0].address)
     finally:
         device.pool.give_back(scratch)
-    _, loss, status = outcome.item()
+    _, loss, status = state.item()
     if status == Status.BAD_INPUT:
         raise plan.bad_input_error(_on_host(*plan.checked_inputs))
     if status == Status.EXTREME_WEIGHTS:
         may_ignore = plan.settings["has_labels"] or plan.settings["has_ignored_target"]
         inputs = _on_host(plan.target if may_ignore else None, plan.weight, plan.class_weight)
-        plan.rescale_weights((plan.prediction, *inputs))  # of which only the dtype is read
+        # The prediction can stay on the GPU, because rescaling reads only its dtype.
+        plan.rescale_weights((plan.prediction, *inputs))
         return _run_and_wait(plan, device)
     if not plan.prediction.on_device:
-        for room, view in zip(_outputs_of(arrays), outputs):
+        for on_device, view in zip(_outputs_of(arrays), outputs):
             if view:
-                _transfers.fetch(room, view, plan.axis_order)
+                _transfers.download_output(on_device, view, plan.axis_order)
     return float(loss)
 
 
 def _on_device(view: View | None, is_output: bool, plan: Plan, device: Device) -> View | None:
     if view is None or view.on_device:
         return view
-    move = _transfers.room_for if is_output else _transfers.uploaded
+    move = _transfers.allocate_output if is_output else _transfers.uploaded
     return move(view, plan.axis_order, device.pool)
 
 

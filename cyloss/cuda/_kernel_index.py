@@ -1,4 +1,4 @@
-"""Which file of formulas holds each kernel, as the macros at their ends say."""
+"""An index of the kernels, built from the `..._KERNELS` lines that end each file of formulas."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 
 class Kernels(NamedTuple):
-    """Those of one variant of an operation. Their names begin with `name`."""
+    """The kernels of one variant of an operation. Their names all begin with `name`."""
 
     source: str
     name: str
-    reads_rows: bool
-    has_label_rows: bool
-    prepass: str | None  # what the names of its prepass's kernels begin with
+    reads_rows: bool  # False if the formulas read only each sample's labelled entry
+    has_label_rows: bool  # whether there is a leaner row kernel for labels without class weights
+    prepass: str | None  # the prefix of the prepass's kernels
 
 
 INDEX = {

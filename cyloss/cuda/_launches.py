@@ -1,4 +1,9 @@
-"""The kernel launches that make up one call. The host takes no part between them."""
+"""Decides which kernels a call launches, and with which arguments.
+
+A call copies any inputs that the kernels cannot read in place, computes the divisor, runs the
+operation, adds up the loss, and copies out any results that could not be written in place. Nothing
+runs here: the launches are recorded in a `Program`, which needs no help from the host between them.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +15,8 @@ from cyloss.cuda import _tiling
 from cyloss.cuda._arguments import Conversion, Dtype, Phase, fill
 from cyloss.cuda._device import Device
 from cyloss.cuda._kernel_index import kernels_for
-from cyloss.cuda._operands import Packer, Strided, is_dense, rows_of
-from cyloss.cuda._program import Draft, Program, stand_in_address
+from cyloss.cuda._operands import Copier, Strided, is_dense, rows_of
+from cyloss.cuda._program import Program, ProgramBuilder, placeholder_address
 from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
 
 if TYPE_CHECKING:
@@ -25,7 +30,7 @@ _SETTINGS = (
 
 
 class Arrays(NamedTuple):
-    """A call's views, all on the GPU, or what stands for each. An absent one is None."""
+    """One entry for each array of a call: a `View` or a `Strided`, or None if it is absent."""
 
     prediction: Any
     target: Any
@@ -38,7 +43,7 @@ class Arrays(NamedTuple):
     hessian: Any
     second: Any
     rank: Any
-    # The first three outputs' `out`, if the kernels could not write there.
+    # The caller's `out` for each of the first three outputs, if the kernels cannot write there.
     displaced_values: Any
     displaced_result: Any
     displaced_hessian: Any
@@ -49,23 +54,26 @@ OUTPUTS = "values", "result", "hessian", "second", "rank"
 
 
 def program_for(plan: Plan, views: Arrays, device: Device) -> Program:
-    """Its first scratch memory is the call's `Outcome`."""
+    """Build the program for a call. Its first block of scratch memory holds the `CallState`."""
     return _Call(plan, views, device).program()
 
 
 class _Call:
+    """Records one call's launches. `p` is the kernels' `Problem`, which each launch copies."""
+
     def __init__(self, plan: Plan, views: Arrays, device: Device) -> None:
         self.plan, self.kernels, self.settings = plan, kernels_for(plan), plan.settings
-        self.draft = Draft(device, min(views.prediction.code, Dtype.FLOAT64), len(views))
-        self.structs = self.draft.structs
-        self.outcome = self.draft.scratch(ctypes.sizeof(self.structs.Outcome))
-        self.packer = Packer(self.draft, -2 if self.settings["ignore_index"] == -1 else -1)
+        self.builder = ProgramBuilder(device, min(views.prediction.code, Dtype.FLOAT64), len(views))
+        self.structs = self.builder.structs
+        self.state = self.builder.scratch(ctypes.sizeof(self.structs.CallState))
+        self.copier = Copier(self.builder, -2 if self.settings["ignore_index"] == -1 else -1)
         self.arrays = Arrays(*(view and self._strided(view, i) for i, view in enumerate(views)))
         self.in_place = any(
             view and view.address == views.prediction.address
             for view in (views.values, views.result, views.hessian)
         )
         self.is_aligned = not any(view.address % PACK_BYTES for view in views if view)
+        # Shapes, with their axes in the prediction's memory order.
         self.elements = [plan.prediction.shape[axis] for axis in plan.axis_order]
         class_axes = plan.class_axes or (plan.axis,)
         self.samples = [1 if i in class_axes else plan.prediction.shape[i] for i in plan.axis_order]
@@ -75,7 +83,7 @@ class _Call:
 
     def _strided(self, view: Any, index: int) -> Strided:
         strides = [view.strides[axis] for axis in self.plan.axis_order if view.ndim]
-        return Strided(stand_in_address(index), view.code, view.dtype.itemsize, strides)
+        return Strided(placeholder_address(index), view.code, view.dtype.itemsize, strides)
 
     def program(self) -> Program:
         plan, p = self.plan, self.p
@@ -84,32 +92,34 @@ class _Call:
         if p.count == 0:
             self._set_scales(0)
             self._conclude(0)
-            return Program(self.draft)
+            return Program(self.builder)
         self._set_inputs()
         written = {name: self._output(name) for name in OUTPUTS if getattr(self.arrays, name)}
-        # A call that raises must leave its prediction as it was.
-        checks_first = self.in_place and plan.row["is_loss"] and p.stops
+        # A call that raises must not have overwritten its prediction, so an in-place call is
+        # validated first: by summing the weights if that suffices, or by a run without outputs.
+        checks_first = self.in_place and plan.row["is_loss"] and p.stops_on_error
         checks_weights = checks_first and plan.labels_decide_validity
         sums_weights = plan.weight_sum or (checks_weights and (p.has_labels or p.weight.data))
         self._set_scales(self._sum_weights() if sums_weights else 0)
         if checks_first and not plan.labels_decide_validity:
-            self._conclude(self._run())
+            self._conclude(self._compute())
         for name, output in written.items():
             setattr(p, name, output.address)
-        self._conclude(self._run())
+        self._conclude(self._compute())
+        guard = self.state if p.stops_on_error else 0
         for name, output in written.items():
-            own, shape = getattr(self.arrays, name), self._shape_of(name)
+            array, shape = getattr(self.arrays, name), self._shape_of(name)
             displaced = getattr(self.arrays, f"displaced_{name}", None)
-            for target in filter(None, [None if own is output else own, displaced]):
-                self.packer.copy(output, target, shape, only_if_done=p.stops and self.outcome)
-        return Program(self.draft)
+            for target in filter(None, [None if array is output else array, displaced]):
+                self.copier.copy(output, target, shape, skip_if_failed=guard)
+        return Program(self.builder)
 
     def _set_options(self) -> None:
         plan, p = self.plan, self.p
         p.count, p.classes, p.inner, p.highest_label = plan.sizes
         for name in _SETTINGS:
             setattr(p, name, self.settings[name])
-        p.stops = plan.stream is None
+        p.stops_on_error = plan.stream is None
         fill(p.k, plan.constants)
         fill(p.scales, {**plan.unweighted_scales, "class_weight_scale": 1})
 
@@ -120,16 +130,15 @@ class _Call:
     def _set_class_weights(self) -> None:
         if self.arrays.class_weight:
             shape = [self.p.classes if i == self.plan.axis else 1 for i in self.plan.axis_order]
-            self.p.class_weight.data = self.packer.packed(
-                self.arrays.class_weight, shape, [self.draft.real], self._weight_conversion()
+            self.p.class_weight.data = self.copier.as_dense(
+                self.arrays.class_weight, shape, [self.builder.real], self._weight_conversion()
             ).address
 
     def _rows(self, array: Strided) -> Any:
-        """None unless the kernels for rows can use the array where it lies."""
-        has_one_class_axis = self.plan.class_axes in (None, (self.plan.axis,))
-        if self.plan.row["is_elementwise"] or array.code != self.draft.code:
+        """Return the array's `Rows`, or None if the row kernels cannot use the array in place."""
+        if self.plan.row["is_elementwise"] or array.code != self.builder.code:
             return None
-        if not has_one_class_axis:
+        if self.plan.class_axes not in (None, (self.plan.axis,)):
             return None
         rows = rows_of(array, self.elements, self.plan.axis_order.index(self.plan.axis))
         return rows and self.structs.Rows(*rows)
@@ -141,30 +150,31 @@ class _Call:
         return self.structs.Rows(p.classes)
 
     def _set_inputs(self) -> None:
-        p, row, arrays, packer = self.p, self.plan.row, self.arrays, self.packer
+        """Point the problem at the inputs, first copying those that the kernels cannot read."""
+        p, row, arrays, copier = self.p, self.plan.row, self.arrays, self.copier
         x, rows = arrays.prediction, self._rows(arrays.prediction)
         if not rows:
-            x = packer.packed(x, self.elements, [self.draft.code], Conversion.TO_ANY_NUMBER)
+            x = copier.as_dense(x, self.elements, [self.builder.code], Conversion.TO_ANY_NUMBER)
         p.x, p.x_rows, p.result_rows = x.address, rows or self._dense_rows(), self._dense_rows()
         self.itemsize, self.has_pitch = x.itemsize, not is_dense(x, self.elements)
         if p.has_labels:
-            p.target = packer.operand(arrays.target, self.samples, Conversion.TO_LABEL, whole=True)
+            p.target = copier.operand(arrays.target, self.samples, Conversion.TO_LABEL, expand=True)
         elif row["is_elementwise"]:
-            p.target = packer.operand(arrays.target, self.elements, Conversion.TO_ANY_NUMBER)
+            p.target = copier.operand(arrays.target, self.elements, Conversion.TO_ANY_NUMBER)
         else:
             is_checked = row["has_checked_targets"]
             valid = Conversion.TO_NONNEGATIVE if is_checked else Conversion.TO_ANY_NUMBER
-            p.target = packer.operand(arrays.target, self.elements, valid, whole=True)
-        p.weight = packer.operand(arrays.weight, self.positions, self._weight_conversion())
+            p.target = copier.operand(arrays.target, self.elements, valid, expand=True)
+        p.weight = copier.operand(arrays.weight, self.positions, self._weight_conversion())
         valid = Conversion.TO_UNIT_INTERVAL if p.k.per_class_alpha else Conversion.TO_NONNEGATIVE
-        p.pos_weight = packer.operand(arrays.pos_weight, self.positions, valid)
-        p.grad_output = packer.operand(arrays.grad_output, self.positions, Conversion.TO_ANY_NUMBER)
+        p.pos_weight = copier.operand(arrays.pos_weight, self.positions, valid)
+        p.grad_output = copier.operand(arrays.grad_output, self.positions, Conversion.TO_ANY_NUMBER)
 
     def _shape_of(self, output: str) -> list[int]:
         return self.elements if output in ("result", "hessian") else self.positions
 
     def _output(self, name: str) -> Strided:
-        """Where the kernels write it."""
+        """Return where the kernels write an output: the array itself, or dense scratch memory."""
         array, shape = getattr(self.arrays, name), self._shape_of(name)
         if is_dense(array, shape):
             return array
@@ -172,19 +182,22 @@ class _Call:
         if rows and self._chosen_tiling().kernel == "rows":
             self.p.result_rows = rows
             return array
-        return self.packer.new(shape, array.code, array.itemsize)
+        return self.copier.new(shape, array.code, array.itemsize)
 
     def _new_partials(self, problem: Any, wanted_blocks: int) -> int:
-        """Returns how many blocks to launch."""
-        blocks = self.draft.blocks(wanted_blocks)
-        problem.partials = self.draft.scratch(blocks * ctypes.sizeof(self.structs.Partial))
+        """Reserve a partial sum for each block of a launch, and return the number of blocks."""
+        blocks = self.builder.blocks(wanted_blocks)
+        problem.partials = self.builder.scratch(blocks * ctypes.sizeof(self.structs.Partial))
         return blocks
 
     def _sum_weights(self) -> int:
-        """Also checks them, and class labels. Returns the number of partial sums."""
+        """Launch the kernel that sums the weights for the mean's divisor.
+
+        It also validates the weights and class labels. Returns the number of partial sums.
+        """
         p, kernel = self.structs.Problem.from_buffer_copy(self.p), "sum_sample_weights"
         if not (p.has_labels or p.has_ignored_target):
-            # Each distinct weight once.
+            # Nothing is ignored, so sum each broadcast weight once and multiply by `repeats`.
             p.count = p.weight.period or p.count // p.weight.repeat
             p.weight.repeat = 1
         elif self.plan.weight_sum == "element_weights":
@@ -197,11 +210,12 @@ class _Call:
         elif not (p.weight.data or p.class_weight.data):
             kernel = "count_labels"
         blocks = self._new_partials(p, divide_up(p.count, WEIGHTS_PER_THREAD * THREADS))
-        self.draft.launch("totals.cu", kernel, p, blocks)
+        self.builder.launch("totals.cu", kernel, p, blocks)
         self.p.partials, self.repeats = p.partials, self.p.count // p.count
         return blocks
 
     def _set_scales(self, partial_count: int) -> None:
+        """Launch the kernel that derives the scales, unless the host already knows them."""
         plan, p = self.plan, self.p
         is_weighted = any((plan.weight, plan.class_weight, plan.pos_weight))
         if not (is_weighted or partial_count):
@@ -209,7 +223,7 @@ class _Call:
         divisor = self.structs.Divisor(
             partials=p.partials,
             class_weights=p.class_weight.data,
-            outcome=self.outcome,
+            state=self.state,
             partial_count=partial_count,
             classes=p.classes,
             positions=p.count,
@@ -221,39 +235,41 @@ class _Call:
             grad_output=self.settings["grad_output"],
             z_loss=self.settings["numbers"]["z_loss"],
         )
-        self.draft.launch("totals.cu", "set_scales", divisor)
-        p.so_far = self.outcome
+        self.builder.launch("totals.cu", "set_scales", divisor)
+        p.state = self.state
 
     def _conclude(self, partial_count: int) -> None:
+        """Launch the kernel that adds the partial sums, and stores the loss and the status."""
         p, loss = self.p, self.arrays.loss.address if self.arrays.loss else 0
         conclusion = self.structs.Conclusion(
-            p.partials, p.so_far, self.outcome, loss, partial_count, p.scales
+            p.partials, p.state, self.state, loss, partial_count, p.scales
         )
-        self.draft.launch("totals.cu", "conclude", conclusion)
-        p.so_far = self.outcome
+        self.builder.launch("totals.cu", "conclude", conclusion)
+        p.state = self.state
 
-    def _launch(self, suffix: str, argument: Any, *grid: int, of: str | None = None) -> None:
-        name = f"{of or self.kernels.name}_{suffix}"
-        self.draft.launch(self.kernels.source, name, argument, *grid)
+    def _launch(self, suffix: str, argument: Any, *grid: int, prefix: str | None = None) -> None:
+        name = f"{prefix or self.kernels.name}_{suffix}"
+        self.builder.launch(self.kernels.source, name, argument, *grid)
 
-    def _run(self) -> int:
-        """Writes the outputs that the problem names. Returns the number of partial sums."""
+    def _compute(self) -> int:
+        """Launch the operation's own kernels, and return the number of partial sums."""
         if self.plan.row["is_elementwise"]:
-            return self._run_elementwise()
+            return self._compute_elementwise()
         if self.p.classes == 0:
             return self._merge(0)
-        # A loss that reads no rows is tiled all the same, so that every method adds in one order.
+        # Even a loss that reads only labelled entries is tiled, so that its value is summed in the
+        # same order with and without the gradient.
         tiling = self._chosen_tiling()
         fill(
             self.argument.tiling, {**tiling._asdict(), "segment_sums": 0, "factors": 0, "phase": 0}
         )
         if tiling.segments > 1:
-            return self._run_segments(tiling)
+            return self._compute_split(tiling)
         blocks = self._new_partials(self.p, tiling.blocks)
         self._sweep(tiling, Phase.WHOLE_ROWS)
         return blocks
 
-    def _run_elementwise(self) -> int:
+    def _compute_elementwise(self) -> int:
         p = self.p
         blocks = self._new_partials(p, divide_up(p.count * self.itemsize, THREADS * PACK_BYTES))
         others = p.weight.data or p.pos_weight.data or p.grad_output.data
@@ -268,41 +284,45 @@ class _Call:
         return blocks
 
     def _reads_operands(self) -> bool:
+        """Whether the kernel reads dense targets or class weights alongside each row."""
         p = self.p
         if p.has_labels:
             return bool(self.kernels.has_label_rows and p.class_weight.data)
         return bool(p.target.data)
 
     def _chosen_tiling(self) -> _tiling.Tiling:
-        p, limits = self.p, self.draft.device.limits
+        p, limits = self.p, self.builder.device.limits
         shape = p.count // p.inner, p.classes, p.inner
         traits = self.has_pitch, self._reads_operands(), bool(self.kernels.prepass)
         return _tiling.choose(shape, self.itemsize, limits, *traits)
 
-    def _sweep(self, tiling: _tiling.Tiling, phase: int, of: str | None = None) -> None:
+    def _sweep(self, tiling: _tiling.Tiling, phase: int, prefix: str | None = None) -> None:
+        """Launch one phase over the whole array. `prefix` selects the kernels of a prepass."""
         kernel = tiling.kernel
         if kernel == "rows" and self.kernels.has_label_rows and not self._reads_operands():
             kernel = "label_rows"
         self.argument.tiling.phase, self.argument.tiling.team = phase, tiling.team
-        blocks = self.draft.blocks(tiling.blocks)
-        self._launch(kernel, self.argument, blocks, tiling.shared_bytes, of=of)
+        blocks = self.builder.blocks(tiling.blocks)
+        self._launch(kernel, self.argument, blocks, tiling.shared_bytes, prefix=prefix)
 
-    def _merge(self, segments: int, of: str | None = None) -> int:
-        team = self.argument.tiling.team = min(_tiling.power_of_two(segments // 2), THREADS)
+    def _merge(self, segments: int, prefix: str | None = None) -> int:
+        """Launch the kernel that joins each sample's segments, and return its number of blocks."""
+        team = self.argument.tiling.team = min(_tiling.next_power_of_two(segments // 2), THREADS)
         blocks = self._new_partials(self.p, divide_up(self.p.count * team, THREADS))
-        self._launch("merge", self.argument, blocks, of=of)
+        self._launch("merge", self.argument, blocks, prefix=prefix)
         return blocks
 
-    def _run_segments(self, tiling: _tiling.Tiling) -> int:
-        p, fields, scratch = self.p, self.argument.tiling, self.draft.scratch
+    def _compute_split(self, tiling: _tiling.Tiling) -> int:
+        """Launch the phases for samples that are split into segments."""
+        p, fields, scratch = self.p, self.argument.tiling, self.builder.scratch
         prepass = self.kernels.prepass
         fields.factors = scratch(p.count * ctypes.sizeof(self.structs.Factors))
         if self.kernels.reads_rows:
             sums = p.count * tiling.segments
             fields.segment_sums = scratch(sums * ctypes.sizeof(self.structs.Sums))
-            self._sweep(tiling, Phase.SEGMENT_SUMS, of=prepass)
-        blocks = self._merge(tiling.segments, of=prepass)
-        # A floor hangs from the whole row's top, which only now is known.
+            self._sweep(tiling, Phase.SEGMENT_SUMS, prefix=prepass)
+        blocks = self._merge(tiling.segments, prefix=prepass)
+        # A prepass's stats, and the top that `shift_floor` is relative to, are known only now.
         if prepass or ("shift_floor" in self.plan.row["defaults"] and p.k.floor > -math.inf):
             self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)
             blocks = self._merge(tiling.segments)

@@ -1,4 +1,4 @@
-"""Device memory that may be dropped anywhere: in any thread, with no context, or at exit."""
+"""A pool of device memory. Buffers may be dropped on any thread, with no context, or at exit."""
 
 from __future__ import annotations
 
@@ -9,39 +9,39 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cyloss.cuda._context import Context, pycuda
-from cyloss.cuda._streams import PER_THREAD_STREAM, Stream, apart_from_capture
+from cyloss.cuda._streams import PER_THREAD_STREAM, Stream, relaxed_capture_mode
 
-KEPT_SHARE = 1 / 8  # of the device's memory, at most, waits for reuse
+KEPT_SHARE = 1 / 8  # the largest share of the device's memory that is kept for reuse
 KEPT_BLOCKS = 32
 SMALLEST_BLOCK = 512
-_GRAPH = "graph"  # owns the blocks of a captured call, which no other call may take
+_GRAPH = "graph"  # the owner of a captured call's blocks, which no other call may take
 
 
 def rounded(size: int) -> int:
-    """Up, by under an eighth, so that batches of varying size share blocks."""
+    """Round a size up, by under an eighth or to 512 bytes, so that similar sizes share blocks."""
     step = max(1 << max(size.bit_length() - 4, 0), SMALLEST_BLOCK)
     return -(-size // step) * step
 
 
-class Kind(NamedTuple):
-    """A block is reused only for its kind. Work on one stream is in order, and so safe."""
+class BlockKey(NamedTuple):
+    """What a request must match to reuse a block. Reuse on one stream is safe: it runs in order."""
 
     size: int
     owner: object  # a stream, a graph, or None for calls that wait
-    is_reserved: bool  # freed only on request: a graph needs it, or a stream's call would wait
+    is_reserved: bool  # only `empty` frees it: a graph needs it, or freeing would stall a stream
 
 
 class Block(NamedTuple):
     address: int
-    kind: Kind
+    key: BlockKey
     allocation: Any
 
 
-def _kind(size: int, stream: Stream | None, is_scratch: bool) -> Kind:
+def _key_for(size: int, stream: Stream | None, is_scratch: bool) -> BlockKey:
     if stream is None:
-        return Kind(rounded(size), None, False)
+        return BlockKey(rounded(size), None, False)
     thread = threading.get_ident() if stream.handle == PER_THREAD_STREAM else None
-    return Kind(rounded(size), (stream.handle, thread), is_scratch)
+    return BlockKey(rounded(size), (stream.handle, thread), is_scratch)
 
 
 class Pool:
@@ -49,22 +49,24 @@ class Pool:
 
     def __init__(self, context: Context, memory: int) -> None:
         self.context, self._limit, self._process = context, memory * KEPT_SHARE, os.getpid()
-        self._free: dict[Kind, list[Block]] = {}  # the kinds that were returned last come last
-        self._blocks = self._bytes = 0  # of those, less the reserved ones
-        self._lock = threading.RLock()  # a collection can free a buffer during any call here
+        self._free: dict[BlockKey, list[Block]] = {}  # least recently returned first
+        self._blocks = self._bytes = 0  # totals of the free blocks that are not reserved
+        self._lock = threading.RLock()  # garbage collection can re-enter through Buffer.__del__
 
     def buffer(self, size: int, stream: Stream | None = None) -> Buffer:
-        kind = _kind(size, stream, False)
-        if stream is not None and size <= SMALLEST_BLOCK and not self._free.get(kind):
-            # A spare, so that a warm-up whose loss is still held leaves one for the next call.
-            self.give_back([self._allocate(kind), self._allocate(kind)])
-        return Buffer(self, self._take(kind, stream))
+        """Return memory for an array. It goes back to the pool when the buffer is dropped."""
+        key = _key_for(size, stream, False)
+        if stream is not None and size <= SMALLEST_BLOCK and not self._free.get(key):
+            # Allocate a spare, so that the next call need not allocate while this loss is held.
+            self.give_back([self._allocate(key), self._allocate(key)])
+        return Buffer(self, self._take(key, stream))
 
     def take_scratch(self, sizes: list[int], stream: Stream | None) -> list[Block]:
+        """Return a block of each size, which the caller must pass to `give_back`."""
         blocks: list[Block] = []
         try:
             for size in sizes:
-                blocks.append(self._take(_kind(size, stream, True), stream))
+                blocks.append(self._take(_key_for(size, stream, True), stream))
         except MemoryError:
             self.give_back(blocks)
             raise
@@ -73,9 +75,9 @@ class Pool:
     def give_back(self, blocks: Iterable[Block]) -> None:
         with self._lock:
             for block in blocks:
-                kept = self._free[block.kind] = self._free.pop(block.kind, [])
+                kept = self._free[block.key] = self._free.pop(block.key, [])
                 kept.append(block)
-                self._count(block.kind, 1)
+                self._count(block.key, 1)
             if self._blocks > KEPT_BLOCKS or self._bytes > self._limit:
                 self._release(KEPT_BLOCKS, self._limit)
 
@@ -83,54 +85,56 @@ class Pool:
         with self._lock:
             self._release(-1, 0, reserved_too=True)
 
-    def _count(self, kind: Kind, change: int) -> None:
-        if not kind.is_reserved:
+    def _count(self, key: BlockKey, change: int) -> None:
+        if not key.is_reserved:
             self._blocks += change
-            self._bytes += change * kind.size
+            self._bytes += change * key.size
 
-    def _take(self, kind: Kind, stream: Stream | None) -> Block:
+    def _take(self, key: BlockKey, stream: Stream | None) -> Block:
         with self._lock:
-            kept = self._free.get(kind)
+            kept = self._free.get(key)
             block = kept.pop() if kept else None
             if block:
-                self._count(kind, -1)
-        block = block or self._allocate(kind)
+                self._count(key, -1)
+        block = block or self._allocate(key)
         if stream and stream.is_capturing:
-            return block._replace(kind=Kind(kind.size, _GRAPH, True))
+            return block._replace(key=BlockKey(key.size, _GRAPH, True))
         return block
 
-    def _allocate(self, kind: Kind) -> Block:
-        with self.context, apart_from_capture():
+    def _allocate(self, key: BlockKey) -> Block:
+        with self.context, relaxed_capture_mode():
             for is_last_try in (False, True):
                 try:
-                    allocation = pycuda.mem_alloc(kind.size)
-                    return Block(int(allocation), kind, allocation)
+                    allocation = pycuda.mem_alloc(key.size)
+                    return Block(int(allocation), key, allocation)
                 except pycuda.MemoryError:
                     if not is_last_try:
                         with self._lock:
                             self._release(0, 0)
         raise MemoryError(
-            f"cuda:{self.context.index} is out of memory: could not allocate {kind.size:,} "
+            f"cuda:{self.context.index} is out of memory: could not allocate {key.size:,} "
             "bytes. Free other arrays, pass out=, or use a smaller batch"
         )
 
     def _release(self, blocks: int, size: float, reserved_too: bool = False) -> None:
-        """Until so much is left. The driver waits for any work that still uses a block."""
-        # At exit or in a forked child, the driver must be left alone.
+        """Free the oldest blocks until at most `blocks` blocks and `size` bytes are kept."""
+        # The driver must not be called at exit, in a forked child or for a destroyed context.
         if sys.is_finalizing() or os.getpid() != self._process or not self.context.is_known_alive():
             return
-        for kind, kept in list(self._free.items()):
-            may_go = reserved_too or not kind.is_reserved
-            while may_go and kept and (self._blocks > blocks or self._bytes > size):
-                self._count(kind, -1)
+        for key, kept in list(self._free.items()):
+            may_free = reserved_too or not key.is_reserved
+            while may_free and kept and (self._blocks > blocks or self._bytes > size):
+                self._count(key, -1)
                 block = kept.pop()
-                with self.context, apart_from_capture():
-                    block.allocation.free()
+                with self.context, relaxed_capture_mode():
+                    block.allocation.free()  # waits for any work that still uses the block
             if not kept:
-                self._free.pop(kind, None)
+                self._free.pop(key, None)
 
 
 class Buffer(pycuda.PointerHolderBase):  # type: ignore[name-defined]
+    """A block that PyCUDA can use as an array's memory, and that returns itself to its pool."""
+
     def __init__(self, pool: Pool, block: Block) -> None:
         super().__init__()
         self._pool, self._block = pool, block

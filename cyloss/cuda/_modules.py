@@ -1,4 +1,4 @@
-"""Compiled kernels, loaded into a context. It must be active for everything here."""
+"""Loads compiled kernels and launches them. Everything here needs the context to be current."""
 
 from __future__ import annotations
 
@@ -14,18 +14,22 @@ _MAX_DYNAMIC_SHARED_SIZE = 8  # as cuda.h numbers this attribute
 
 
 class Module:
+    """One .cu file, compiled for one dtype and loaded."""
+
     def __init__(self, source: str, dtype_code: int, architecture: str) -> None:
         self.loaded, self._cubin = _compiler.load_module(source, dtype_code, architecture)
 
     @functools.cached_property
     def handle(self) -> ctypes.c_void_p:
-        """A second copy, for other libraries' streams: PyCUDA does not give out its own."""
+        """Load a second copy for launches on a stream, since PyCUDA hides its copy's handle."""
         handle = ctypes.c_void_p()
         call("cuModuleLoadData", ctypes.byref(handle), self._cubin())
         return handle
 
 
 class Kernel:
+    """A kernel that takes one struct. PyCUDA launches it, or the driver if a stream is given."""
+
     def __init__(self, module: Module, name: str, argument_bytes: int, shared_limit: int) -> None:
         self._module, self._name, self._shared_limit = module, name, shared_limit
         function = module.loaded.get_function(name)

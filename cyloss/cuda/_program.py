@@ -1,4 +1,7 @@
-"""The launches of a call, worked out once and then run on any arrays of the same layout."""
+"""A call's kernel launches, recorded once and replayed on any arrays of the same layout.
+
+The recorded arguments hold placeholders for pointers, and each run substitutes real addresses.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +15,20 @@ from cyloss.cuda._arguments import Dtype, pointer_offsets, structs
 from cyloss.cuda._device import Device
 
 BLOCKS_PER_MULTIPROCESSOR = 16
-SLOT_SHIFT = 48
+SLOT_SHIFT = 48  # a placeholder keeps its slot number above this bit; slot 0 is the null pointer
 
 
-def stand_in_address(index: int) -> int:
-    """What a draft's arguments hold for its array of this index. Scratch follows the arrays."""
+def placeholder_address(index: int) -> int:
+    """Return the placeholder for array `index`. Scratch blocks are numbered after the arrays."""
     return (index + 1) << SLOT_SHIFT
 
 
-class Draft:
+class ProgramBuilder:
     """Records launches, and the scratch memory that they need."""
 
-    def __init__(self, device: Device, code: int, arrays: int) -> None:
-        self.device, self.arrays = device, arrays
-        self.code = code  # what the kernels are compiled for
+    def __init__(self, device: Device, code: int, array_count: int) -> None:
+        self.device, self.array_count = device, array_count
+        self.code = code  # the dtype that the kernels are compiled for
         self.real = Dtype.FLOAT64 if code == Dtype.FLOAT64 else Dtype.FLOAT32
         self.real_size = 8 if code == Dtype.FLOAT64 else 4
         self.structs = structs(code == Dtype.FLOAT64)
@@ -35,11 +38,12 @@ class Draft:
         self.pointers: list[int] = []  # as indices of the arguments' 8-byte words
 
     def scratch(self, size: int) -> int:
+        """Reserve scratch memory, and return its placeholder address."""
         self.scratch_sizes.append(max(size, 1))
-        return stand_in_address(self.arrays + len(self.scratch_sizes) - 1)
+        return placeholder_address(self.array_count + len(self.scratch_sizes) - 1)
 
     def blocks(self, wanted: int) -> int:
-        """For a kernel that loops over its grid: enough to balance, and few partial sums."""
+        """Limit a grid to enough blocks to balance the load, which keeps the partial sums few."""
         return max(1, min(wanted, BLOCKS_PER_MULTIPROCESSOR * self.device.limits.multiprocessors))
 
     def launch(
@@ -58,15 +62,15 @@ class Draft:
 
 
 class Program:
-    def __init__(self, draft: Draft) -> None:
-        self.scratch_sizes, self._launches = draft.scratch_sizes, draft.launches
-        self._words = np.frombuffer(draft.arguments, np.int64)
+    def __init__(self, builder: ProgramBuilder) -> None:
+        self.scratch_sizes, self._launches = builder.scratch_sizes, builder.launches
+        self._words = np.frombuffer(builder.arguments, np.int64)
         self._slots = np.zeros(len(self._words), np.intp)
-        self._slots[draft.pointers] = self._words[draft.pointers] >> SLOT_SHIFT
-        self._words[draft.pointers] = 0
+        self._slots[builder.pointers] = self._words[builder.pointers] >> SLOT_SHIFT
+        self._words[builder.pointers] = 0
 
     def run(self, addresses: Sequence[int], stream: int | None) -> None:
-        """`addresses` are those of the arrays, and then of the scratch. The context is active."""
+        """Launch the kernels in the current context. `addresses` lists arrays, then scratch."""
         arguments = (self._words + np.array([0, *addresses], np.int64)[self._slots]).tobytes()
         for kernel, part, blocks, shared_bytes in self._launches:
             kernel.launch(arguments[part], blocks, shared_bytes, stream)

@@ -1,4 +1,4 @@
-"""The arrays that calls return on a GPU: PyCUDA's, with DLPack."""
+"""The arrays that GPU calls return: PyCUDA's `GPUArray`, extended with DLPack export."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cyloss._plan.dlpack import BFLOAT, CUDA_DEVICE, Tensor, capsule_pointer
 from cyloss.cuda._memory import Buffer, Pool
 from cyloss.cuda._streams import LEGACY_STREAM, Stream, make_wait
 
-_NO_WAIT = -1
+_NO_WAIT = -1  # DLPack's `stream` for a consumer that wants no synchronisation
 
 
 class _Allocator(NamedTuple):
@@ -24,8 +24,10 @@ class _Allocator(NamedTuple):
 
 
 class _Exports:
+    """A mixin for `GPUArray` that lets other libraries import it after the right stream's work."""
+
     allocator: _Allocator
-    _written_on: Stream | None = None  # or else on the default stream, as PyCUDA's arithmetic is
+    _written_on: Stream | None = None  # None is the default stream, which PyCUDA's arithmetic uses
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -50,13 +52,14 @@ class _Exports:
         if consumer not in (producer, _NO_WAIT):
             with self.allocator.pool.context:
                 make_wait(consumer, producer)
-        # NumPy makes the capsule, whose deleter then keeps this array alive. It reads nothing.
+        # Let NumPy build the capsule as if this were a host array, then correct its fields. NumPy
+        # never reads the memory, and the capsule's deleter keeps this array alive.
         interface = self.__cuda_array_interface__
         is_bfloat16 = interface["typestr"].endswith("V2")
         described = {key: interface[key] for key in ("shape", "strides", "version")}
         described["typestr"] = "<u2" if is_bfloat16 else interface["typestr"]
         address, _ = interface["data"]
-        described["data"] = address or id(self), False  # NumPy wants one even for no elements
+        described["data"] = address or id(self), False  # NumPy rejects null, even with no elements
         capsule = np.asarray(SimpleNamespace(__array_interface__=described, of=self)).__dlpack__()
         tensor = Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
         tensor.data = address
@@ -66,7 +69,7 @@ class _Exports:
         return capsule
 
     def transpose(self, axes: Any = None) -> Any:
-        """A result that is not in C order is made this way."""
+        """Transpose, keeping the exports. Results that are not in C order are made this way."""
         view = super().transpose(axes)  # type: ignore[misc]
         view.__class__, view._written_on = type(self), self._written_on
         return view
@@ -79,7 +82,9 @@ def _result_type() -> Any:
     return type("Result", (_Exports, GPUArray), {})
 
 
-def maker_of_results(pool: Pool, stream: Stream | None) -> Callable[[tuple[int, ...], Any], Any]:
+def result_factory(pool: Pool, stream: Stream | None) -> Callable[[tuple[int, ...], Any], Any]:
+    """Return a function like `np.empty` that makes results in the pool's memory."""
+
     def empty(shape: tuple[int, ...], dtype: Any) -> Any:
         result = _result_type()(shape, dtype, _Allocator(pool, stream))
         if stream:
@@ -89,8 +94,11 @@ def maker_of_results(pool: Pool, stream: Stream | None) -> Callable[[tuple[int, 
     return empty
 
 
-def note_stream(results: Any, stream: Stream) -> Any:
-    """So that whoever imports one waits for it. An earlier result may be this call's `out`."""
+def mark_written_on(results: Any, stream: Stream) -> Any:
+    """Record the stream that writes the results, so that a library importing one waits for it.
+
+    This includes an earlier result that was passed as this call's `out`.
+    """
     for result in results if isinstance(results, tuple) else [results]:
         if isinstance(result, _Exports):
             result._written_on = stream

@@ -1,4 +1,4 @@
-"""Other libraries' streams. PyCUDA cannot use them, so this calls the driver."""
+"""Operations on other libraries' CUDA streams, through the driver since PyCUDA cannot use them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 from cyloss.cuda._driver import call
 
+# These values are those of cuda.h.
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 _NO_TIMING, _RELAXED_CAPTURE = 2, 2
 _END, _BUFFER, _BUFFER_SIZE = range(3)
@@ -16,27 +17,27 @@ _END, _BUFFER, _BUFFER_SIZE = range(3)
 
 class Stream(NamedTuple):
     handle: int
-    is_capturing: bool  # a graph, which may run its work again at any time
-    owner: object  # whose end would destroy the stream
+    is_capturing: bool  # whether a CUDA graph, which can be replayed at any time, is recording it
+    owner: object  # the caller's stream object, kept alive because it may own the handle
 
 
 class LendingStream(NamedTuple):
-    """A `stream` argument whose owner also makes the call's results and its scratch memory."""
+    """A `stream` argument that also allocates the call's results and scratch, through `empty`."""
 
     cuda_stream: int
     empty: Callable[[tuple[int, ...], Any], Any]
 
 
 def stream_of(handle: int, owner: object) -> Stream:
-    """The context must be active."""
+    """Describe the stream with this handle. The context must be current."""
     handle, status = handle or LEGACY_STREAM, ctypes.c_int()
     call("cuStreamIsCapturing", ctypes.c_void_p(handle), ctypes.byref(status))
     return Stream(handle, status.value != 0, owner)
 
 
 @contextlib.contextmanager
-def apart_from_capture() -> Iterator[None]:
-    """Otherwise, allocating or freeing memory spoils any graph that is being captured."""
+def relaxed_capture_mode() -> Iterator[None]:
+    """Allow allocating and freeing, which would otherwise invalidate a graph's capture."""
     mode = ctypes.c_int(_RELAXED_CAPTURE)
     call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
     try:
@@ -56,7 +57,7 @@ def launch(
 
 
 def make_wait(consumer: int, producer: int) -> None:
-    """What is next enqueued on one stream follows all that the other has now."""
+    """Make later work on the stream `consumer` wait for all that `producer` has queued so far."""
     event = ctypes.c_void_p()
     call("cuEventCreate", ctypes.byref(event), _NO_TIMING)
     try:

@@ -1,4 +1,4 @@
-"""Copies arrays between the host and the GPU. The context must be active."""
+"""Copies arrays between the host and the GPU. The context must be current."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from cyloss.cuda._operands import dense_strides
 
 
 class _OnDevice:
+    """Exposes a buffer through the CUDA array interface, so that a `View` can be made of it."""
+
     def __init__(self, buffer: Buffer, view: View, dtype: np.dtype[Any], strides: Any) -> None:
         self.buffer = buffer
         self.__cuda_array_interface__ = {
@@ -32,12 +34,12 @@ def _in_order(view: View, order: Sequence[int]) -> Any:
 
 
 def _bytes_of(array: Any) -> Any:
-    """A contiguous array's memory, in a form that PyCUDA takes whatever the dtype."""
+    """View a contiguous array as bytes, which PyCUDA accepts whatever the dtype was."""
     return array.reshape(-1).view(np.uint8)
 
 
 def _as_double(array: Any, name: str) -> Any:
-    """GPUs have no long double. A value that only rounding would make valid stays invalid."""
+    """Convert long doubles, which GPUs lack, without rounding an invalid value to a valid one."""
     with np.errstate(over="ignore"):
         rounded = array.astype(np.float64)
     if name == "labels":
@@ -47,42 +49,42 @@ def _as_double(array: Any, name: str) -> Any:
     return rounded
 
 
-def _room(view: View, like: Any, order: Sequence[int], pool: Pool) -> View:
+def _allocate_like(view: View, like: Any, order: Sequence[int], pool: Pool) -> View:
     strides = dict(zip(order, dense_strides(like.shape, like.itemsize)))
     buffer = pool.buffer(max(like.nbytes, 1))
     held = _OnDevice(buffer, view, like.dtype, (strides[axis] for axis in range(view.ndim)))
     return view_of_input(view.name, held)
 
 
-def room_for(view: View, order: Sequence[int], pool: Pool) -> View:
-    """Dense device memory for a host output."""
-    return _room(view, _in_order(view, order), order, pool)
+def allocate_output(view: View, order: Sequence[int], pool: Pool) -> View:
+    """Allocate dense device memory in which the kernels can write a host output."""
+    return _allocate_like(view, _in_order(view, order), order, pool)
 
 
 def uploaded(view: View, order: Sequence[int], pool: Pool) -> View:
-    """A dense copy, without the repeats of a broadcast."""
+    """Copy a host array to dense device memory. A broadcast axis is copied only once."""
     stored = (slice(None if view.strides[axis] else 1) for axis in order)
     array = _in_order(view, order)[(..., *stored)]
     if view.code == Dtype.LONGDOUBLE:
         array = _as_double(array, view.name)
-    copy = _room(view, array, order, pool)
+    copy = _allocate_like(view, array, order, pool)
     if array.size:
         pycuda.memcpy_htod(copy.address, _bytes_of(np.ascontiguousarray(array)))
     return copy
 
 
-def fetch(room: View, view: View, order: Sequence[int]) -> None:
-    """Fills a host output from what `room_for` gave."""
+def download_output(on_device: View, view: View, order: Sequence[int]) -> None:
+    """Copy a result from the memory that `allocate_output` gave into the host output `view`."""
     array = _in_order(view, order)
     if array.size:
-        landing = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        pycuda.memcpy_dtoh(_bytes_of(landing), room.address)
-        if landing is not array:
-            array[...] = landing
+        contiguous = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+        pycuda.memcpy_dtoh(_bytes_of(contiguous), on_device.address)
+        if contiguous is not array:
+            array[...] = contiguous
 
 
 def downloaded(view: View) -> Any:
-    """A host array of the view's values. bfloat16, which NumPy may not know, is widened."""
+    """Return a view's values as a host array. bfloat16, which NumPy lacks, becomes float32."""
     if not view.on_device:
         return view.array.reshape(view.shape)
     is_bfloat16 = view.code == Dtype.BFLOAT16

@@ -104,7 +104,7 @@ def filling_shape(classes, layout, inner=1, index=INDEX):
 SHAPES = {
     "narrow": ("narrow", lambda itemsize: (700, 13, 1)),
     "held": ("held", lambda itemsize: (37, 1444 // itemsize | 1, 1)),
-    "streamed": ("streamed", lambda itemsize: (3, 70_000 // itemsize | 1, 1)),
+    "chunked": ("chunked", lambda itemsize: (3, 70_000 // itemsize | 1, 1)),
     "split_rows": ("split", lambda itemsize: (2, 50_000 // itemsize | 1, 1)),
     "lines": ("columns", lambda itemsize: (2, 7, 520)),
     "columns": ("columns", lambda itemsize: (3, 75, 33)),
@@ -129,7 +129,7 @@ def check_fused(device, call):
 @pytest.mark.parametrize(
     ("inner", "strategies"),
     [
-        (1, {"narrow", "held", "streamed", "split"}),
+        (1, {"narrow", "held", "chunked", "split"}),
         (3, {"columns", "split"}),
         (33, {"columns", "split"}),
         (264, {"columns", "split"}),
@@ -167,7 +167,7 @@ REBASED = ["sce", "sce_dense", "log_softmax_floor", "logsumexp", "softmax_temper
 
 @each_variant([VARIANT[id] for id in (*REBASED, "entropy", "distil", "distil_mixed")])
 @pytest.mark.parametrize("row", ["rising", "falling", "masked_start", "masked_end", "confident"])
-def test_a_streamed_row_whose_top_moves(small_device, chosen, variant, row):
+def test_a_chunked_row_whose_top_moves(small_device, chosen, variant, row):
     call = variant.make((3, 40_001), reduction="none") if variant.is_loss else None
     call = call or variant.make((3, 40_001))
     x, ramp = call.prediction, np.linspace(-40, 40, 40_001, dtype=np.float32)
@@ -180,7 +180,7 @@ def test_a_streamed_row_whose_top_moves(small_device, chosen, variant, row):
     check(small_device, call)
     if variant.takes("teacher_logits"):
         check(small_device, call.but(prediction=call.target, target=x))
-    assert chosen[0].strategy == "streamed" or not standin.is_active()
+    assert chosen[0].strategy == "chunked" or not standin.is_active()
 
 
 @pytest.mark.parametrize("classes", [5, 361, 17_501])

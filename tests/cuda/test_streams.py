@@ -238,7 +238,7 @@ def test_two_streams_share_no_scratch_memory(new_stream):
 
 @pytest.mark.standin
 def test_an_early_reuse_would_show(new_stream, monkeypatch):
-    monkeypatch.setattr(_memory, "_kind", lambda size, *_: _memory.Kind(size, "any", False))
+    monkeypatch.setattr(_memory, "_key_for", lambda size, *_: _memory.BlockKey(size, "any", False))
     with pytest.raises(driver.Error, match="race with another stream"):
         run_on_two_streams(new_stream)
 
@@ -302,7 +302,7 @@ def test_graphs_own_their_memory(new_stream, warms_up_there):
 
 @pytest.mark.standin
 def test_a_graph_that_shares_its_memory_would_show(new_stream, monkeypatch):
-    monkeypatch.setattr(_memory.Block, "_replace", lambda block, kind: block)
+    monkeypatch.setattr(_memory.Block, "_replace", lambda block, key: block)
     with pytest.raises(driver.Error, match="race with another stream"):
         test_graphs_own_their_memory(new_stream, True)
 

@@ -1,9 +1,10 @@
-// What the host passes to the kernels. _arguments.py reads this file to lay the structs out, so it
-// holds only integer constants, enums without values, and structs of plain members.
+// The structs and constants that the host passes to the kernels. _arguments.py parses this file to
+// build the same structs in Python, so it may hold only integer constants, enums without explicit
+// values, and structs of plain members.
 #pragma once
 #include "precision.cuh"
 
-// As in _core/problem.pxd.
+// The dtype codes, in the same order as in _core/problem.pxd.
 enum Dtype {
     FLOAT16,
     BFLOAT16,
@@ -21,12 +22,12 @@ enum Dtype {
     UINT64
 };
 
-// A dense array whose item `position / repeat % period` belongs to a position.
-// Numbers are of the prediction's dtype, `real`, bool or uint8. Labels are int64, int32 or bytes,
-// and never repeat.
+// An input other than the prediction: a dense array, broadcast so that each position reads the item
+// `position / repeat % period`. Numbers are of the prediction's dtype, `real`, bool or uint8.
+// Labels are int64, int32 or bytes, and are never broadcast.
 struct Operand {
     const unsigned char *data;  // null if absent
-    index_t repeat, period;     // a period of 0 never repeats
+    index_t repeat, period;     // a period of 0 means that the array does not wrap around
     int dtype;
 };
 
@@ -36,7 +37,7 @@ struct Partial {
     index_t bad;
 };
 
-// What follows from the divisor; see _core/scales.pxd.
+// The scale factors that follow from the divisor; see _core/scales.h.
 struct Scales {
     real weight_scale, class_weight_scale, value_scale, gradient_scale;
     double divisor;
@@ -44,14 +45,14 @@ struct Scales {
 
 enum Status { DONE, BAD_INPUT, EXTREME_WEIGHTS };
 
-// What one launch tells the next, and the last one tells the host.
-struct Outcome {
+// The state of a call, which each launch leaves for the next and the last leaves for the host.
+struct CallState {
     Scales scales;
     double loss;
     index_t status;
 };
 
-// Each member is filled from the one of its name in _core/lowering.pxd.
+// The options, as the formulas use them. Members are filled by name from _core/lowering.pxd.
 struct Constants {
     real floor, positive_alpha, negative_alpha, per_class_alpha, gamma;
     real target_share, uniform_share, label_share, z_loss, inverse_temperature;
@@ -59,11 +60,13 @@ struct Constants {
     double temperature, wide_inverse_temperature, softcap, inverse_softcap;
 };
 
-// Where contiguous rows begin, in items: `pitch` apart, in slabs of `per_slab` unless that is 0.
+// Where contiguous rows begin, in items. Rows are `pitch` apart. If `per_slab` is not 0, they come
+// in groups (slabs) of that many, which are `slab_pitch` apart.
 struct Rows {
     index_t pitch, per_slab, slab_pitch;
 };
 
+// One call's arrays, sizes and options. The prediction `x` has the shape (outer, classes, inner).
 struct Problem {
     const Stored *x;
     Stored *result, *hessian;  // outputs are null if unwanted
@@ -71,75 +74,86 @@ struct Problem {
     real *second;              // the entropy, or a sum's sign
     index_t *rank;
     Partial *partials;
-    const Outcome *so_far;  // if null, `scales` holds
+    const CallState *state;  // if null, use `scales`
     Operand target, weight, class_weight, pos_weight, grad_output;
     Rows x_rows, result_rows;
-    index_t count, classes, inner;  // count: elements, or else samples
+    index_t count, classes, inner;  // count is of positions: elements or samples
     index_t ignore_index, first_label, highest_label;
     real ignored_target;
     int has_labels, has_ignore_index, has_ignored_target;
-    int stops;  // after bad input. Otherwise that gives NaN, and the rest is computed
+    int stops_on_error;  // if 0, bad input gives NaN and later kernels still run
     Scales scales;
     Constants k;
 };
 
+// The argument of the kernel `set_scales`.
 struct Divisor {
     const Partial *partials;  // of the weights, each of which counts `repeats` times
     const real *class_weights;
-    Outcome *outcome;
+    CallState *state;
     index_t partial_count, classes, positions;
     int is_weighted, may_rescale, is_rescaled;
-    double fixed;  // or negative, for the sum of the weights
+    double fixed;  // the divisor, or a negative number if it is the sum of the weights
     double repeats, grad_output, z_loss;
 };
 
+// The argument of the kernel `conclude`.
 struct Conclusion {
     const Partial *partials;
-    const Outcome *so_far;  // if null, `scales` holds
-    Outcome *outcome;
+    const CallState *previous;  // if null, use `scales`
+    CallState *state;
     double *loss;  // or null
     index_t partial_count;
     Scales scales;
 };
 
-// Class-axis operations. Each file of formulas names its own sums, factors and curvatures.
+// Class-axis operations. Each file of formulas names the entries of `of` and `curvatures` in enums.
 
 constexpr int MAX_SUMS = 4;
 constexpr int THREADS = 256;  // in every block
-// Packs of 16 bytes that a thread holds of a row. Half as many beside dense operands, or in double.
+// The most packs (16 bytes each) of a row that a thread holds in registers; see RowSlice::HELD.
 constexpr int HELD_PACKS = 8;
 
-// What the formulas know of a sample beforehand, beside its top.
+// What the formulas know of a sample before its terms are added, apart from its top.
 struct Stats {
     real label_logit;  // for an operation that ranks
-    real target_top;   // for one with a prepass: the largest t, and what the prepass leaves
-    real of[3];
+    real target_top;   // the largest t, for an operation with a prepass
+    real of[3];        // the results of the prepass
 };
 
+// What `terms` accumulates over a sample's classes.
 struct Sums {
-    real top;  // the largest x, NaN aside
+    real top;  // the largest x, ignoring NaN
     real of[MAX_SUMS];
     real bad;  // not 0 after a bad entry
     Stats stats;
 };
 
+// What `finish` works out once for a sample, so that `emit` can compute each class's result.
 struct Factors {
     real top, scale;
-    real filler;  // the whole result, where the gradient's scale is 0
+    real fill_value;  // every class's result if `scale` is 0
     real label_gradient, of[3];
     real label_hessian, curvatures[4];
     Stats stats;
 };
 
-enum Phase { WHOLE_ROWS, SEGMENT_SUMS, SEGMENT_SUMS_FROM_TOP, SEGMENT_RESULTS };
+// What one launch does with its samples. A sample that is split into segments takes several.
+enum Phase {
+    WHOLE_ROWS,             // everything, for samples that are not split
+    SEGMENT_SUMS,           // sum each segment relative to its own top
+    SEGMENT_SUMS_FROM_TOP,  // sum each segment again, given the whole sample's top and stats
+    SEGMENT_RESULTS         // emit each segment's results
+};
 
+// How the array is divided among blocks and threads, as chosen in _tiling.py.
 struct Tiling {
     Sums *segment_sums;  // for each sample, one for each segment
     Factors *factors;    // for each sample
-    index_t tasks;       // tiles, or else the rows' segments
+    index_t tasks;       // the number of tiles (tiles.cuh) or of row segments (rows.cuh)
     int phase;
-    int segments, segment;  // for each sample, and the classes in each
-    int team, team_shift;   // threads for each sample, and their log2
+    int segments, segment;  // segments in a sample, and classes in a segment
+    int team, team_shift;   // threads for each sample, and the log2 of that number
     int inner_tiles, tile_outer, tile_inner;
 };
 
@@ -147,8 +161,6 @@ struct ClassProblem {
     Problem p;
     Tiling tiling;
 };
-
-// Copies.
 
 constexpr int MAX_AXES = 64;
 
@@ -164,11 +176,12 @@ enum Conversion {
     TO_UNIT_INTERVAL
 };
 
+// The argument of the kernel `copy`. Strides are in bytes.
 struct Copy {
     const unsigned char *source;
     unsigned char *target;
-    const Outcome *only_if_done;  // or null
+    const CallState *skip_if_failed;  // or null
     index_t count, ndim, dtype, itemsize, conversion;
-    index_t not_a_label;
+    index_t not_a_label;  // the invalid label that replaces a float which is not an integer
     index_t lengths[MAX_AXES], source_strides[MAX_AXES], target_strides[MAX_AXES];  // fastest first
 };

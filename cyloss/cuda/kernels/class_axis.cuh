@@ -1,9 +1,10 @@
-// Compiles a class-axis operation (samples.cuh) into its loops. _tiling.py chooses among them.
+// Macros that define the kernels of a class-axis operation (see samples.cuh), one for each loop.
+// _tiling.py chooses among them.
 #pragma once
 #include "rows.cuh"
 #include "tiles.cuh"
 
-// `blocks` share a multiprocessor, at least, which limits the registers of each.
+// Defines one kernel. At least `blocks` blocks must fit a multiprocessor, which limits registers.
 #define CLASS_AXIS_KERNEL(name, blocks, ...)                                                   \
     extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const ClassProblem c) { \
         if (!is_stopped(c.p)) __VA_ARGS__(c.p, c.tiling);                                      \
@@ -13,7 +14,7 @@
 #define TILE_KERNEL(name, Op, form) \
     CLASS_AXIS_KERNEL(name, Op::is_heavy || Op::dense ? 2 : 4, tile_loop<Op, form>)
 
-// A file of formulas ends in one of these for each variant. _kernel_index.py finds them there.
+// A file of formulas ends with a ..._KERNELS line for each variant, which _kernel_index.py parses.
 
 #define CLASS_AXIS_KERNELS(name, Op)         \
     ROW_KERNEL(name##_rows, Op, Op::dense)   \
@@ -22,7 +23,7 @@
     TILE_KERNEL(name##_tiles, Op, ANY_TILE)  \
     CLASS_AXIS_KERNEL(name##_merge, 1, merge_loop<Op>)
 
-// For dense formulas that take labels too. Without class weights, those get a leaner kernel.
+// For formulas that take dense targets or labels. Labels without class weights get a leaner kernel.
 #define LABELS_OR_DENSE_KERNELS(name, Op) \
     CLASS_AXIS_KERNELS(name, Op)          \
     ROW_KERNEL(name##_label_rows, Op, false)
@@ -32,7 +33,8 @@
     static_assert(Op::sums == 0);    \
     CLASS_AXIS_KERNELS(name, Op)
 
-// For formulas with a prepass. Split rows run that apart, in the kernels of the file's PREPASS.
+// For formulas with a prepass. Split samples run it separately, in the kernels that PREPASS
+// defines.
 #define WITH_PREPASS_KERNELS(name, Op) \
     static_assert(has_prepass<Op>);    \
     CLASS_AXIS_KERNELS(name, Op)

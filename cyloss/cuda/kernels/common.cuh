@@ -1,20 +1,22 @@
-// What every kernel shares: how operands are read, and a little arithmetic.
+// Helpers for every kernel: reading operands, labels and weights, and NaN-aware arithmetic.
 #pragma once
 #include "arguments.cuh"
 
 #define INLINE __device__ __forceinline__
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
 #define INFINITE real(INFINITY)
 #define IGNORED (-1)
 #define BAD_LABEL (-2)
 
-INLINE bool has_failed(const Outcome *so_far) {
-    return so_far && (so_far->status == BAD_INPUT || so_far->status == EXTREME_WEIGHTS);
+INLINE bool has_failed(const CallState *state) {
+    return state && (state->status == BAD_INPUT || state->status == EXTREME_WEIGHTS);
 }
 
-INLINE bool is_stopped(const Problem &p) { return p.stops && has_failed(p.so_far); }
-INLINE Scales scales_of(const Problem &p) { return p.so_far ? p.so_far->scales : p.scales; }
+INLINE bool is_stopped(const Problem &p) { return p.stops_on_error && has_failed(p.state); }
+INLINE Scales scales_of(const Problem &p) { return p.state ? p.state->scales : p.scales; }
 
+// The index of the operand's item that is broadcast to a position.
 INLINE index_t item_of(const Operand &operand, index_t position) {
     if (operand.repeat != 1) position /= operand.repeat;
     return operand.period ? position % operand.period : position;
@@ -28,19 +30,16 @@ template <class Index> INLINE real number_at(const unsigned char *data, int dtyp
     return byte_value(data[item], dtype);
 }
 
+// The operand's value at a position, or 1 if the operand is absent.
 INLINE real number_or_one(const Operand &operand, index_t position) {
     return operand.data ? number_at(operand.data, operand.dtype, item_of(operand, position)) : 1;
 }
 
 INLINE index_t stored_label(const Problem &p, index_t sample) {
-    index_t label;
     if (p.target.dtype == INT64 || p.target.dtype == UINT64)
-        label = reinterpret_cast<const index_t *>(p.target.data)[sample];
-    else if (p.target.dtype == INT32)
-        label = reinterpret_cast<const int *>(p.target.data)[sample];
-    else
-        label = p.target.dtype == BOOL ? p.target.data[sample] != 0 : p.target.data[sample];
-    return label;
+        return reinterpret_cast<const index_t *>(p.target.data)[sample];
+    if (p.target.dtype == INT32) return reinterpret_cast<const int *>(p.target.data)[sample];
+    return p.target.dtype == BOOL ? p.target.data[sample] != 0 : p.target.data[sample];
 }
 
 INLINE bool is_ignored(const Problem &p, index_t label) {
@@ -51,7 +50,7 @@ INLINE bool is_in_range(const Problem &p, index_t label) {
     return (label >= 0) & (label <= p.highest_label);
 }
 
-// The label, IGNORED or BAD_LABEL.
+// Returns a sample's label, or IGNORED, or BAD_LABEL if the label is out of range.
 INLINE index_t label_of(const Problem &p, index_t sample) {
     const index_t label = stored_label(p, sample);
     return is_ignored(p, label) ? IGNORED : is_in_range(p, label) ? label : BAD_LABEL;
@@ -61,21 +60,21 @@ INLINE bool is_ignored_target(const Problem &p, real t) {
     return p.has_ignored_target && (t == p.ignored_target || (isnan(t) && isnan(p.ignored_target)));
 }
 
-// NaN is outside too.
+// Whether v is NaN or lies outside the closed range.
 INLINE bool outside(real v, real lowest, real highest) { return !(lowest <= v && v <= highest); }
 
-// Unlike fmax and fmin, these never swallow a NaN.
+// Clamp v to a bound. Unlike fmax and fmin, these return NaN if v is NaN.
 INLINE real at_least(real bound, real v) { return v < bound ? bound : v; }
 INLINE real at_most(real bound, real v) { return v > bound ? bound : v; }
 
-// Their product, but 0 for a zero coefficient even beside an infinity.
+// coefficient * v, except that a zero coefficient gives 0 even if v is infinite or NaN.
 INLINE real term(real coefficient, real v) { return coefficient != 0 ? coefficient * v : 0; }
 
 INLINE const real *class_weights_of(const Problem &p) {
     return reinterpret_cast<const real *>(p.class_weight.data);
 }
 
-// What a class-axis sample's labels and weights say.
+// A sample's label and scaled weights, in a class-axis operation. An ignored sample weighs 0.
 struct Weighting {
     real weight, label_weight;
     index_t label;
@@ -103,6 +102,7 @@ INLINE index_t sample_of(const Problem &p, index_t element) {
     return element / p.inner / p.classes * p.inner + element % p.inner;
 }
 
+// The start and step of a grid-stride loop.
 INLINE index_t first_position() { return index_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE index_t position_step() { return index_t(gridDim.x) * blockDim.x; }
 

@@ -1,10 +1,10 @@
-// exp, log and division, as cheaply as the error bound allows.
+// Fast exp, log and division, each as cheap as the library's error bound allows.
 #pragma once
 #include "common.cuh"
 
 constexpr double LOG2_E = 1.4426950408889634;
 
-// For a denominator between 2^-126 and 2^126.
+// a / b. In float, b must be between 2^-126 and 2^126.
 INLINE double quotient(double a, double b) { return a / b; }
 INLINE float quotient(float a, float b) {
 #ifdef __CUDA_ARCH__
@@ -15,9 +15,11 @@ INLINE float quotient(float a, float b) {
 #endif
 }
 
-// 16-bit kernels have half the time for each element, and the hardware's approximation of 2^y is
-// within their bound. Keeping its subnormal results would take three more instructions.
-constexpr double EXPONENT_UNIT = sizeof(Stored) == 2 ? LOG2_E : 1;
+// The factor that turns a natural exponent into the argument of `power_of`. 16-bit kernels work in
+// base 2: they have half the time for each element, and the hardware's approximate 2^y is within
+// their error bound. It flushes subnormal results, since keeping them takes three more
+// instructions.
+constexpr double EXPONENT_SCALE = sizeof(Stored) == 2 ? LOG2_E : 1;
 
 INLINE float power_of_two(float y) {
 #ifdef __CUDA_ARCH__
@@ -28,10 +30,10 @@ INLINE float power_of_two(float y) {
 #endif
 }
 
-// exp(y / EXPONENT_UNIT)
+// exp(y / EXPONENT_SCALE)
 INLINE real power_of(real y) { return sizeof(Stored) == 2 ? power_of_two(y) : exp(y); }
 
-INLINE real exponential(real x) { return power_of(x * real(EXPONENT_UNIT)); }
+INLINE real exponential(real x) { return power_of(x * real(EXPONENT_SCALE)); }
 
 // log(1 + x), for x from -1/2 to 1: the series of 2 atanh(s), in which |s| is at most 1/3.
 INLINE double log1p_near(double x) { return log1p(x); }
@@ -48,10 +50,11 @@ INLINE double log1p_nonnegative(double x) { return log1p(x); }
 INLINE float log1p_nonnegative(float x) { return x > 1 ? __logf(1 + x) : log1p_near(x); }
 
 struct Decay {
-    real ratio, less_one;
+    real ratio, minus_one;
 };
 
-// exp(-2 half) and the same less 1, for half >= 0. In float the first is off by 1e-7 of its log.
+// exp(-2 half) and expm1(-2 half), for half >= 0. In float, the relative error of the first is
+// about 1e-7 times its exponent.
 INLINE Decay decay_of(real half) {
 #if CYLOSS_DTYPE == 3
     return {exp(-2 * half), expm1(-2 * half)};
@@ -62,6 +65,7 @@ INLINE Decay decay_of(real half) {
 #endif
 }
 
+// The hardware's log, for x that is not subnormal.
 INLINE float log_of_normal(float x) {
 #ifdef __CUDA_ARCH__
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -71,31 +75,32 @@ INLINE float log_of_normal(float x) {
 #endif
 }
 
-// log(1 + v) for v from -1/8 to 0.01, to a relative 1.1e-6: a minimax fit. Further from 1, the
-// hardware's log is as accurate.
+// log(1 + v) for v from -1/8 to 0.01, by a minimax fit with a relative error of 1.1e-6. Outside
+// that range the hardware's log is as accurate.
 INLINE float log1p_small(float v) {
     return v + v * v * (v * (0.3311819f - v * 0.2945131f) - 0.5f);
 }
 
-// log(x) for normal x <= 1, where `less_one` has the digits that x has lost near 1.
-INLINE double log_beside_one(double x, double less_one) {
-    return x > 0.5 ? log1p(less_one) : log(x);
+// log(x) for normal x <= 1. `minus_one` is x - 1, with the digits that x has lost near 1.
+INLINE double log_beside_one(double x, double minus_one) {
+    return x > 0.5 ? log1p(minus_one) : log(x);
 }
-INLINE float log_beside_one(float x, float less_one) {
-    return x > 0.875f ? log1p_small(less_one) : log_of_normal(x);
+INLINE float log_beside_one(float x, float minus_one) {
+    return x > 0.875f ? log1p_small(minus_one) : log_of_normal(x);
 }
 
-// For p from 0 to a little over 1, subnormals included.
+// log(p) and a / p, for p from 0 to a little over 1, subnormals included.
 INLINE double log_of_probability(double p) { return log(p); }
 INLINE float log_of_probability(float p) { return p > 0.875f ? log1p_small(p - 1) : __logf(p); }
 INLINE double over_probability(double a, double p) { return a / p; }
 INLINE float over_probability(float a, float p) { return __fdividef(a, p); }
 
 struct Logs {
-    real of_p, of_rest;  // log(p) and log(1 - p)
+    real of_p, of_complement;  // log(p) and log(1 - p)
 };
 
-// One of p and 1 - p is at most 1/2. It is exact, and there the hardware's log is accurate.
+// Both logs come from the smaller of p and 1 - p, which is exact and is at most 1/2, where the
+// hardware's log is accurate.
 INLINE Logs logs_of(real p) {
 #if CYLOSS_DTYPE == 3
     return {log(p), log1p(-p)};

@@ -1,21 +1,22 @@
-// The loops over the elements of an elementwise operation. A thread takes 16 bytes of them at a time.
+// The loops and kernels of elementwise operations. A thread takes one pack (16 bytes) at a time.
 #pragma once
 #include "elementary.cuh"
 #include "packs.cuh"
 #include "reduce.cuh"
 
-constexpr double TARGET_SLACK = 1e-5;  // as in _core/problem.pxd
+constexpr double TARGET_SLACK = 1e-5;  // a target's tolerance outside [0, 1]; see _core/problem.pxd
 
 struct Element {
     real value, gradient, hessian;
 };
 
-// A loss derives from this, and adds `Element evaluate(k, x, t, pos_weight)`. A target of NaN must
-// make its results NaN.
+// The base of elementwise losses. A loss adds `Element evaluate(k, x, t, pos_weight)`, for the
+// prediction x and the target t. Its results must be NaN if t is NaN.
 struct ElementLoss {
-    static INLINE bool refuses(real /* prediction */) { return false; }
-    // If the constants have their usual values, it says so and sets them, for the compiler to see.
-    static INLINE bool pin_usual(Constants &) { return false; }
+    static INLINE bool is_invalid(real /* prediction */) { return false; }
+    // Returns whether the constants have their most common values. If so, it also assigns those
+    // values as literals, so that the compiler can specialise the loop.
+    static INLINE bool pin_defaults(Constants &) { return false; }
 };
 
 INLINE void store_items(Stored *items, int count, bool aligned, const real (&v)[PACK]) {
@@ -25,7 +26,7 @@ INLINE void store_items(Stored *items, int count, bool aligned, const real (&v)[
         if (i < count) items[i] = Stored(v[i]);
 }
 
-// An absent operand is all ones. Elements past `count` become 0.
+// Loads an operand's values for `count` elements, padded with 0. An absent operand gives all ones.
 INLINE void load_operand(const Operand &operand, index_t first, int count, real (&v)[PACK]) {
     if (!operand.data) {
 #pragma unroll
@@ -46,7 +47,7 @@ INLINE void load_operand(const Operand &operand, index_t first, int count, real 
     }
 }
 
-// Turns focal labels into targets, NaN for a bad one, and zeroes ignored rows' weights.
+// Turns focal labels into one-hot targets (NaN for a bad label), and zeroes ignored rows' weights.
 INLINE void expand_labels(const Problem &p, index_t first, int count, real (&t)[PACK],
                           real (&weights)[PACK]) {
     const index_t line = p.inner == 1 ? first : first / p.inner, outer = line / p.classes;
@@ -64,13 +65,16 @@ INLINE void expand_labels(const Problem &p, index_t first, int count, real (&t)[
     }
 }
 
-// Without `weighted`, the targets are a full array, there is no other operand and no Hessian, the
-// arrays are aligned to 16 bytes, the weight_scale is 1 and the gradient's scale is not 0.
+// Computes an elementwise loss and its derivatives, and writes the block's partial sum.
+//
+// If `weighted` is false, the loop assumes the plain case: targets that are not broadcast, no other
+// operand, no Hessian, arrays aligned to 16 bytes, a weight scale of 1 and a nonzero gradient
+// scale.
 template <class Loss, bool weighted>
 INLINE void element_loop(const Problem &p, const Constants &k) {
     const Scales scales = scales_of(p);
     double total = 0;
-    real witness = 0;  // becomes NaN at bad input
+    real nan_if_bad = 0;
     for (index_t first = first_position() * PACK; first < p.count;
          first += position_step() * PACK) {
         const int count = smaller<index_t>(p.count - first, PACK);
@@ -91,7 +95,7 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
             for (int i = 0; i < PACK; i++) {
                 if (outside(weights[i], 0, REAL_MAX) ||
                     outside(pos_weights[i], 0, k.per_class_alpha != 0 ? 1 : REAL_MAX))
-                    witness = weights[i] = NAN;
+                    nan_if_bad = weights[i] = NAN;
                 weights[i] = i < count ? weights[i] * scales.weight_scale : 0;
             }
             if (p.has_labels)
@@ -105,10 +109,11 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
         real values[PACK], gradients[PACK], hessians[PACK];
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
-            const bool is_bad = Loss::refuses(x[i]) || outside(t[i], -TARGET_SLACK, 1 + TARGET_SLACK);
+            const bool is_bad =
+                Loss::is_invalid(x[i]) || outside(t[i], -TARGET_SLACK, 1 + TARGET_SLACK);
             t[i] = is_bad ? real(NAN) : fmin(fmax(t[i], real(0)), real(1));
             const Element element = Loss::evaluate(k, x[i], t[i], weighted ? pos_weights[i] : 1);
-            if (!weighted || weights[i] != 0) witness += t[i];
+            if (!weighted || weights[i] != 0) nan_if_bad += t[i];
             if constexpr (weighted) {
                 const real scale = term(weights[i], scales.gradient_scale * upstream[i]);
                 values[i] = term(weights[i], element.value);
@@ -134,19 +139,19 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
             store_items(static_cast<Stored *>(p.values) + first, count, !weighted, values);
         }
     }
-    leave_partial(p.partials, total, isnan(witness));
+    write_partial(p.partials, total, isnan(nan_if_bad));
 }
 
 template <class Loss, bool weighted> INLINE void run_elements(const Problem &p) {
-    Constants usual = p.k;
+    Constants pinned = p.k;
     if (is_stopped(p)) return;
-    if (!weighted && Loss::pin_usual(usual))
-        element_loop<Loss, weighted>(p, usual);
+    if (!weighted && Loss::pin_defaults(pinned))
+        element_loop<Loss, weighted>(p, pinned);
     else
         element_loop<Loss, weighted>(p, p.k);
 }
 
-// The plain kernel needs fewer registers, and so keeps more loads in flight.
+// Defines a loss's two kernels. The plain one needs fewer registers, so keeps more loads in flight.
 #define ELEMENTWISE_KERNELS(name, Loss)                                                         \
     extern "C" __global__ void __launch_bounds__(THREADS, 3) name##_plain(const Problem p) {    \
         run_elements<Loss, false>(p);                                                           \
@@ -155,6 +160,7 @@ template <class Loss, bool weighted> INLINE void run_elements(const Problem &p) 
         run_elements<Loss, true>(p);                                                            \
     }
 
+// Applies a function, such as the sigmoid, to every element.
 template <real (*formula)(real)> INLINE void map_loop(const Problem &p) {
     const Operand x{reinterpret_cast<const unsigned char *>(p.x), 1, 0, CYLOSS_DTYPE};
     for (index_t first = first_position() * PACK; first < p.count;
@@ -168,7 +174,4 @@ template <real (*formula)(real)> INLINE void map_loop(const Problem &p) {
     }
 }
 
-#define MAP_KERNELS(name, formula)                                                      \
-    extern "C" __global__ void __launch_bounds__(THREADS) name##_map(const Problem p) { \
-        map_loop<formula>(p);                                                           \
-    }
+#define MAP_KERNELS(name, formula) KERNEL name##_map(const Problem p) { map_loop<formula>(p); }

@@ -1,4 +1,5 @@
-// Packs and converts operands, and puts results where the kernels could not.
+// The strided copy kernel. It makes inputs dense and converts their dtype, and moves results into
+// outputs that the other kernels cannot write directly.
 #include "common.cuh"
 
 template <class T> INLINE T as(const unsigned char *item) {
@@ -52,15 +53,15 @@ INLINE void copy_item(const Copy &c, const unsigned char *source, unsigned char 
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) copy(const Copy c) {
-    if (has_failed(c.only_if_done)) return;
+KERNEL copy(const Copy c) {
+    if (has_failed(c.skip_if_failed)) return;
     for (index_t position = first_position(); position < c.count; position += position_step()) {
-        index_t rest = position, source = 0, target = 0;
+        index_t remaining = position, source = 0, target = 0;
         for (int axis = 0; axis < c.ndim; axis++) {
-            const index_t at = axis + 1 < c.ndim ? rest % c.lengths[axis] : rest;
+            const index_t at = axis + 1 < c.ndim ? remaining % c.lengths[axis] : remaining;
             source += at * c.source_strides[axis];
             target += at * c.target_strides[axis];
-            if (axis + 1 < c.ndim) rest /= c.lengths[axis];
+            if (axis + 1 < c.ndim) remaining /= c.lengths[axis];
         }
         copy_item(c, c.source + source, c.target + target);
     }

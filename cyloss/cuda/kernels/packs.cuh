@@ -1,8 +1,9 @@
-// Moves 16 bytes of the prediction's dtype at a time: in one access if they are aligned.
+// Loads and stores of packs. A pack is 16 bytes of the prediction's dtype, and moves in one access
+// if it is aligned.
 #pragma once
 #include "common.cuh"
 
-constexpr int PACK = 16 / sizeof(Stored);
+constexpr int PACK = 16 / sizeof(Stored);  // items in a pack
 
 #if CYLOSS_DTYPE < 2
 using Word = unsigned;  // two items, so that they share a register
@@ -49,7 +50,7 @@ INLINE void store_word(Stored *items, Word word) {
     halves[0] = word, halves[1] = word >> 16;
 }
 
-// NaN aside.
+// The largest item, ignoring NaN.
 INLINE real largest_in(const Pack &pack) {
     Pair top = same_bits<Pair>(pack.words[0]);
 #pragma unroll
@@ -94,7 +95,7 @@ INLINE void store_pack(Stored *items, bool aligned, const real (&v)[PACK]) {
     }
 }
 
-// As many items of another dtype.
+// Loads PACK items of a dtype other than the prediction's.
 template <class T> INLINE void load_others(const T *items, real (&v)[PACK]) {
     struct alignas(sizeof(T) * PACK < 16 ? sizeof(T) * PACK : 16) Others {
         T items[PACK];
@@ -109,7 +110,7 @@ template <class T> INLINE void load_others(const T *items, real (&v)[PACK]) {
     }
 }
 
-// `aligned` is a promise, which spares the check.
+// Loads a pack as reals. Pass `aligned` if the address is known to be, to skip the check.
 INLINE void load_stored(const Stored *items, bool aligned, real (&v)[PACK]) {
     const Pack pack = load_pack(items, aligned || is_aligned(items));
 #pragma unroll

@@ -1,4 +1,5 @@
-// A module is compiled for one prediction dtype, CYLOSS_DTYPE.
+// The number types of a module, which is compiled for one prediction dtype, CYLOSS_DTYPE (a `Dtype`
+// code). `Stored` is that dtype, and `real` is the working precision in which formulas compute.
 #pragma once
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

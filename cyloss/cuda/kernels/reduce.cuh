@@ -1,8 +1,9 @@
-// Reductions in a fixed order, without atomics. Every thread of the block must take part.
+// Reductions across threads. They use a fixed order and no atomics, so results are reproducible.
+// Every thread of the block must take part.
 #pragma once
 #include "common.cuh"
 
-// `size` threads, `stride` apart; both are powers of two.
+// The threads that reduce together: `size` members, `stride` apart. Both are powers of two.
 struct Team {
     int size, stride;
 };
@@ -32,7 +33,7 @@ INLINE void reduce_lanes(int stride, int span, T *v, Combine combine) {
             v[i] = combine(v[i], __shfl_xor_sync(0xffffffffu, v[i], distance));
 }
 
-// Reduces N values side by side. Every member gets the same results.
+// Reduces each of N values across a team. Every member gets the same results.
 template <int N, class T, class Combine> INLINE void reduce_each(Team team, T *v, Combine combine) {
     const int span = team.size * team.stride;
     if (team.size == 1) return;
@@ -40,7 +41,7 @@ template <int N, class T, class Combine> INLINE void reduce_each(Team team, T *v
     if (span <= 32) return;
     T *scratch = static_cast<T *>(reduction_scratch());
     if (team.stride == 1) {
-        // Whole warps: each lane fetches one warp's result, and shuffles join those.
+        // The team is whole warps. Each lane fetches one warp's result, and shuffles join those.
         const int warps = span / 32, warp = threadIdx.x / 32;
         const int fetched = (warp & ~(warps - 1)) + (threadIdx.x & (warps - 1));
 #pragma unroll
@@ -52,7 +53,7 @@ template <int N, class T, class Combine> INLINE void reduce_each(Team team, T *v
         __syncthreads();
         return reduce_lanes<N>(1, warps, v, combine);
     }
-    // Such a team spans its block. One member is read from each warp that it reaches into.
+    // A strided team spans the block. Read one member from each warp that the team reaches into.
     const int step = team.stride > 32 ? team.stride : 32, first = threadIdx.x & (step - 1);
 #pragma unroll
     for (int i = 0; i < N; i++) scratch[i * THREADS + threadIdx.x] = v[i];
@@ -78,7 +79,8 @@ INLINE Partial block_sum(double total, bool bad) {
     return Partial{total, __syncthreads_or(bad) != 0};
 }
 
-INLINE void leave_partial(Partial *partials, double total, bool bad) {
+// Sums over the block, and stores the result as this block's partial sum.
+INLINE void write_partial(Partial *partials, double total, bool bad) {
     const Partial partial = block_sum(total, bad);
     if (threadIdx.x == 0) partials[blockIdx.x] = partial;
 }

@@ -1,14 +1,15 @@
-// The loop over contiguous rows. A team holds a chunk of its row in registers, so a row of one
-// chunk is read once. A longer one is summed chunk by chunk, against the top so far, and read again
-// from its end, which is likeliest to be in the cache still.
+// The class-axis loop for contiguous rows. A team holds one chunk of its row in registers, so a row
+// that fits in one chunk is read once. A longer row is summed chunk by chunk, relative to the top
+// so far. It is then read again from its end, which is the likeliest part to be still in the cache.
 #pragma once
 #include "packs.cuh"
 #include "samples.cuh"
 
-// A task's classes: whole packs, and a few loose ones before and after them. The packs lie where a
-// dense array's would be aligned, so no address changes the order of a sum.
-template <class Op, bool dense> struct Run {
-    // Two rows of logits leave registers for 16 classes of each.
+// One team member's view of a row, or of a segment of a row. The classes are `packs` whole packs
+// and `scalars` single classes, of which `head` come before the packs and the others after. Packs
+// begin where a dense array's would be aligned, so the array's address never changes a sum's order.
+template <class Op, bool dense> struct RowSlice {
+    // HELD is a member's packs in a chunk. With two rows of logits, only 16 classes of each fit.
     static constexpr bool holds_fewest = PACK == 8 && (Op::is_prepass || has_prepass<Op>);
     static constexpr int HELD = HELD_PACKS / (holds_fewest ? 4 : dense || Op::is_heavy ? 2 : 1);
     static constexpr bool holds_targets = dense && Op::holds_targets;
@@ -16,14 +17,14 @@ template <class Op, bool dense> struct Run {
     real class_weight_scale;
     const Stored *x;
     index_t first, first_class;
-    int team, member, head, packs, loose;
-    int label;  // as one of these classes, or beyond their ends; only for an operation that ranks
+    int team, member, head, packs, scalars;
+    int label;  // from `label_among`; set only for an operation that ranks
     Pack held[HELD];
     real targets[holds_targets ? HELD : 1][PACK];
 
-    INLINE int loose_class(int i) const { return i < head ? i : i + packs * PACK; }
+    INLINE int scalar_class(int i) const { return i < head ? i : i + packs * PACK; }
 
-    // The member whose pack, or loose class, this is.
+    // The member that handles class c.
     INLINE int owner_of(int c) const {
         const int pack = (c - head) / PACK;
         return (c < head ? c : pack < packs ? pack : c - packs * PACK) & (team - 1);
@@ -34,12 +35,12 @@ template <class Op, bool dense> struct Run {
                                first_class + c, c < label);
     }
 
-    template <class Visit> INLINE void each_loose(Visit visit) const {
+    template <class Visit> INLINE void each_scalar(Visit visit) const {
 #pragma unroll 1
-        for (int i = member; i < loose; i += team) visit(loose_class(i));
+        for (int i = member; i < scalars; i += team) visit(scalar_class(i));
     }
 
-    // Visits this member's packs in a chunk: where each is held, and its first class.
+    // Calls visit(index in `held`, first class) for each of this member's packs in a chunk.
     template <class Visit> INLINE void each_pack(int chunk, Visit visit) const {
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
@@ -62,6 +63,7 @@ template <class Op, bool dense> struct Run {
             each_pack(chunk, [&](int i, int c) { load_numbers(p.target, first + c, targets[i]); });
     }
 
+    // Gathers the formulas' inputs for held pack i, whose first class is c.
     INLINE void entries(int i, int c, Entry (&e)[PACK]) const {
         real t[PACK], w[PACK];
 #pragma unroll
@@ -80,13 +82,15 @@ template <class Op, bool dense> struct Run {
     INLINE real top_of_all() const {
         real top = -INFINITE;
 #pragma unroll 1
-        for (int c = member; c < packs * PACK + loose; c += team) top = fmax(top, real(x[c]));
+        for (int c = member; c < packs * PACK + scalars; c += team) top = fmax(top, real(x[c]));
         return reduce(Team{team, 1}, top, Larger());
     }
 
+    // Raises `top` to this member's largest in the held chunk. At the last chunk, the scalars are
+    // included and the team's tops are joined.
     INLINE real top_in(int chunk, bool is_last, real top) const {
         each_pack(chunk, [&](int i, int c) {
-            if constexpr (Op::shifts) {
+            if constexpr (Op::has_heights) {
                 Entry e[PACK];
                 entries(i, c, e);
 #pragma unroll
@@ -96,7 +100,8 @@ template <class Op, bool dense> struct Run {
             }
         });
         if (!is_last) return top;
-        each_loose([&](int c) { top = fmax(top, Op::shifts ? Op::height(entry(c)) : real(x[c])); });
+        each_scalar(
+            [&](int c) { top = fmax(top, Op::has_heights ? Op::height(entry(c)) : real(x[c])); });
         return reduce(Team{team, 1}, top, Larger());
     }
 
@@ -106,48 +111,50 @@ template <class Op, bool dense> struct Run {
             for (int j = 0; j < PACK; j++) top = fmax(top, targets[i][j]);
         });
         if (!is_last) return top;
-        each_loose([&](int c) { top = fmax(top, entry(c).t); });
+        each_scalar([&](int c) { top = fmax(top, entry(c).t); });
         return reduce(Team{team, 1}, top, Larger());
     }
 
-    // Leaves the last chunk held. Each chunk is summed apart, which keeps rounding errors small.
-    template <class Round>  // the operation, or its prepass
+    // Adds this member's terms to `sums`, and leaves the last chunk in registers. Each chunk is
+    // summed separately, which keeps rounding errors small.
+    template <class Pass>  // the operation, or its prepass
     INLINE void add_terms(int chunks, bool knows_top, Sums &sums, bool &bad) {
 #pragma unroll 1
         for (int chunk = 0; chunk < chunks; chunk++) {
             const bool is_last = chunk == chunks - 1;
-            if (Round::is_prepass || !has_prepass<Op> || chunks > 1 || knows_top) load(chunk);
-            if (Round::needs_top && !knows_top) {
+            if (Pass::is_prepass || !has_prepass<Op> || chunks > 1 || knows_top) load(chunk);
+            if (Pass::needs_top && !knows_top) {
                 const real top = top_in(chunk, is_last, sums.top);
                 real target_top = sums.stats.target_top;
-                if constexpr (Round::is_prepass)
+                if constexpr (Pass::is_prepass)
                     target_top = target_top_in(chunk, is_last, target_top);
-                if (chunk) rebase_all<Round>(p.k, sums.of, sums, top, target_top);
+                if (chunk) rebase_all<Pass>(p.k, sums.of, sums, top, target_top);
                 sums.top = top, sums.stats.target_top = target_top;
             }
-            Sums part = no_terms(sums);
+            Sums part = empty_sums(sums);
             each_pack(chunk, [&](int i, int c) {
                 Entry e[PACK];
                 entries(i, c, e);
 #pragma unroll
-                for (int j = 0; j < PACK; j++) Round::terms(p.k, e[j], part, bad);
+                for (int j = 0; j < PACK; j++) Pass::terms(p.k, e[j], part, bad);
             });
-            if (is_last) each_loose([&](int c) { Round::terms(p.k, entry(c), part, bad); });
+            if (is_last) each_scalar([&](int c) { Pass::terms(p.k, entry(c), part, bad); });
 #pragma unroll
-            for (int i = 0; i < Round::sums; i++) sums.of[i] += part.of[i];
+            for (int i = 0; i < Pass::sums; i++) sums.of[i] += part.of[i];
         }
     }
 
-    INLINE void fill(Stored *out, real filler) const {
-        real fillers[PACK];
+    INLINE void fill(Stored *out, real fill_value) const {
+        real fill_values[PACK];
 #pragma unroll
-        for (int j = 0; j < PACK; j++) fillers[j] = filler;
+        for (int j = 0; j < PACK; j++) fill_values[j] = fill_value;
 #pragma unroll 1
         for (int pack = member; pack < packs; pack += team)
-            store_pack(out + head + pack * PACK, is_aligned(out + head), fillers);
-        each_loose([&](int c) { out[c] = Stored(filler); });
+            store_pack(out + head + pack * PACK, is_aligned(out + head), fill_values);
+        each_scalar([&](int c) { out[c] = Stored(fill_value); });
     }
 
+    // Writes this member's results, last chunk first. `holds_last` says that chunk is in registers.
     template <bool with_hessian>
     INLINE void emit(int chunks, bool holds_last, const Factors &f, Stored *result,
                      Stored *hessian) {
@@ -160,7 +167,7 @@ template <class Op, bool dense> struct Run {
                 real v[PACK];
                 entries(i, c, e);
 #pragma unroll
-                for (int j = 0; j < PACK; j++) e[j] = as_kept<Op>(p.k, e[j], f);
+                for (int j = 0; j < PACK; j++) e[j] = transformed<Op>(p.k, e[j], f);
                 if (with_hessian && hessian) {
 #pragma unroll
                     for (int j = 0; j < PACK; j++) v[j] = Op::hessian(p.k, e[j].x, f);
@@ -171,20 +178,21 @@ template <class Op, bool dense> struct Run {
                 store_pack(result + c, aligned, v);
             });
         }
-        each_loose([&](int c) {
-            const Entry e = as_kept<Op>(p.k, entry(c), f);
+        each_scalar([&](int c) {
+            const Entry e = transformed<Op>(p.k, entry(c), f);
             if (with_hessian && hessian) hessian[c] = Stored(Op::hessian(p.k, e.x, f));
             result[c] = Stored(Op::emit(p.k, e, f));
         });
     }
 };
 
-// Without `dense`, there are no dense targets and no weights for the formulas to read.
+// Takes each of the block's rows or segments through the steps of the launch's phase. If `dense` is
+// false, the formulas read neither dense targets nor class weights.
 template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Tiling &g) {
     const int team = g.team, member = threadIdx.x & (team - 1), teams = THREADS >> g.team_shift;
     const int phase = g.phase, packs_of_a_member = (g.segment / PACK + team - 1) >> g.team_shift;
-    const int chunks = unsigned(max(packs_of_a_member - 1, 0)) / Run<Op, dense>::HELD + 1;
-    Tally tally{};
+    const int chunks = unsigned(max(packs_of_a_member - 1, 0)) / RowSlice<Op, dense>::HELD + 1;
+    LossSum loss_sum{};
     for (index_t first = index_t(blockIdx.x) * teams; first < g.tasks;
          first += index_t(gridDim.x) * teams) {
         const index_t number = first + (threadIdx.x >> g.team_shift);
@@ -199,10 +207,10 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
         task.first = task.sample * p.classes + first_class;
         const int head = smaller(int(-task.first & (PACK - 1)), classes);
         const int packs = unsigned(classes - head) / PACK;
-        const int loose = classes - packs * PACK;
-        Run<Op, dense> run{p, scales_of(p).class_weight_scale, x + first_class, task.first, first_class,
-                           team, member, head, packs, loose};
-        // Read again where it is needed, and not held in registers meanwhile.
+        const int scalars = classes - packs * PACK;
+        RowSlice<Op, dense> slice{p, scales_of(p).class_weight_scale, x + first_class, task.first,
+                                  first_class, team, member, head, packs, scalars};
+        // The weighting is read again at each use, so that it takes no registers in between.
         auto weighting = [&] {
             return task.exists ? weighting_of(p, scales_of(p), task.sample) : Weighting{};
         };
@@ -212,42 +220,43 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
             const bool finds_top = phase == WHOLE_ROWS && chunks > 1 && Op::needs_top_first(p.k);
             bool bad = false;
             if (phase == WHOLE_ROWS || Op::ranks) pick_label(x, 1, weighting(), s);
-            if (Op::ranks) run.label = label_among(weighting(), first_class, classes);
-            s.sums.top = finds_top ? run.top_of_all() : -INFINITE;
+            if (Op::ranks) slice.label = label_among(weighting(), first_class, classes);
+            s.sums.top = finds_top ? slice.top_of_all() : -INFINITE;
             s.sums.stats.target_top = -INFINITE;
             if (phase == SEGMENT_SUMS_FROM_TOP && task.exists)
                 take_stats(g.factors[task.sample], s.sums);
             if constexpr (has_prepass<Op>) {
                 if (phase == WHOLE_ROWS) {
-                    run.template add_terms<typename Op::Prelude>(chunks, false, s.sums, bad);
-                    join_prepass<typename Op::Prelude>(p.k, Team{team, 1}, s);
+                    slice.template add_terms<typename Op::Prepass>(chunks, false, s.sums, bad);
+                    join_prepass<typename Op::Prepass>(p.k, Team{team, 1}, s);
                 }
             }
             const bool knows_top = finds_top || phase == SEGMENT_SUMS_FROM_TOP;
-            if (Op::sums) run.template add_terms<Op>(chunks, knows_top, s.sums, bad);
+            if (Op::sums) slice.template add_terms<Op>(chunks, knows_top, s.sums, bad);
             join_sums<Op, dense>(p, g, phase, scales_of(p), Team{team, 1}, task, weighting(), bad,
-                                 s, tally);
+                                 s, loss_sum);
         } else if (task.exists) {
             s.factors = g.factors[task.sample];
         }
         if (!p.result || phase == SEGMENT_SUMS || phase == SEGMENT_SUMS_FROM_TOP) continue;
 
-        wait_for_picks(p);
+        wait_for_label_reads(p);
         Stored *result = p.result + row_start(p.result_rows, task.sample) + first_class;
         Stored *hessian = Op::has_hessian && p.hessian ? p.hessian + task.first : nullptr;
         if (s.factors.scale == 0) {
-            if (hessian) run.fill(hessian, s.factors.filler);
-            run.fill(result, s.factors.filler);
+            if (hessian) slice.fill(hessian, s.factors.fill_value);
+            slice.fill(result, s.factors.fill_value);
             continue;
         }
-        run.template emit<Op::has_hessian>(chunks, phase == WHOLE_ROWS, s.factors, result, hessian);
+        slice.template emit<Op::has_hessian>(chunks, phase == WHOLE_ROWS, s.factors, result,
+                                             hessian);
         if (!p.has_labels) continue;
-        asm volatile("" ::: "memory");  // the label's own result replaces part of a pack
+        asm volatile("" ::: "memory");  // the label's result must be stored after its pack
         const index_t label = stored_label(p, task.sample) - first_class;
-        if (0 <= label && label < classes && run.owner_of(label) == member) {
+        if (0 <= label && label < classes && slice.owner_of(label) == member) {
             if (hessian) hessian[label] = Stored(s.factors.label_hessian);
             result[label] = Stored(s.factors.label_gradient);
         }
     }
-    if (phase == WHOLE_ROWS) leave_partial(p.partials, tally.total, tally.bad);
+    if (phase == WHOLE_ROWS) write_partial(p.partials, loss_sum.total, loss_sum.bad);
 }

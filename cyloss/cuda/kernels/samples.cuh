@@ -1,74 +1,77 @@
-// What a class-axis operation is, and the steps that each of its samples goes through.
+// The interface of class-axis operations, and the steps that each sample goes through.
 //
 // An operation is a struct derived from Operation, with up to four formulas:
-//   terms    adds one class to its sample's sums, and returns what `emit` gets as `x`
-//   finish   from a sample's sums, its value and the factors that `emit` needs
-//   emit     one class's result
-//   hessian  one class's second derivative, from what `terms` returned
+//   terms    adds one class to its sample's sums; if `transforms_x`, it returns the x for `emit`
+//   finish   turns a sample's sums into its value and the factors that `emit` needs
+//   emit     computes one class's result
+//   hessian  computes one class's second derivative, from the same x as `emit`
 //
-// One that compares x with other logits in t names a Prelude: a `terms` and a `finish` that come
-// first, and leave stats for all its own formulas.
+// An operation that compares x with a second row of logits in t names a Prepass. That is another
+// operation, whose `terms` and `finish` run first and leave stats for the main one.
 //
-// A team of threads takes a sample's classes, in rows.cuh or tiles.cuh. If they are too many, or
-// the samples too few to fill the GPU, they are cut into segments and read twice: for each
-// segment's sums and, after `merge_loop` has joined those, for the results.
+// A team of threads shares a sample's classes, in rows.cuh or tiles.cuh. If the classes are too
+// many, or the samples too few to fill the GPU, each sample is split into segments and read twice:
+// first for each segment's sums and then, once `merge_loop` has joined those, for the results.
 #pragma once
 #include <type_traits>
 
 #include "elementary.cuh"
 #include "reduce.cuh"
 
+// The inputs of one class of one sample.
 struct Entry {
-    real x, t, w;  // t is 0 for labels; w is the class weight, or 1
-    bool precedes;  // its class comes before the label's; only for an operation that ranks
+    real x, t, w;   // the prediction, the dense target (0 with labels) and the class weight (or 1)
+    bool precedes;  // whether this class comes before the label's; for an operation that ranks
 };
 
+// What `finish` works on. It reads the members before `value`, and sets the results.
 struct Sample {
     Sums sums;
     real picked, label_weight;  // x and w at the label
-    real class_weight_scale;            // multiplies a cost that no class weight does
+    real class_weight_scale;    // for a cost that has no class weight to carry it, such as z_loss
     bool wants_hessian;
     real value, second;
-    index_t last_sum;  // unrounded, which is the rank for an operation that ranks
+    index_t last_sum;  // the last sum as an exact integer: the rank, for an operation that ranks
     Factors factors;
     bool bad;
 };
 
+// The base of class-axis operations, with the default of each trait and formula.
 struct Operation {
-    using Prelude = void;
-    // A prepass needs the top of t too, to which the second half of its sums belongs.
+    using Prepass = void;
+    // A prepass also finds the top of t, and the second half of its sums is relative to that top.
     static constexpr bool is_prepass = false;
-    static constexpr bool ranks = false;
-    static constexpr bool has_second = false;  // result for each sample
-    static constexpr bool shifts = false;      // its top is the largest `height`, which is not x
+    static constexpr bool ranks = false;        // computes the label's rank
+    static constexpr bool has_second = false;   // has a second result for each sample
+    static constexpr bool has_heights = false;  // the top is the largest `height` instead of x
     static constexpr bool needs_top = false;
-    static constexpr int sums = 0;        // if 0, only the labelled entries are read
-    static constexpr bool keeps = false;  // `terms` returns something other than x
-    static constexpr bool dense = false;  // reads t and w
+    static constexpr int sums = 0;               // how many; if 0, only the label's entry is read
+    static constexpr bool transforms_x = false;  // `terms` returns something other than x
+    static constexpr bool dense = false;         // reads t and w
     static constexpr bool has_class_weights = true;
-    static constexpr bool holds_targets = false;  // in registers, as x is. It never has labels
+    static constexpr bool holds_targets = false;  // t is held in registers; never with labels
     static constexpr bool has_hessian = false;
     static constexpr bool is_heavy = sizeof(real) == 8;  // its formulas need many registers
     static INLINE real height(Entry e) { return e.x; }
     static INLINE real terms(const Constants &, Entry e, Sums &, bool &) { return e.x; }
     static INLINE real emit(const Constants &, Entry, const Factors &) { return 0; }
     static INLINE real hessian(const Constants &, real, const Factors &) { return 0; }
-    // Restates sums relative to a higher top.
+    // Converts sums that are relative to one top into sums relative to a higher top.
     template <class T> static INLINE void rebase(const Constants &, T *, real, real) {}
-    // Whether `rebase` cannot, so that the top has to be found first.
+    // Whether `rebase` cannot work with these options, so that the top has to be found first.
     static INLINE bool needs_top_first(const Constants &) { return false; }
-    // For a sample whose top is -inf.
+    // Adjusts the sums of a sample whose top is -inf, before `finish`.
     static INLINE void all_masked(Sums &) {}
 };
 
-template <class Op> constexpr bool has_prepass = !std::is_void_v<typename Op::Prelude>;
+template <class Op> constexpr bool has_prepass = !std::is_void_v<typename Op::Prepass>;
 
 // A team's sample, or one segment of it.
 struct Task {
     index_t sample;
     int segment;
-    index_t first;  // its first element, were the array dense
-    bool exists, leads;  // one member leads, and delivers
+    index_t first;  // the index that its first element would have in a dense array
+    bool exists, is_leader;  // the leader is the member that writes the sample's value
 };
 
 INLINE index_t row_start(const Rows &rows, index_t sample) {
@@ -77,16 +80,17 @@ INLINE index_t row_start(const Rows &rows, index_t sample) {
     return slab * rows.slab_pitch + (sample - slab * rows.per_slab) * rows.pitch;
 }
 
-// The top that `terms` gets. Masked classes add nothing to a row that has others.
+// Clamps the top that `terms` gets, so that masked classes (-inf) add 0 instead of NaN.
 INLINE real finite_top(real top) { return at_least(-REAL_MAX, top); }
 
-// What `terms` begins to add to.
-INLINE Sums no_terms(const Sums &known) {
+// Zeroed sums for `terms` to add to, with the tops and stats of `known`.
+INLINE Sums empty_sums(const Sums &known) {
     Sums sums{finite_top(known.top), {}, 0, known.stats};
     sums.stats.target_top = finite_top(known.stats.target_top);
     return sums;
 }
 
+// Restarts `sums` from the top and stats that an earlier phase left in `f`.
 INLINE void take_stats(const Factors &f, Sums &sums) { sums = Sums{f.top, {}, 0, f.stats}; }
 
 template <class Op, class T>
@@ -96,39 +100,42 @@ INLINE void rebase_all(const Constants &k, T *sums, const Sums &own, real top, r
 }
 
 template <bool dense>
-INLINE Entry entry_of(const Problem &p, real class_weight_scale, real x, index_t element, index_t column,
-                      bool precedes) {
+INLINE Entry entry_of(const Problem &p, real class_weight_scale, real x, index_t element,
+                      index_t column, bool precedes) {
     const real *weights = class_weights_of(p);
     return Entry{x, dense && !p.has_labels ? number_at(p.target.data, p.target.dtype, element) : 0,
                  dense && weights ? weights[column] * class_weight_scale : 1, precedes};
 }
 
-template <class Op> INLINE Entry as_kept(const Constants &k, Entry e, const Factors &f) {
+// The entry as `emit` expects it: with x replaced by what `terms` returns, if `transforms_x`.
+template <class Op> INLINE Entry transformed(const Constants &k, Entry e, const Factors &f) {
     Sums unused{f.top, {}, 0, f.stats};
     bool bad = false;
-    if (Op::keeps) e.x = Op::terms(k, e, unused, bad);
+    if (Op::transforms_x) e.x = Op::terms(k, e, unused, bad);
     return e;
 }
 
-// `x` is the sample's first class.
+// Reads the prediction at the sample's label. `x` points to the sample's first class.
 INLINE void pick_label(const Stored *x, index_t inner, const Weighting &w, Sample &s) {
     if (w.has_label) s.picked = real(x[w.label * inner]);
     s.sums.stats.label_logit = s.picked;
 }
 
+// The label's index within a segment: -1 if it lies before the segment, and `classes` if after.
 INLINE int label_among(const Weighting &w, index_t first_class, int classes) {
     return w.label < first_class ? -1 : smaller<index_t>(w.label - first_class, classes);
 }
 
-// What a thread has met so far.
-struct Tally {
+// A thread's running sum of losses, and whether it has met bad input.
+struct LossSum {
     double total;
     bool bad;
 };
 
+// Runs `finish` and applies the sample's weight. The leader then writes the per-sample outputs.
 template <class Op>
 INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &task,
-                          const Weighting &w, Sample &s, Tally &tally) {
+                          const Weighting &w, Sample &s, LossSum &loss_sum) {
     Factors &f = s.factors;
     if (Op::is_prepass) Op::finish(p.k, s);
     f.top = s.sums.top;
@@ -140,21 +147,22 @@ INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &ta
     if (Op::needs_top && s.sums.top == -INFINITE) Op::all_masked(s.sums);
     Op::finish(p.k, s);
     const bool bad = w.bad || ((s.bad || s.sums.bad != 0) && w.weight != 0);
-    if (bad) f.scale = 0, f.filler = NAN;
-    if (!task.leads) return;
-    // With its weight_scale, a weight can overflow where its class has none.
+    if (bad) f.scale = 0, f.fill_value = NAN;
+    if (!task.is_leader) return;
+    // A scaled weight can overflow if its class weight is 0, and the value must then stay 0.
     const real value = s.value != 0 ? term(w.weight, s.value) : 0;
-    tally.total += value, tally.bad |= bad;
+    loss_sum.total += value, loss_sum.bad |= bad;
     if (p.values)
         static_cast<real *>(p.values)[task.sample] = bad ? NAN : term(scales.value_scale, value);
     if (Op::has_second && p.second) p.second[task.sample] = bad ? NAN : term(w.weight, s.second);
     if (Op::ranks) p.rank[task.sample] = bad || w.weight == 0 || isnan(value) ? -1 : s.last_sum;
 }
 
-// Joins the members' sums. Then it finishes a whole sample, or leaves a segment's for the merge.
+// Adds up the members' sums, then finishes a whole sample or stores a segment's for `merge_loop`.
 template <class Op, bool dense>
 INLINE void join_sums(const Problem &p, const Tiling &g, int phase, const Scales &scales, Team team,
-                      const Task &task, const Weighting &w, bool bad, Sample &s, Tally &tally) {
+                      const Task &task, const Weighting &w, bool bad, Sample &s,
+                      LossSum &loss_sum) {
     real joined[MAX_REDUCED];
 #pragma unroll
     for (int i = 0; i < Op::sums; i++) joined[i] = s.sums.of[i];
@@ -165,29 +173,29 @@ INLINE void join_sums(const Problem &p, const Tiling &g, int phase, const Scales
     s.sums.bad = dense ? joined[Op::sums] : 0;
     if constexpr (Op::ranks) s.last_sum = joined[Op::sums - 1];
     if (phase == WHOLE_ROWS && task.exists)
-        finish_sample<Op>(p, scales, task, w, s, tally);
-    else if (task.leads)
+        finish_sample<Op>(p, scales, task, w, s, loss_sum);
+    else if (task.is_leader)
         g.segment_sums[task.sample * g.segments + task.segment] = s.sums;
 }
 
-// For a whole sample. The operation's own sums then begin.
-template <class Prelude> INLINE void join_prepass(const Constants &k, Team team, Sample &s) {
-    reduce_each<Prelude::sums>(team, s.sums.of, Add());
-    Prelude::finish(k, s);
+// Adds up and finishes a whole sample's prepass, then clears the sums for the main operation.
+template <class Prepass> INLINE void join_prepass(const Constants &k, Team team, Sample &s) {
+    reduce_each<Prepass::sums>(team, s.sums.of, Add());
+    Prepass::finish(k, s);
     s.sums = Sums{s.sums.top, {}, 0, s.sums.stats};
 }
 
-// In place, every member has to read the labelled entry before one overwrites it.
-INLINE void wait_for_picks(const Problem &p) {
+// In a call that works in place, waits until every member has read the label's entry.
+INLINE void wait_for_label_reads(const Problem &p) {
     if (p.result == p.x || p.hessian == p.x) __syncthreads();
 }
 
-// A team for each sample joins its segments' sums, in double, and finishes it.
+// Joins the segments' sums of each split sample, in double, and finishes the sample.
 template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
     const Team team{g.team, 1};
     const Scales scales = scales_of(p);
     const int member = threadIdx.x % team.size, teams = blockDim.x / team.size;
-    Tally tally{};
+    LossSum loss_sum{};
     for (index_t first = index_t(blockIdx.x) * teams; first < p.count;
          first += index_t(gridDim.x) * teams) {
         const index_t sample = first + threadIdx.x / team.size;
@@ -227,8 +235,8 @@ template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
 #pragma unroll
         for (int j = 0; j < Op::sums; j++) s.sums.of[j] = real(sums[j]);
         pick_label(p.x + row_start(p.x_rows, sample), p.inner, w, s);
-        finish_sample<Op>(p, scales, Task{sample, 0, 0, true, true}, w, s, tally);
+        finish_sample<Op>(p, scales, Task{sample, 0, 0, true, true}, w, s, loss_sum);
         if (g.factors) g.factors[sample] = s.factors;
     }
-    leave_partial(p.partials, tally.total, tally.bad);
+    write_partial(p.partials, loss_sum.total, loss_sum.bad);
 }

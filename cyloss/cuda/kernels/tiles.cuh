@@ -1,6 +1,6 @@
-// The loop over samples whose classes are few, or far apart. A block copies a tile of the
-// (outer, classes, inner) array to shared memory, where neighbouring threads take neighbouring
-// samples. The results replace the tile, and are copied back.
+// The class-axis loop for samples whose classes are few, or far apart in memory. A block copies a
+// tile of the (outer, classes, inner) array to shared memory, where neighbouring threads take
+// neighbouring samples. The results overwrite the tile, and are copied back.
 #pragma once
 #include <cuda_pipeline_primitives.h>
 
@@ -9,13 +9,15 @@
 
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 
-// Lines of items. In shared memory they lie 2^shift apart.
+// A tile's shape: `lines` contiguous runs of `length` items. Lines are `pitch` items apart in the
+// array, and 2^shift apart in shared memory.
 struct Box {
     int lines, length, shift;
     index_t pitch;
 };
 
-// Visits the items of each line from `from` to `to`, in steps: their places in the tile and array.
+// Calls move(index in the tile, index in the array) for every `step`th item in [from, to) of each
+// line. The block's threads share the items.
 template <int step, class Move> INLINE void each_item(const Box &box, int from, int to, Move move) {
     const int start = threadIdx.x * step;
     if (box.lines == 1) {
@@ -23,58 +25,60 @@ template <int step, class Move> INLINE void each_item(const Box &box, int from, 
         for (int at = from + start; at < to; at += THREADS * step) move(at, at);
         return;
     }
-    // A pass of the block covers whole lines, so a thread keeps its place within them.
+    // Each iteration of the block covers whole lines, so a thread keeps its offset within a line.
     const int within = start & ((1 << box.shift) - 1), end = box.lines << box.shift;
     const index_t advance = (THREADS * step >> box.shift) * box.pitch;
-    index_t far = (start >> box.shift) * box.pitch + within;
+    index_t in_array = (start >> box.shift) * box.pitch + within;
     if (within < from || within >= to) return;
 #pragma unroll 1
-    for (int at = start; at < end; at += THREADS * step, far += advance) move(at, far);
+    for (int at = start; at < end; at += THREADS * step, in_array += advance) move(at, in_array);
 }
 
-// The part of each line that moves in packs.
+// How many items at the start of each line can be moved as aligned packs.
 INLINE int packed_length(const Stored *global, const Box &box) {
     return is_aligned(global) && box.pitch % PACK == 0 ? box.length & -PACK : 0;
 }
 
-// The copies in packs are all in flight at once, and hold no registers.
+// Starts copying a tile to shared memory. Packs are copied asynchronously, so they are all in
+// flight at once and take no registers.
 INLINE void read_box(const Stored *global, Stored *tile, const Box &box) {
     const int packed = packed_length(global, box);
-    each_item<PACK>(box, 0, packed, [&](int own, auto far) {
-        __pipeline_memcpy_async(tile + own, global + far, sizeof(Pack));
+    each_item<PACK>(box, 0, packed, [&](int at, auto from) {
+        __pipeline_memcpy_async(tile + at, global + from, sizeof(Pack));
     });
     __pipeline_commit();
     if (packed < box.length)
-        each_item<1>(box, packed, box.length, [&](int own, auto far) { tile[own] = global[far]; });
+        each_item<1>(box, packed, box.length, [&](int at, auto from) { tile[at] = global[from]; });
 }
 
 INLINE void write_box(Stored *global, const Stored *tile, const Box &box) {
     const int packed = packed_length(global, box);
-    each_item<PACK>(box, 0, packed, [&](int own, auto far) {
-        *reinterpret_cast<Pack *>(global + far) = *reinterpret_cast<const Pack *>(tile + own);
+    each_item<PACK>(box, 0, packed, [&](int at, auto to) {
+        *reinterpret_cast<Pack *>(global + to) = *reinterpret_cast<const Pack *>(tile + at);
     });
     if (packed < box.length)
-        each_item<1>(box, packed, box.length, [&](int own, auto far) { global[far] = tile[own]; });
+        each_item<1>(box, packed, box.length, [&](int at, auto to) { global[to] = tile[at]; });
 }
 
-// In the first two a thread has a whole sample to itself, and most of the indexing is constant.
+// The layouts that `tile_loop` is compiled for. In the first two, each thread has a whole sample
+// and most of the indexing is constant.
 enum Form {
     NARROW,   // contiguous rows
     COLUMNS,  // a line of THREADS neighbours for each class
     ANY_TILE
 };
 
-// One member's classes of one sample, in the tile.
-template <class Op> struct Column {
-    // What `terms` returned replaces x in the tile, if it loses no precision there.
-    static constexpr bool stashes = Op::keeps && sizeof(Stored) == sizeof(real);
+// One team member's classes of one sample, in the tile.
+template <class Op> struct TileSlice {
+    // Whether the result of `terms` overwrites x in the tile. It does only if no digits are lost.
+    static constexpr bool caches_terms = Op::transforms_x && sizeof(Stored) == sizeof(real);
 
     const Problem &p;
     real class_weight_scale;
     Stored *items;  // the sample's first class
     index_t first, first_class, inner;
     int pitch, member, team, count;
-    int label;  // as one of these classes, or beyond their ends
+    int label;  // relative to `first_class`; outside the tile's classes if the label is not here
 
     template <class Visit> INLINE void each_class(Visit visit) const {
         const int step = team * pitch;
@@ -96,48 +100,50 @@ template <class Op> struct Column {
                                    first_class + c, c < label);
     }
 
-    INLINE Entry kept(int c, const Stored &x, const Factors &f) const {
-        return stashes ? entry(c, x) : as_kept<Op>(p.k, entry(c, x), f);
+    INLINE Entry emit_input(int c, const Stored &x, const Factors &f) const {
+        return caches_terms ? entry(c, x) : transformed<Op>(p.k, entry(c, x), f);
     }
 
-    template <class Round> INLINE void find_tops(Team all, Sums &sums) const {
+    template <class Pass> INLINE void find_tops(Team all, Sums &sums) const {
         real tops[2] = {-INFINITE, -INFINITE};
         each_class([&](int c, Stored &x) {
-            tops[0] = fmax(tops[0], Op::shifts ? Op::height(entry(c, x)) : real(x));
-            if (Round::is_prepass) tops[1] = fmax(tops[1], entry(c, x).t);
+            tops[0] = fmax(tops[0], Op::has_heights ? Op::height(entry(c, x)) : real(x));
+            if (Pass::is_prepass) tops[1] = fmax(tops[1], entry(c, x).t);
         });
-        reduce_each<1 + Round::is_prepass>(all, tops, Larger());
+        reduce_each<1 + Pass::is_prepass>(all, tops, Larger());
         sums.top = tops[0], sums.stats.target_top = tops[1];
     }
 
-    template <class Round>  // the operation, or its prepass
+    template <class Pass>  // the operation, or its prepass
     INLINE void add_terms(Sums &sums, bool &bad) const {
-        Sums own = no_terms(sums);
+        Sums part = empty_sums(sums);
         each_class([&](int c, Stored &x) {
-            const real kept = Round::terms(p.k, entry(c, x), own, bad);
-            if (stashes && !Round::is_prepass) x = Stored(kept);
+            const real new_x = Pass::terms(p.k, entry(c, x), part, bad);
+            if (caches_terms && !Pass::is_prepass) x = Stored(new_x);
         });
-        own.top = sums.top, own.stats = sums.stats, sums = own;
+        part.top = sums.top, part.stats = sums.stats, sums = part;
     }
 
     INLINE void emit(const Factors &f, bool owns_label) const {
         if (Op::has_hessian && p.hessian) {
-            // Straight to global memory: a second tile would change the tiling, and so the bits.
+            // The Hessian bypasses shared memory: a second tile would change the tiling, and so the
+            // order of the sums.
             Stored *hessian = p.hessian + first;
 #pragma unroll 1
             for (int c = member; c < member + count * team; c += team)
                 hessian[c * inner] =
-                    Stored(f.scale == 0 ? f.filler
+                    Stored(f.scale == 0 ? f.fill_value
                            : owns_label && c == label
                                ? f.label_hessian
-                               : Op::hessian(p.k, kept(c, items[c * pitch], f).x, f));
+                               : Op::hessian(p.k, emit_input(c, items[c * pitch], f).x, f));
         }
-        if (f.scale == 0) return each_class([&](int, Stored &x) { x = Stored(f.filler); });
-        each_class([&](int c, Stored &x) { x = Stored(Op::emit(p.k, kept(c, x, f), f)); });
+        if (f.scale == 0) return each_class([&](int, Stored &x) { x = Stored(f.fill_value); });
+        each_class([&](int c, Stored &x) { x = Stored(Op::emit(p.k, emit_input(c, x, f), f)); });
         if (owns_label) items[label * pitch] = Stored(f.label_gradient);
     }
 };
 
+// Takes each of the block's tiles through the steps of the launch's phase.
 template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Tiling &g) {
     constexpr bool narrow = form == NARROW, any = form == ANY_TILE;
     static_assert(THREADS == 1 << 8);
@@ -148,12 +154,12 @@ template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Til
     const int member = any ? threadIdx.x >> slot_shift : 0;
     const int slot = any ? threadIdx.x & (team.stride - 1) : threadIdx.x;
     const int slabs = form == COLUMNS ? 1 : g.tile_outer;
-    const int own = form == COLUMNS ? slot : slot / pitch * g.segment * pitch + slot % pitch;
+    const int offset = form == COLUMNS ? slot : slot / pitch * g.segment * pitch + slot % pitch;
     const index_t inner = narrow ? 1 : p.inner;
     const bool has_lines = any ? g.inner_tiles > 1 : !narrow;
     const bool emits = p.result && (phase == WHOLE_ROWS || phase == SEGMENT_RESULTS);
     Stored *tile = reinterpret_cast<Stored *>(dynamic_shared);
-    Tally tally{};
+    LossSum loss_sum{};
     for (unsigned number = blockIdx.x; number < unsigned(g.tasks); number += gridDim.x) {
         const unsigned line = has_lines ? number / unsigned(g.inner_tiles) : number;
         const unsigned outer = phase == WHOLE_ROWS ? line : line / unsigned(g.segments);
@@ -175,44 +181,44 @@ template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Til
         Sample s{};
         if (exists) w = weighting_of(p, scales, first_sample + first_inner + slot);
         if (phase == WHOLE_ROWS || Op::ranks)
-            pick_label(p.x + first - first_class * inner + own, inner, w, s);
+            pick_label(p.x + first - first_class * inner + offset, inner, w, s);
         __pipeline_wait_prior(0);
         __syncthreads();
 
-        // Teams wait for each other, so a thread without a sample takes part too.
+        // Teams reduce across block-wide barriers, so a thread without a sample takes part too.
         if (any || exists) {
-            const Task task{first_sample + first_inner + slot, segment, first + own, exists,
+            const Task task{first_sample + first_inner + slot, segment, first + offset, exists,
                             exists && member == 0};
             const int count = exists ? (classes - member + team.size - 1) >> team_shift : 0;
             const int label = any ? label_among(w, first_class, classes) : w.label;
-            const Column<Op> column{p,     scales.class_weight_scale, tile + own, task.first, first_class,
-                                    inner, pitch, member, team.size, count, label};
+            const TileSlice<Op> slice{p, scales.class_weight_scale, tile + offset, task.first,
+                                      first_class, inner, pitch, member, team.size, count, label};
             bool bad = false;
             if (phase >= SEGMENT_SUMS_FROM_TOP && exists) {
                 s.factors = g.factors[task.sample];
                 take_stats(s.factors, s.sums);
             }
-            if (Op::needs_top && phase <= SEGMENT_SUMS) column.template find_tops<Op>(team, s.sums);
+            if (Op::needs_top && phase <= SEGMENT_SUMS) slice.template find_tops<Op>(team, s.sums);
             if constexpr (has_prepass<Op>) {
                 if (phase == WHOLE_ROWS) {
-                    column.template find_tops<typename Op::Prelude>(team, s.sums);
-                    column.template add_terms<typename Op::Prelude>(s.sums, bad);
-                    join_prepass<typename Op::Prelude>(p.k, team, s);
+                    slice.template find_tops<typename Op::Prepass>(team, s.sums);
+                    slice.template add_terms<typename Op::Prepass>(s.sums, bad);
+                    join_prepass<typename Op::Prepass>(p.k, team, s);
                 }
             }
-            if (Op::sums && (phase != SEGMENT_RESULTS || column.stashes))
-                column.template add_terms<Op>(s.sums, bad);
+            if (Op::sums && (phase != SEGMENT_RESULTS || slice.caches_terms))
+                slice.template add_terms<Op>(s.sums, bad);
             if (phase != SEGMENT_RESULTS)
-                join_sums<Op, Op::dense>(p, g, phase, scales, team, task, w, bad, s, tally);
+                join_sums<Op, Op::dense>(p, g, phase, scales, team, task, w, bad, s, loss_sum);
             const bool owns_label = w.has_label && (!any || (0 <= label && label < classes &&
                                                              (label & (team.size - 1)) == member));
-            if (any && p.hessian) wait_for_picks(p);
-            if (emits) column.emit(s.factors, owns_label);
+            if (any && p.hessian) wait_for_label_reads(p);
+            if (emits) slice.emit(s.factors, owns_label);
         }
         __syncthreads();
         if (!emits) continue;
         write_box(p.result + first, tile, box);
         __syncthreads();
     }
-    if (phase == WHOLE_ROWS) leave_partial(p.partials, tally.total, tally.bad);
+    if (phase == WHOLE_ROWS) write_partial(p.partials, loss_sum.total, loss_sum.bad);
 }

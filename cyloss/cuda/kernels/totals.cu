@@ -1,12 +1,12 @@
-// The passes around a loss: its divisor before it, and its sum after it. The host awaits neither.
+// The kernels that run around a loss: they compute its divisor before it and its sum after it.
+// Their results stay on the GPU, so the host need not wait between launches.
 #include "reduce.cuh"
 #include "../../_core/scales.h"
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+// The next three kernels sum the mean's divisor, leaving one partial sum for each block. They leave
+// out bad weights and labels, so that those spoil only their own samples.
 
-// Bad weights and labels are left out of these sums, so that they spoil only their own samples.
-
-// Where each weighs 1.
+// Counts the labels that are not ignored, for a call without weights.
 KERNEL count_labels(const Problem p) {
     unsigned counted = 0;
     bool bad = false;
@@ -15,9 +15,10 @@ KERNEL count_labels(const Problem p) {
         const bool counts = !is_ignored(p, label), in_range = is_in_range(p, label);
         counted += counts & in_range, bad |= counts & !in_range;
     }
-    leave_partial(p.partials, counted, bad);
+    write_partial(p.partials, counted, bad);
 }
 
+// Sums the samples' weights, each times its label's class weight.
 KERNEL sum_sample_weights(const Problem p) {
     double total = 0;
     bool bad = false;
@@ -25,14 +26,15 @@ KERNEL sum_sample_weights(const Problem p) {
         const Weighting w = weighting_of(p, Scales{1, 1, 0, 0, 0}, sample);
         double product = double(w.weight) * w.label_weight;
         if (sizeof(real) == 8 && w.weight > 0 && w.label_weight > 0)
-            product = fmax(product, double(REAL_TRUE_MIN));  // so that it asks for rescaling
+            product = fmax(product, double(REAL_TRUE_MIN));  // an underflow must trigger rescaling
         if (!w.bad) total += product;
         bad |= w.bad;
     }
-    leave_partial(p.partials, total, bad);
+    write_partial(p.partials, total, bad);
 }
 
-// For focal labels, or dense targets that may be ignored. The loss's own kernel checks them.
+// Sums the weights of the elements that are not ignored, for focal labels or dense targets. The
+// loss's own kernel validates those labels and targets.
 KERNEL sum_element_weights(const Problem p) {
     double total = 0;
     bool bad = false;
@@ -44,7 +46,7 @@ KERNEL sum_element_weights(const Problem p) {
                               : !is_ignored_target(p, number_or_one(p.target, element)))
             total += weight;
     }
-    leave_partial(p.partials, total, bad);
+    write_partial(p.partials, total, bad);
 }
 
 INLINE Partial sum_of(const Partial *partials, index_t count) {
@@ -57,7 +59,7 @@ INLINE Partial sum_of(const Partial *partials, index_t count) {
 
 constexpr bool IN_DOUBLE = sizeof(real) == 8;
 
-// One block.
+// Validates the class weights and turns the divisor into the call's scales. Runs as one block.
 KERNEL set_scales(const Divisor d) {
     const Partial weights = sum_of(d.partials, d.partial_count);
     real largest = 0;
@@ -83,23 +85,23 @@ KERNEL set_scales(const Divisor d) {
     const int status = weights.bad || has_bad ? BAD_INPUT : is_extreme ? EXTREME_WEIGHTS : DONE;
     Scales scales{1, 1, NAN, NAN, NAN};
     if (!has_bad && !is_extreme) {
-        const LossScales s =
-            loss_scales(divisor * class_scale, d.positions, d.is_weighted, d.grad_output, IN_DOUBLE);
+        const LossScales s = loss_scales(divisor * class_scale, d.positions, d.is_weighted,
+                                         d.grad_output, IN_DOUBLE);
         scales = {real(s.weight_scale), real(class_scale), real(s.value_scale),
                   real(s.gradient_scale), s.divisor};
     }
-    *d.outcome = Outcome{scales, 0, status};
+    *d.state = CallState{scales, 0, status};
 }
 
-// One block.
+// Adds up the loss's partial sums and divides by the divisor. Runs as one block.
 KERNEL conclude(const Conclusion c) {
-    const bool failed = has_failed(c.so_far);
-    Outcome outcome = c.so_far ? *c.so_far : Outcome{c.scales, 0, DONE};
+    const bool failed = has_failed(c.previous);
+    CallState state = c.previous ? *c.previous : CallState{c.scales, 0, DONE};
     const Partial sum = sum_of(c.partials, failed ? 0 : c.partial_count);
     if (threadIdx.x != 0) return;
-    if (sum.bad) outcome.status = BAD_INPUT;
-    const double divisor = outcome.scales.divisor;
-    outcome.loss = failed || sum.bad ? NAN : divisor != 0 ? sum.total / divisor : 0;
-    *c.outcome = outcome;
-    if (c.loss) *c.loss = outcome.loss;
+    if (sum.bad) state.status = BAD_INPUT;
+    const double divisor = state.scales.divisor;
+    state.loss = failed || sum.bad ? NAN : divisor != 0 ? sum.total / divisor : 0;
+    *c.state = state;
+    if (c.loss) *c.loss = state.loss;
 }

@@ -1,22 +1,23 @@
 // Binary cross entropy, of probabilities and of logits, and the sigmoid. `w` is pos_weight.
 #include "elementwise.cuh"
 
-// Each outcome's own, since 1 minus the other's would lose a slight smoothing.
+// Applies label smoothing. Each outcome's target is smoothed separately, because taking 1 minus the
+// other's would round away a slight smoothing.
 INLINE real smoothed(const Constants &k, real t) { return t * k.target_share + k.uniform_share; }
 
 struct BinaryCrossEntropy : ElementLoss {
-    static INLINE bool refuses(real p) { return p < 0 || p > 1; }
+    static INLINE bool is_invalid(real p) { return p < 0 || p > 1; }
     static INLINE Element evaluate(const Constants &k, real p, real t, real) {
         const Logs logs = logs_of(p);
         const real of_one = term(smoothed(k, t), at_least(k.floor, logs.of_p));
-        const real of_zero = term(smoothed(k, 1 - t), at_least(k.floor, logs.of_rest));
+        const real of_zero = term(smoothed(k, 1 - t), at_least(k.floor, logs.of_complement));
         const real residual = (p - t) + (t - real(0.5)) * (2 * k.uniform_share);
         return {0 - of_one - of_zero, quotient(residual, at_least(real(1e-12), p * (1 - p))), 0};
     }
 };
 
 // The logistic losses work with |x|. Of the two outcomes, the `likely` one has probability
-// 1 / (1 + e) and the `unlikely` one e / (1 + e), where e = exp(-|x|). Neither cancels.
+// 1 / (1 + e) and the `unlikely` one e / (1 + e), where e = exp(-|x|). Neither form cancels.
 struct BinaryCrossEntropyWithLogits : ElementLoss {
     static INLINE Element evaluate(const Constants &k, real x, real t, real w) {
         const real size = fabs(x), e = exponential(-size);

@@ -1,4 +1,4 @@
-// Cross entropy of logits with a target on every class.
+// Softmax cross entropy with a target on every class: dense targets, or labels with smoothing.
 #pragma once
 #include "formulas/exponentials.cuh"
 
@@ -11,7 +11,8 @@ template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
     static INLINE real weighted_target(const Constants &k, Entry e) {
         return e.w * (k.target_share * e.t + k.uniform_share);
     }
-    // mass p - target, arranged to stay accurate at the top class of a one-hot row.
+    // The gradient, mass * p - target, where mass is the sum of the weighted targets. It is
+    // arranged to stay accurate at the top class of a one-hot row.
     static INLINE real gradient(real e, real target, const Factors &f) {
         return (f.of[WHOLE_MASS] * e - target) * f.of[SCALE_OVER_TOTAL] + target * f.of[PER_TARGET];
     }
@@ -42,7 +43,7 @@ template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
             f.label_hessian = hessian(k, e, f);
         }
         if (k.z_loss != 0) {
-            const real logsumexp = real(Logits::level(k, s.sums.top)) + log_total;
+            const real logsumexp = real(Logits::transform(k, s.sums.top)) + log_total;
             const real cost = k.z_loss * s.class_weight_scale;
             s.value += cost * logsumexp * logsumexp;
             mass += 2 * cost * logsumexp;

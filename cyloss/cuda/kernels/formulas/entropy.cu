@@ -1,30 +1,31 @@
-// The entropy of a softmax, alone or with a label's scores. It is the log of the total plus the
-// mean distance below the top, of which neither is negative.
+// The entropy of a softmax, alone or with a label's log-probability and rank. It is computed as the
+// log of the denominator plus the mean distance below the top. Neither is negative, so they do not
+// cancel.
 #include "formulas/exponentials.cuh"
 
-template <class Logits> struct Spread : Exponentials {
-    static constexpr bool keeps = false;
+template <class Logits> struct EntropySums : Exponentials {
+    static constexpr bool transforms_x = false;
     static constexpr int sums = 3;
-    enum { HALF_SPREAD = TIES + 1 };  // the sum of each half distance times its exponential
+    enum { HALF_MOMENT = TIES + 1 };  // the sum of each half distance times its exponential
 
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
         const real half = Logits::half_distance(k, e.x, s.top), odds = Logits::odds(k, e.x, s.top);
-        return s.of[HALF_SPREAD] += term(add_to_denominator(half <= 0, odds, s.of), half);
+        return s.of[HALF_MOMENT] += term(add_to_denominator(half <= 0, odds, s.of), half);
     }
     template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
         if (own_top == top) return;
         const T half = Logits::half_distance(k, T(finite_top(own_top)), T(top));
         const T total = s[BELOW_TOP] + s[TIES], shrink = exp(-2 * half);
-        s[HALF_SPREAD] = shrink != 0 ? (s[HALF_SPREAD] + total * half) * shrink : 0;
+        s[HALF_MOMENT] = shrink != 0 ? (s[HALF_MOMENT] + total * half) * shrink : 0;
         rebase_exponentials(s, -2 * half);
     }
-    static INLINE real half_mean_of(const Sums &s) { return s.of[HALF_SPREAD] / (1 + rest_of(s)); }
+    static INLINE real half_mean_of(const Sums &s) { return s.of[HALF_MOMENT] / (1 + rest_of(s)); }
     static INLINE real entropy_of(const Sums &s) {
         return log1p_nonnegative(rest_of(s)) + 2 * half_mean_of(s);
     }
 };
 
-struct Entropy : Spread<TemperedLogits> {
+struct Entropy : EntropySums<TemperedLogits> {
     enum { HALF_MEAN, PER_HALF_DISTANCE };  // the factors
     static INLINE void finish(const Constants &k, Sample &s) {
         Factors &f = s.factors;
@@ -38,7 +39,7 @@ struct Entropy : Spread<TemperedLogits> {
     }
 };
 
-template <class Logits> struct LabelScores : Spread<Logits> {
+template <class Logits> struct LabelScores : EntropySums<Logits> {
     static constexpr bool ranks = true, has_second = true;
     static constexpr int sums = 4;
     enum { AHEAD = sums - 1 };  // the classes that a stable sort puts before the label
@@ -47,12 +48,12 @@ template <class Logits> struct LabelScores : Spread<Logits> {
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &bad) {
         const real picked = s.stats.label_logit;
         if ((e.x > picked) | (e.precedes & (e.x == picked))) s.of[AHEAD] += 1;
-        return Spread<Logits>::terms(k, e, s, bad);
+        return EntropySums<Logits>::terms(k, e, s, bad);
     }
     static INLINE void finish(const Constants &k, Sample &s) {
         const real half = Logits::half_distance(k, s.picked, s.sums.top);
         s.value = -2 * half - log1p_nonnegative(rest_of(s.sums));
-        s.second = Spread<Logits>::entropy_of(s.sums);
+        s.second = EntropySums<Logits>::entropy_of(s.sums);
     }
 };
 

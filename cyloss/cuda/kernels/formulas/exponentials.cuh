@@ -1,11 +1,11 @@
-// What the softmax family shares. Its denominator is kept as 1 + rest, for a confident sample's
-// loss is log1p(rest), and a sum that includes the 1 has lost it.
+// The sums of exponentials that the softmax family shares. The denominator is kept as 1 + rest,
+// because a confident sample's loss is log1p(rest), which a sum that includes the 1 rounds away.
 #pragma once
 #include "class_axis.cuh"
 #include "formulas/logits.cuh"
 
 enum { BELOW_TOP, TIES };  // the sum of exp(x - top) below the top, and the count at the top
-enum { PER_EXPONENTIAL };  // the factor
+enum { PER_EXPONENTIAL };  // the factor by which `emit` multiplies each exponential
 
 INLINE real add_to_denominator(bool is_top, real e, real *sums) {
     if (is_top)
@@ -15,23 +15,24 @@ INLINE real add_to_denominator(bool is_top, real e, real *sums) {
     return e;
 }
 
+// Adds power_of(y) to the denominator, and returns it. y is 0 at the top and negative below.
 INLINE real add_power(real y, Sums &sums) {
     return add_to_denominator(y >= 0, power_of(y), sums.of);
 }
 
-INLINE real add_exponential(real z, Sums &sums) { return add_power(z * real(EXPONENT_UNIT), sums); }
+INLINE real add_exponential(real z, Sums &s) { return add_power(z * real(EXPONENT_SCALE), s); }
 
 INLINE real rest_in(const real *sums) { return sums[BELOW_TOP] + at_least(0, sums[TIES] - 1); }
 INLINE real rest_of(const Sums &sums) { return rest_in(sums.of); }
 
-// `z` is their own top relative to the new one.
+// Makes the sums relative to a higher top. `z` is the old top minus the new.
 template <class T> INLINE void rebase_exponentials(T *sums, T z) {
     sums[BELOW_TOP] = (sums[BELOW_TOP] + sums[TIES]) * exp(z);
     sums[TIES] = 0;
 }
 
 struct Exponentials : Operation {
-    static constexpr bool needs_top = true, keeps = true;
+    static constexpr bool needs_top = true, transforms_x = true;
     static constexpr int sums = 2;
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
         return add_exponential(e.x - s.top, s);
@@ -42,9 +43,10 @@ struct Exponentials : Operation {
     template <class T> static INLINE void rebase(const Constants &, T *s, real own_top, real top) {
         if (own_top != top) rebase_exponentials(s, T(own_top) - top);
     }
-    static INLINE void all_masked(Sums &s) { s.of[BELOW_TOP] = NAN; }  // it has no softmax
+    static INLINE void all_masked(Sums &s) { s.of[BELOW_TOP] = NAN; }  // no softmax exists
 };
 
+// The same sums, of logits that are first transformed (see logits.cuh).
 template <class Logits> struct ExponentialsOf : Exponentials {
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
         return add_power(Logits::exponent(k, e.x, s.top), s);
@@ -55,10 +57,11 @@ template <class Logits> struct ExponentialsOf : Exponentials {
     }
 };
 
-// Every loss of a softmax p has the Hessian a p (1 - p) + b p^2.
+// The base of losses of a softmax p, whose Hessians all have the diagonal a p (1 - p) + b p^2.
 struct SoftmaxLoss : Exponentials {
     static constexpr bool has_hessian = true;
-    // The curvatures. The middle two are a and b miss, over total^2; `miss` keeps b in range.
+    // The curvatures. SCALED_A is a / (1 + rest)^2, and SCALED_B is b miss / (1 + rest)^2. The
+    // focal loss's b can overflow alone, so it is stored times `miss`, which is 1 - p at the label.
     enum { REST, SCALED_A, SCALED_B, INVERSE_MISS };
 
     // One factor of 1 / temperature comes last, since its square can overflow.

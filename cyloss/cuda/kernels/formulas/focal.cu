@@ -8,12 +8,12 @@ INLINE real focal_power(const Constants &k, real base) {
     return k.gamma == 0 ? 1 : pow(at_most(1, base), k.gamma);
 }
 
-// It works with |x|, as binary cross entropy does.
+// This loss works with |x| and the likely and unlikely outcomes, as binary.cu explains.
 struct SigmoidFocalLoss : ElementLoss {
-    static INLINE bool pin_usual(Constants &k) {
-        const bool is_usual = k.gamma == 2 && k.floor == -INFINITE;
+    static INLINE bool pin_defaults(Constants &k) {
+        const bool is_default = k.gamma == 2 && k.floor == -INFINITE;
         k.gamma = 2, k.floor = -INFINITE;
-        return is_usual;
+        return is_default;
     }
     static INLINE Element evaluate(const Constants &k, real x, real t, real w) {
         const real size = fabs(x), e = exponential(-size), log_term = log1p_near(e);
@@ -22,23 +22,24 @@ struct SigmoidFocalLoss : ElementLoss {
         const real miss = unlikely_target * likely + likely_target * unlikely;
         const real negative_alpha = k.negative_alpha - k.per_class_alpha * w;
         const real alpha = k.positive_alpha * w * t + negative_alpha * negative;
-        const real focus = alpha * focal_power(k, miss);
+        const real modulator = alpha * focal_power(k, miss);
         real entropy = log_term + term(unlikely_target, size);
         // The derivative of log(miss) in |x|. It is at most 1, so no negative power arises.
         const real slope = (unlikely_target - likely_target) * likely *
                            quotient(unlikely, at_least(REAL_MIN, miss));
         const real residual = unlikely_target * likely - likely_target * unlikely;
         // Where the entropy is infinite, the slope is 0.
-        const real pull = slope * fmin(entropy, REAL_MAX);
-        const real gradient = focus * (residual + k.gamma * pull);
-        const real bend = pull * ((k.gamma - 1) * slope + (unlikely - likely));
-        const real hessian = focus * (likely * unlikely + k.gamma * (bend + 2 * slope * residual));
+        const real entropy_term = slope * fmin(entropy, REAL_MAX);
+        const real gradient = modulator * (residual + k.gamma * entropy_term);
+        const real curvature = entropy_term * ((k.gamma - 1) * slope + (unlikely - likely));
+        const real hessian =
+            modulator * (likely * unlikely + k.gamma * (curvature + 2 * slope * residual));
         if (k.floor > -INFINITE)
             entropy = term(t, at_most(-k.floor, log_term + at_least(0, -x))) +
                       term(negative, log_term + at_least(0, x));
-        // A focus that has underflowed is not a zero coefficient: an infinite entropy still shows.
-        return {term(entropy == INFINITE ? alpha : focus, entropy), x < 0 ? -gradient : gradient,
-                hessian};
+        // An infinite entropy must give an infinite loss, even if the modulator has underflowed.
+        return {term(entropy == INFINITE ? alpha : modulator, entropy),
+                x < 0 ? -gradient : gradient, hessian};
     }
 };
 
@@ -51,17 +52,19 @@ struct SoftmaxFocalLoss : SoftmaxLoss {
         const real entropy = log1p_nonnegative(rest) - z;
         const real p = e * inverse_total, miss = (1 - e + rest) * inverse_total;
         const real inverse_miss = quotient(real(1), at_least(REAL_MIN, miss));
-        // At most 1, so no negative power of `miss` arises.
-        const real pull = term(p, entropy) * inverse_miss, focus = focal_power(k, miss);
-        s.value = term(s.label_weight, focus * entropy);
+        // `entropy_term` is at most 1, so no negative power of `miss` arises.
+        const real entropy_term = term(p, entropy) * inverse_miss;
+        const real modulator = focal_power(k, miss);
+        s.value = term(s.label_weight, modulator * entropy);
         f.scale = term(s.label_weight, f.scale);
         // F', and F'' times `miss`.
-        const real slope = f.scale * (focus * (1 + k.gamma * pull));
-        const real bend =
-            f.scale * (k.gamma * focus * (p * (2 + (k.gamma - 1) * pull) - term(p, entropy)));
+        const real slope = f.scale * (modulator * (1 + k.gamma * entropy_term));
+        const real curvature =
+            f.scale *
+            (k.gamma * modulator * (p * (2 + (k.gamma - 1) * entropy_term) - term(p, entropy)));
         f.of[PER_EXPONENTIAL] = slope * inverse_total, f.label_gradient = -slope * miss;
-        set_curvatures(s, slope, bend, inverse_miss);
-        f.label_hessian = (slope * p + bend) * miss;
+        set_curvatures(s, slope, curvature, inverse_miss);
+        f.label_hessian = (slope * p + curvature) * miss;
     }
 };
 

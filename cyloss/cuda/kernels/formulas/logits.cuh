@@ -1,21 +1,21 @@
-// How logits are transformed. A temperature or a cap needs more than a float's digits, because exp
-// magnifies each rounding by up to 87.
-//   level          a logit after the temperature and the cap
-//   half_distance  how far below the top that puts it; halved, for the whole can overflow
-//   exponent       -2 EXPONENT_UNIT times that, with as few roundings as can be
-//   odds           its probability over the top's
+// The ways to transform logits before a softmax: not at all, by a temperature, or by a soft cap.
+// The last two need more than a float's digits, because exp magnifies a rounding error by up to 87.
+//   transform      a logit after the temperature and the cap
+//   half_distance  half its distance below the transformed top; the whole distance can overflow
+//   exponent       -2 EXPONENT_SCALE times that, with as few roundings as possible
+//   odds           its probability divided by the top's
 #pragma once
 #include "elementary.cuh"
 
 template <class T> INLINE T half_below(T x, T top) { return top / 2 - x / 2; }
 
 struct PlainLogits {
-    static INLINE real level(const Constants &, real x) { return x; }
+    static INLINE real transform(const Constants &, real x) { return x; }
     template <class T> static INLINE T half_distance(const Constants &, T x, T top) {
         return half_below(x, top);
     }
     static INLINE real exponent(const Constants &, real x, real top) {
-        return (x - top) * real(EXPONENT_UNIT);
+        return (x - top) * real(EXPONENT_SCALE);
     }
 };
 
@@ -24,11 +24,11 @@ INLINE double tempered(const Constants &k, double x) {
 }
 
 struct TemperedLogits {
-    static INLINE double level(const Constants &k, real x) { return tempered(k, x); }
+    static INLINE double transform(const Constants &k, real x) { return tempered(k, x); }
     static INLINE double half_distance(const Constants &k, double x, double top) {
         return tempered(k, half_below(x, top));
     }
-    // `factor` is applied in two parts. Both are positive, so an infinity stays one.
+    // v * factor, with the factor split into two floats. Both are positive, so infinities survive.
     static INLINE float times(float v, double factor) {
         const float high = float(factor) * (1 - 0x1p-23f);
         return fmaf(v, high, v * float(factor - high));
@@ -38,9 +38,10 @@ struct TemperedLogits {
     }
     static INLINE real exponent(const Constants &k, real x, real top) {
         if (CYLOSS_DTYPE == FLOAT64) return -2 * half_distance(k, x, top);
-        return -times(half_below(x, top), 2 * EXPONENT_UNIT * k.wide_inverse_temperature);
+        return -times(half_below(x, top), 2 * EXPONENT_SCALE * k.wide_inverse_temperature);
     }
-    // From half_below. The temperature's product rounds once, so base 2 costs no more digits.
+    // The odds, from the result of `half_below`. The product with the temperature rounds once in
+    // any base, so base 2 costs no accuracy.
     static INLINE real odds_of(const Constants &k, real half) {
         if (CYLOSS_DTYPE == FLOAT64) return exp(-2 * tempered(k, half));
         return power_of_two(-times(half, 2 * LOG2_E * k.wide_inverse_temperature));
@@ -50,23 +51,23 @@ struct TemperedLogits {
     }
 };
 
-// Too long to repeat for each class that a thread holds.
+// tanh is not inlined, because its code is too long to repeat for each class that a thread holds.
 static __device__ __noinline__ __attribute__((const)) double outlined_tanh(double x) {
     return tanh(x);
 }
 
 struct CappedLogits {
-    // An infinite logit stays one, so that -inf still masks its class.
-    static INLINE double level(const Constants &k, double x) {
+    // An infinite logit stays infinite, so that -inf still masks its class.
+    static INLINE double transform(const Constants &k, double x) {
         const double capped = k.softcap * outlined_tanh(tempered(k, x) * k.inverse_softcap);
         return isinf(x) ? x : capped;
     }
     template <class T> static INLINE T half_distance(const Constants &k, T x, T top) {
-        const double half = half_below(level(k, x), level(k, top));
+        const double half = half_below(transform(k, x), transform(k, top));
         return T(half < 0 ? 0 : half);
     }
     static INLINE real exponent(const Constants &k, real x, real top) {
-        return real(-2 * EXPONENT_UNIT * half_distance<double>(k, x, top));
+        return real(-2 * EXPONENT_SCALE * half_distance<double>(k, x, top));
     }
     static INLINE real odds(const Constants &k, real x, real top) {
         return power_of(exponent(k, x, top));

@@ -1,10 +1,11 @@
-// The logarithm of a sum of exponentials, with or without weights; that sum's sign; and the
-// logarithm's gradient, which is each term's share of the sum.
+// logsumexp, with or without weights. The second result is the sum's sign, and the gradient is each
+// term's share of the sum.
 #include "formulas/exponentials.cuh"
 
 enum { INVERSE_TOTAL };  // the gradient's factor
 
-// `total` is the sum over exp(top). A value that is not finite has a gradient of NaN.
+// Sets the value, the sign and the gradient's factor. `total` is the sum divided by exp(top). A
+// value that is not finite gets a gradient of NaN.
 INLINE void set_results(const Constants &k, Sample &s, real value, real total) {
     const real sign = value == -INFINITE ? 0 : total < 0 ? -1 : 1;
     s.value = sign < k.lowest_sign ? real(NAN) : value;
@@ -13,8 +14,8 @@ INLINE void set_results(const Constants &k, Sample &s, real value, real total) {
 }
 
 struct LogSumExp : Exponentials {
-    static constexpr bool keeps = false, has_second = true;
-    // A finite shift spares an infinite row the NaN of inf - inf.
+    static constexpr bool transforms_x = false, has_second = true;
+    // The top is clamped so that a row with +inf does not compute inf - inf.
     static INLINE real terms(const Constants &, Entry e, Sums &s, bool &) {
         return add_exponential(e.x - at_most(REAL_MAX, s.top), s);
     }
@@ -28,13 +29,13 @@ struct LogSumExp : Exponentials {
     static INLINE void all_masked(Sums &) {}
 };
 
-// Part of an extreme weight's exponent moves into x. The largest x then belongs to a term that
-// counts, and the sum stays in range.
+// logsumexp with the weights t. Part of an extreme weight's exponent is moved into x, which gives
+// its `height`. The largest height then belongs to a term that counts, and the sum stays in range.
 struct WeightedLogSumExp : Operation {
-    static constexpr bool needs_top = true, shifts = true, has_second = true;
+    static constexpr bool needs_top = true, has_heights = true, has_second = true;
     static constexpr bool dense = true, has_class_weights = false;
     static constexpr int sums = 3;
-    enum { SIZE_AT_TOP = TIES + 1 };  // the sum of their weights, without signs
+    enum { SIZE_AT_TOP = TIES + 1 };  // the sum of |weight| over the classes at the top
     static constexpr real LIMIT = sizeof(real) == 8 ? 0x1p340 : 0x1p42;
     static constexpr real BOUND = sizeof(real) == 8 ? 0x1p990 : 0x1p110;
     static constexpr real LOG_STEP = (sizeof(real) == 8 ? 680 : 84) / LOG2_E;
@@ -46,6 +47,7 @@ struct WeightedLogSumExp : Operation {
         const real size = fabs(e.t);
         return size == 0 ? -INFINITE : size <= REAL_MAX ? e.x + step_of(size) : real(NAN);
     }
+    // The weight that remains once `height` has taken its step.
     static INLINE real weight_of(Entry e) {
         const real size = fabs(e.t), step = step_of(size);
         if (step == 0 || size == 0) return e.t;

@@ -1,4 +1,4 @@
-// Cross entropy of probabilities, and of log-probabilities (nll).
+// Cross entropy of probabilities, and of log-probabilities (nll_loss).
 #include "class_axis.cuh"
 
 INLINE real floored_log(const Constants &k, real p) {
@@ -9,7 +9,7 @@ INLINE bool not_probability(real p) { return p < 0 || p > real(1.01); }
 
 enum { LEAST_PROBABILITY };  // the factor: exp(log_floor)
 
-INLINE real surprise_gradient(real target, real p, const Factors &f) {
+INLINE real log_loss_gradient(real target, real p, const Factors &f) {
     const real floored = at_least(f.of[LEAST_PROBABILITY], fabs(p));
     return target != 0 ? over_probability(-target * f.scale, floored) : 0;
 }
@@ -33,7 +33,7 @@ struct CrossEntropy : WeightedSum {
         s.factors.of[LEAST_PROBABILITY] = exp(k.floor);
     }
     static INLINE real emit(const Constants &, Entry e, const Factors &f) {
-        return surprise_gradient(e.w * e.t, e.x, f);
+        return log_loss_gradient(e.w * e.t, e.x, f);
     }
 };
 
@@ -42,7 +42,7 @@ struct LabelledCrossEntropy : Operation {
         s.value = term(s.label_weight, 0 - floored_log(k, s.picked));
         s.bad = not_probability(s.picked);
         s.factors.of[LEAST_PROBABILITY] = exp(k.floor);
-        s.factors.label_gradient = surprise_gradient(s.label_weight, s.picked, s.factors);
+        s.factors.label_gradient = log_loss_gradient(s.label_weight, s.picked, s.factors);
     }
 };
 

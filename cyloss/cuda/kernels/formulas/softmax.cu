@@ -8,7 +8,7 @@ template <class Base> struct Softmax : Base {
 };
 
 struct LogSoftmax : Exponentials {
-    static constexpr bool keeps = false;
+    static constexpr bool transforms_x = false;
     enum { LOG_TOTAL };
     static INLINE bool needs_top_first(const Constants &k) { return k.floor > -INFINITE; }
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
@@ -25,7 +25,7 @@ struct LogSoftmax : Exponentials {
 struct TemperedLogSoftmax : LogSoftmax {
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
         const real y = TemperedLogits::exponent(k, e.x, s.top);
-        return add_power(at_least(k.floor * real(EXPONENT_UNIT), y), s);
+        return add_power(at_least(k.floor * real(EXPONENT_SCALE), y), s);
     }
     template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
         ExponentialsOf<TemperedLogits>::rebase(k, s, own_top, top);
@@ -36,11 +36,11 @@ struct TemperedLogSoftmax : LogSoftmax {
     }
 };
 
-// In the gradients, x is the forward output and t the upstream gradient.
+// The base of the gradients. Here x is the forward output, and t is the upstream gradient.
 struct Backward : Operation {
     static constexpr bool dense = true;
     static constexpr int sums = 2;
-    enum { UPSTREAM, UPSTREAM_SIZE };  // the first sum is their factor too; the second is of |t|
+    enum { UPSTREAM, UPSTREAM_SIZE };  // the sums of t (or t x), also a factor, and of |t|
     // A sample that has no upstream gradient gets 0, even if its softmax is NaN.
     static INLINE void finish(const Constants &, Sample &s) {
         s.factors.of[UPSTREAM] = s.sums.of[UPSTREAM];

@@ -1,4 +1,4 @@
-// Cross entropy of logits as they are.
+// Softmax cross entropy without a temperature or a cap.
 #include "formulas/dense_targets.cuh"
 
 struct LabelledSoftmaxCrossEntropy : SoftmaxLoss {

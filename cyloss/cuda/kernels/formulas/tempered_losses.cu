@@ -1,4 +1,4 @@
-// The losses of logits under a temperature or a cap.
+// Softmax cross entropy with a temperature or a soft cap, and the KL divergence.
 #include "formulas/dense_targets.cuh"
 
 struct KlDivergence : DenseSoftmaxLoss<TemperedLogits> {
@@ -10,8 +10,8 @@ struct KlDivergence : DenseSoftmaxLoss<TemperedLogits> {
 };
 
 struct CappedCrossEntropy : DenseSoftmaxLoss<CappedLogits> {
-    static constexpr bool keeps = false, has_hessian = false, is_heavy = true;
-    // 1 - tanh^2, without the subtraction.
+    static constexpr bool transforms_x = false, has_hessian = false, is_heavy = true;
+    // The cap's derivative, 1 - tanh^2, in a form that does not cancel.
     static INLINE real slope(const Constants &k, real x) {
         const real e = exp(real(-2 * fabs(tempered(k, x)) * k.inverse_softcap));
         return quotient(4 * e, (1 + e) * (1 + e));
