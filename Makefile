@@ -13,6 +13,7 @@ needs_pycuda = $(1)/has-pycuda
 WINDOWS_PYTHON ?= $(if $(shell command -v micromamba),.venv-windows)
 endif
 
+LIBGOMP_LICENSE ?= /usr/share/doc/libgomp1/copyright /usr/share/common-licenses/GPL-3
 mingw = x86_64-w64-mingw32-gcc-posix
 python_version = $(shell $(python) -c 'import sysconfig; print(sysconfig.get_python_version())')
 python_tag = $(subst .,,$(python_version))
@@ -27,19 +28,23 @@ build: $(call needs,build)
 demo: build $(call needs,demo)
 	$(python) -m examples.digits
 
-# The wheel is built from the sdist. auditwheel, which needs patchelf, bundles OpenMP's runtime.
+# The wheel is built from the sdist. auditwheel, which needs patchelf, bundles OpenMP's runtime, and
+# setuptools packs the LICENSE files that it finds.
 dist: $(call needs,dist)
 	rm -rf dist build/unrepaired
-	$(python) -m build --no-isolation --outdir build/unrepaired
+	$(python) -m build --no-isolation --sdist --outdir dist
+	mkdir -p build/unrepaired
+	tar -xf dist/*.tar.gz -C build/unrepaired --strip-components=1
+	cat $(LIBGOMP_LICENSE) > build/unrepaired/LICENSE.libgomp
+	$(python) -m build --no-isolation --wheel --outdir build/unrepaired build/unrepaired
 	$(python) -m auditwheel repair --wheel-dir dist build/unrepaired/*.whl
-	mv build/unrepaired/*.tar.gz dist
 ifeq ($(and $(WINDOWS_PYTHON),$(shell command -v $(mingw))),)
 	@echo "No wheel for Windows: see docs/platforms.md for what it needs."
 else
 	$(MAKE) dist-windows
 endif
 
-# The modules hold MinGW's runtime libraries. setuptools packs the LICENSE files that it finds.
+# The modules hold MinGW's runtime libraries.
 dist-windows: $(call needs,dist) $(WINDOWS_PYTHON:%=%/python.exe)
 	$(if $(WINDOWS_PYTHON),,$(error WINDOWS_PYTHON must name the folder of a Python for Windows))
 	rm -rf build/windows

@@ -72,6 +72,7 @@ def translate(name: str) -> Extension:
         build_dir=str(GENERATED),
         include_path=[".", str(GENERATED)],
         compiler_directives=DIRECTIVES,
+        cache=os.environ.get("CYTHON_CACHE_DIR"),  # lets several builds share one translation
     )
     force_inlining(Path(extension.sources[0]))
     return extension

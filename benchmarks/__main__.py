@@ -96,10 +96,10 @@ def main() -> None:
     scratch_bytes = {case: measurement.scratch_bytes for case, measurement in measurements.items()}
 
     command = shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])
-    text = report.markdown(suite, cases, timings, scratch_bytes, command)
-    print(f"\n{text}")
+    text, misses = report.markdown(suite, cases, timings, scratch_bytes, command)
+    print(f"\n{text}{misses}")
     OUTPUT.mkdir(parents=True, exist_ok=True)
-    (OUTPUT / f"{name}.md").write_text(text)
+    (OUTPUT / f"{name}.md").write_text(text + misses)
     if name == CHARTED_SUITE:
         chart.draw(cases, timings, OUTPUT / "benchmark.svg")
     print(f"Written to {OUTPUT}", file=sys.stderr)

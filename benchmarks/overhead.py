@@ -74,10 +74,6 @@ def import_milliseconds(processes: int) -> float:
     return 1e3 * statistics.median(map(float, runs[1:]))
 
 
-def line(case: str, value: float, target: int, unit: str) -> list[str]:
-    return [case, f"{figure(value)} {unit}", "" if value < target else f"**{target} {unit}**"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
     add = parser.add_mutually_exclusive_group().add_argument
@@ -87,19 +83,21 @@ def main() -> None:
     seconds, processes = (0, 1) if arguments.toy else (1, 21)
 
     library = load_row_loops()
-    lines = [
-        line(f"one row, float{bits}", row_nanoseconds(library, bits, seconds), ROW_TARGET_NS, "ns")
+    results = [
+        (f"one row, float{bits}", row_nanoseconds(library, bits, seconds), ROW_TARGET_NS, "ns")
         for bits in (32, 64)
     ]
-    lines.append(line("import", import_milliseconds(processes), IMPORT_TARGET_MS, "ms"))
+    results.append(("import", import_milliseconds(processes), IMPORT_TARGET_MS, "ms"))
+    lines = [[case, f"{figure(time)} {unit}"] for case, time, _, unit in results]
+    misses = [f"{case}: {target} {unit}" for case, time, target, unit in results if time >= target]
     text = (
-        f"{report.table(['case', 'time', 'missed target'], lines)}\n\n"
+        f"{report.table(['case', 'time'], lines)}\n\n"
         f"- Command: `{' '.join([parser.prog, *sys.argv[1:]])}`\n"
         f"- Hardware: {machine.hardware()}\n"
         f"- Build: {machine.cyloss_configuration()}\n"
         f"- Versions: Python {platform.python_version()}, numpy {np.__version__}\n"
     )
-    print(text)
+    print(text + report.missed_targets(misses))
     if arguments.publish:
         report.replace_section(HERE.parent / "docs" / "performance.md", "overhead", text)
 

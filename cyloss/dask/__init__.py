@@ -2,28 +2,6 @@
 
 from cyloss.dask._functions import lazy as _lazy
 
-__all__ = [
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "cross_entropy",
-    "distillation_loss",
-    "label_scores",
-    "linear_cross_entropy",
-    "log_sigmoid",
-    "log_softmax",
-    "log_softmax_grad",
-    "logsumexp",
-    "nll_loss",
-    "sigmoid",
-    "sigmoid_focal_loss",
-    "softmax",
-    "softmax_cross_entropy",
-    "softmax_entropy",
-    "softmax_focal_loss",
-    "softmax_grad",
-    "softmax_kl_divergence",
-]
-
 binary_cross_entropy = _lazy("binary_cross_entropy")
 binary_cross_entropy_with_logits = _lazy("binary_cross_entropy_with_logits")
 cross_entropy = _lazy("cross_entropy")
@@ -43,3 +21,5 @@ softmax_entropy = _lazy("softmax_entropy")
 softmax_focal_loss = _lazy("softmax_focal_loss")
 softmax_grad = _lazy("softmax_grad")
 softmax_kl_divergence = _lazy("softmax_kl_divergence")
+
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -16,28 +16,6 @@ from cyloss.torch._autograd import differentiable as _differentiable  # noqa: E4
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-__all__ = [
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "distillation_loss",
-    "label_scores",
-    "linear_cross_entropy",
-    "log_sigmoid",
-    "log_softmax",
-    "log_softmax_grad",
-    "logsumexp",
-    "nll_loss",
-    "probability_cross_entropy",
-    "sigmoid",
-    "sigmoid_focal_loss",
-    "softmax",
-    "softmax_cross_entropy",
-    "softmax_entropy",
-    "softmax_focal_loss",
-    "softmax_grad",
-    "softmax_kl_divergence",
-]
-
 binary_cross_entropy = _differentiable("binary_cross_entropy")
 binary_cross_entropy_with_logits = _differentiable("binary_cross_entropy_with_logits")
 distillation_loss = _differentiable("distillation_loss")
@@ -58,6 +36,7 @@ softmax_focal_loss = _differentiable("softmax_focal_loss")
 softmax_grad = _differentiable("softmax_grad")
 softmax_kl_divergence = _differentiable("softmax_kl_divergence")
 
+__all__ = [name for name, each in globals().items() if getattr(each, "__module__", "") == __name__]
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
 

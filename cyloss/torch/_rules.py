@@ -113,8 +113,7 @@ class Softmax(Rule):
     def backward(
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        options = {name: given[name] for name in ("axis", "temperature") if name in given}
-        arguments: Arguments = {"y": given["x"], "grad_output": upstream, **options}
+        arguments = {**given, "y": given["x"], "grad_output": upstream}
         return [run(FUNCTIONS[f"{self.name}_grad"], arguments, like_x=True)]
 
 

@@ -6,7 +6,7 @@ import zipfile
 from support.contents import assert_installed_whole
 from support.environments import EACH_OPERATION, source_files
 
-BUILD_FILES = {"LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"}
+TOP_FILES = {"CHANGELOG.md", "LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"}
 METADATA = ("PKG-INFO", "setup.cfg", "cyloss.egg-info/")
 
 
@@ -15,7 +15,7 @@ def test_the_sdist_holds_the_source_and_nothing_generated(dist):
     with tarfile.open(sdist) as archive:
         names = [member.name.split("/", 1)[1] for member in archive if member.isfile()]
     source = {name for name in source_files() if name.startswith(("cyloss/", "docs/", "examples/"))}
-    assert {name for name in names if not name.startswith(METADATA)} == source | BUILD_FILES
+    assert {name for name in names if not name.startswith(METADATA)} == source | TOP_FILES
 
 
 def test_the_wheel_holds_the_package_and_its_openmp_runtime(wheel):
@@ -27,6 +27,17 @@ def test_the_wheel_holds_the_package_and_its_openmp_runtime(wheel):
     assert folders == {"cyloss", "cyloss.libs", f"cyloss-{version}.dist-info"}
     required = [line for line in metadata if line.startswith("Requires-") and "extra" not in line]
     assert required == ["Requires-Python: >=3.9", "Requires-Dist: numpy>=1.19"]
+
+
+def test_the_wheel_holds_the_licence_of_that_runtime(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        licences = b"".join(archive.read(name) for name in archive.namelist() if "/LICENSE" in name)
+    for title in (
+        b"Apache License",
+        b"GCC RUNTIME LIBRARY EXCEPTION",
+        b"GNU GENERAL PUBLIC LICENSE",
+    ):
+        assert title in licences
 
 
 def test_the_repaired_wheel_runs(installed):

@@ -186,8 +186,9 @@ def test_transposing(probe, name):
 
 @pytest.mark.parametrize("name", ["two_pieces_to_vectors", "vectors_to_two_pieces"])
 def test_transposing_two_pieces(probe, name):
-    if probe.lanes * probe.dtype.itemsize > 16:  # the probe's rows are one vector long
-        test_transposing(probe, name)
+    if probe.lanes * probe.dtype.itemsize == 16:
+        pytest.skip("a vector of 16 bytes has no two pieces")
+    test_transposing(probe, name)
 
 
 def test_transposing_rows_narrower_than_16_bytes(probe):
