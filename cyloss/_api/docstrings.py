@@ -6,7 +6,7 @@ the sections on parameters and results, for NumPy, PyTorch and Dask alike.
 
 from __future__ import annotations
 
-import inspect
+import functools
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -106,14 +106,16 @@ EXAMPLE_INPUTS = {
 _RETURNS, _EXAMPLES = "Returns\n-------\n", "Examples\n--------\n"
 
 
-def _parameters_section(function: Function, signature: Signature) -> str:
+@functools.cache
+def _entries(function: Function) -> dict[str, str]:
+    """The text for each parameter of a function, which its methods and layers share."""
     texts = {**_PARAMETERS, **_OF_FUNCTION.get(function.name, {})}
     if function.is_elementwise:
         texts.update(_OF_ELEMENTWISE)
     elif function.prediction in ("x", "y"):
         texts.update(_OF_SOFTMAX_FAMILY)
-    entries = (f"{name}\n{texts[name]}".replace("\n", "\n    ") for name in signature.parameters)
-    return "Parameters\n----------\n" + "\n".join(entries)
+    names = function.signature.parameters
+    return {name: f"{name}\n{texts[name]}".replace("\n", "\n    ") for name in names}
 
 
 def _usual_result(function: Function) -> str:
@@ -127,17 +129,20 @@ def docstring_of(
     function: Function, method: str, signature: Signature, note: str = "", example: str = ""
 ) -> str:
     """The whole docstring of a function or method. A layer gives its own `note` and `example`."""
-    text, _, own_example = (inspect.getdoc(function.declaration) or "").partition(_EXAMPLES)
-    description, _, result = text.partition(_RETURNS)
     if method:
-        subject = "`, `".join(function.differentiable)
-        description = _METHOD_SUMMARIES[method].format(function.name, subject)
-        result, own_example = _METHOD_RESULTS[method].format(function.name, subject), ""
-    example = example or own_example
+        names = function.name, "`, `".join(function.differentiable)
+        description = _METHOD_SUMMARIES[method].format(*names)
+        result, own_example = _METHOD_RESULTS[method].format(*names), ""
+    else:
+        text = (function.declaration.__doc__ or "").replace("\n    ", "\n")
+        text, _, own_example = text.partition(_EXAMPLES)
+        description, _, result = text.partition(_RETURNS)
+    example = example or own_example.strip()
     sections = [
         description.strip(),
         note,
-        _parameters_section(function, signature),
+        "Parameters\n----------\n"
+        + "\n".join(map(_entries(function).__getitem__, signature.parameters)),
         _RETURNS + (result.strip() or _usual_result(function)),
         example and _EXAMPLES + example,
     ]

@@ -65,7 +65,11 @@ class Function:
             given = self.with_divisor_on_host(given)
         plan = plan_call(self.name, self.signature.defaults, given)
         value, gradient, hessian = METHODS[method]
-        return (_execute_on_gpu if plan.on_gpu else _cpu._execute)(plan, value, gradient, hessian)
+        if plan.on_gpu:
+            from cyloss.cuda._execute import execute  # which loads PyCUDA
+
+            return execute(plan, value, gradient, hessian)
+        return _cpu._execute(plan, value, gradient, hessian)
 
     def outline(self, given: Arguments) -> Outline:
         """Checks a call's shapes, dtypes and options. Its arrays may be `placeholder`s."""
@@ -98,12 +102,6 @@ class Function:
 
             given = {**given, name: download(view)}
         return given
-
-
-def _execute_on_gpu(plan: Plan, *wanted: bool) -> Any:
-    from cyloss.cuda._execute import execute  # which loads PyCUDA
-
-    return execute(plan, *wanted)
 
 
 def _outline_of(plan: Plan) -> Outline:

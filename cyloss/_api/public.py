@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from cyloss._api.docstrings import docstring_of
 from cyloss._api.function import FUNCTIONS, Function
 from cyloss._api.signature import Signature
+from cyloss._plan.plan import usual_arguments
 
 if TYPE_CHECKING:
     from cyloss._api import types
@@ -46,10 +47,15 @@ def with_methods(function: Function, make: Callable[[Function, str], Any]) -> An
 
 def _public_method(function: Function, method: str) -> Any:
     signature = signature_of(function, method)
-    run, bind = function.run, signature.bind
+    positional, required, defaults = (
+        signature.positional,
+        len(signature.required),
+        signature.defaults,
+    )
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return run(bind(args, kwargs), method)
+        given = usual_arguments(positional, required, defaults, args, kwargs)
+        return function.run(given or signature.bind(args, kwargs), method)
 
     return signature.label(call, "cyloss", docstring_of(function, method, signature))
 

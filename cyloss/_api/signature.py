@@ -42,27 +42,24 @@ class Signature:
     ) -> None:
         kept = [each for each in parameters_of(declaration) if each.name not in without]
         self.name, self.parameters = name, {each.name: each for each in kept}
+        self.positional = tuple(each.name for each in kept if each.kind is not each.KEYWORD_ONLY)
         self.required = [each.name for each in kept if each.default is each.empty]
         self.defaults = {each.name: each.default for each in kept if each.default is not each.empty}
         self._declaration, self._refusals = declaration, refusals or {}
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
         """Names the arguments that a call gave, or raises a TypeError. Defaults are left out."""
-        # This quick test spares most calls the full check, which takes as long as a small loss.
-        is_usual = len(args) == len(self.required)
-        for keyword in kwargs:
-            is_usual = is_usual and keyword in self.defaults
-        if not is_usual:
-            self.refuse_unknown_keywords(kwargs)
-            self._declaration(*args, **kwargs)  # it does nothing, but Python checks the call
-        return dict(zip(self.parameters, args), **kwargs)
+        self.refuse_unknown_keywords(kwargs)
+        self._declaration(*args, **kwargs)  # it does nothing, but Python checks the call
+        return dict(zip(self.positional, args), **kwargs)
 
     def refuse_unknown_keywords(self, keywords: Iterable[str]) -> None:
         """Raises a TypeError that names the keyword which the caller probably meant."""
         for keyword in keywords:
-            known = self.parameters.get(keyword)
+            if keyword in self.defaults:
+                continue
             ours = [each for each in _OUR_KEYWORDS.get(keyword, ()) if each in self.parameters]
-            if known is None or (ours and known.kind is known.POSITIONAL_ONLY):
+            if ours or keyword not in self.required:
                 hint = f"; use {' or '.join(ours)}" if ours else ""
                 function = self.name.partition(".")[0]
                 message = f"{function}() got an unexpected keyword argument {keyword!r}{hint}"

@@ -1,7 +1,7 @@
 # Reads a call's arguments into its plan, for each kind of operation.
 #
-# `arguments` maps every parameter of the public function to its value. The plan already holds the
-# prediction and the options that are numbers.
+# `given` holds the call's arguments by name. Most others default to None, and `defaults` has the
+# rest. The plan already holds the prediction and the options that are numbers.
 from cyloss._core.lowering cimport allows_ignore_index
 from cyloss._core.operations cimport (
     ALPHA, CLASS_AXIS_LOSS, CLASS_AXIS_SUMMARY, DENSE_TARGETS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP,
@@ -22,6 +22,10 @@ from cyloss._plan.shapes cimport (
 from cyloss._plan.view cimport view_of_input
 
 
+cdef inline object or_default(dict given, dict defaults, str name):
+    return given[name] if name in given else defaults.get(name)
+
+
 cdef inline bint has_axes(value) except -1:
     if hasattr(value, "shape"):
         return len(value.shape) > 0
@@ -35,8 +39,8 @@ cdef inline read_number(Plan plan, Option option, value):
     set_number(&plan.settings, option, value)
 
 
-cdef inline read_element_weights(Plan plan, dict arguments):
-    weight, sample_weight = arguments["weight"], arguments["sample_weight"]
+cdef inline read_element_weights(Plan plan, dict given):
+    weight, sample_weight = given.get("weight"), given.get("sample_weight")
     if sample_weight is None:
         plan.weight = broadcast_argument("weight", weight, plan.prediction)
     elif weight is None:
@@ -47,40 +51,40 @@ cdef inline read_element_weights(Plan plan, dict arguments):
             "weight and sample_weight were both given; pass their product as sample_weight, "
             "or as weight with a normalizer"
         )
-    plan.pos_weight = broadcast_argument("pos_weight", arguments.get("pos_weight"), plan.prediction)
+    plan.pos_weight = broadcast_argument("pos_weight", given.get("pos_weight"), plan.prediction)
     if plan.settings.has_class_alphas:
         require_class_axis(plan.prediction)
         plan.pos_weight = weights_of_classes(
-            "alpha", arguments["alpha"], plan.prediction, plan.prediction.ndim - 1
+            "alpha", given["alpha"], plan.prediction, plan.prediction.ndim - 1
         )
 
 
-cdef inline read_elementwise_loss(Plan plan, dict arguments):
-    normalizer, fg_num = arguments["normalizer"], arguments.get("fg_num")
-    plan.target_parameter, plan.target = "targets", view_of_input("targets", arguments["targets"])
-    if arguments.get("background") is None:
+cdef inline read_elementwise_loss(Plan plan, dict given, dict defaults):
+    normalizer, fg_num = given.get("normalizer"), given.get("fg_num")
+    plan.target_parameter, plan.target = "targets", view_of_input("targets", given["targets"])
+    if given.get("background") is None:
         line_up_dense_elements(plan)
     else:
-        line_up_focal_labels(plan, arguments["background"])
-    if arguments["ignore_index"] is not None:
-        set_ignored_element(plan, arguments["ignore_index"])
+        line_up_focal_labels(plan, given["background"])
+    if given.get("ignore_index") is not None:
+        set_ignored_element(plan, given["ignore_index"])
     if fg_num is not None:
         if normalizer is not None:
             raise ValueError(
                 "fg_num and normalizer were both given; fg_num=n is normalizer=max(n, 1)"
             )
         normalizer = normalizer_from_fg_num(fg_num)
-    set_reduction(&plan.settings, arguments["reduction"], normalizer)
-    read_element_weights(plan, arguments)
-    set_grad_output(plan, arguments["grad_output"])
+    set_reduction(&plan.settings, or_default(given, defaults, "reduction"), normalizer)
+    read_element_weights(plan, given)
+    set_grad_output(plan, given.get("grad_output"))
 
 
-cdef inline read_class_target(Plan plan, dict arguments):
+cdef inline read_class_target(Plan plan, dict given, dict defaults):
     """Reads the labels or dense targets of a class-axis operation, and the axis that they imply."""
-    ignore_index = arguments.get("ignore_index")
-    plan.target_parameter = "labels" if "labels" in arguments else "targets"
-    plan.target = view_of_input(plan.target_parameter, arguments[plan.target_parameter])
-    plan.axis = class_axis_of(arguments["axis"], plan.prediction, plan.target)
+    ignore_index = or_default(given, defaults, "ignore_index")
+    plan.target_parameter = "labels" if "labels" in given else "targets"
+    plan.target = view_of_input(plan.target_parameter, given[plan.target_parameter])
+    plan.axis = class_axis_of(given.get("axis"), plan.prediction, plan.target)
     line_up_class_target(plan)
     if ignore_index is None:
         return
@@ -94,33 +98,33 @@ cdef inline read_class_target(Plan plan, dict arguments):
         set_ignore_index(plan, ignore_index)
 
 
-cdef inline read_class_axis_loss(Plan plan, dict arguments):
-    class_weight = arguments.get("class_weight")
+cdef inline read_class_axis_loss(Plan plan, dict given, dict defaults):
+    class_weight = given.get("class_weight")
     if plan.settings.features & (DENSE_TARGETS | LABELS):
-        read_class_target(plan, arguments)
+        read_class_target(plan, given, defaults)
     else:
-        plan.axis = unlabelled_axis_of(arguments["axis"], plan.prediction)
+        plan.axis = unlabelled_axis_of(given.get("axis"), plan.prediction)
         plan.values_shape = shape_of_values(plan.prediction.own_shape, (plan.axis,), None, False)
     if plan.settings.features & TEACHER_LOGITS:
-        plan.target = teacher_view(arguments["teacher_logits"], plan.prediction, plan.axis)
-    set_reduction(&plan.settings, arguments["reduction"], arguments["normalizer"])
-    set_class_sample_weight(plan, arguments["sample_weight"])
+        plan.target = teacher_view(given["teacher_logits"], plan.prediction, plan.axis)
+    set_reduction(&plan.settings, or_default(given, defaults, "reduction"), given.get("normalizer"))
+    set_class_sample_weight(plan, given.get("sample_weight"))
     if class_weight is not None:
         plan.class_weight = weights_of_classes(
             "class_weight", class_weight, plan.prediction, plan.axis
         )
-    set_grad_output(plan, arguments["grad_output"])
+    set_grad_output(plan, given.get("grad_output"))
 
 
-cdef inline read_logsumexp(Plan plan, dict arguments):
+cdef inline read_logsumexp(Plan plan, dict given):
     """Reads logsumexp's arguments. `cyloss.torch` adds a `grad_output` to get the gradient."""
-    grad_output = arguments.get("grad_output")
-    plan.target = broadcast_argument("weights", arguments["weights"], plan.prediction)
+    grad_output = given.get("grad_output")
+    plan.target = broadcast_argument("weights", given.get("weights"), plan.prediction)
     plan.settings.has_term_weights = plan.target is not None
-    plan.settings.returns_sign = as_bool("return_sign", arguments["return_sign"])
+    plan.settings.returns_sign = as_bool("return_sign", given.get("return_sign"))
     plan.values_shape = shape_of_values(
         plan.prediction.own_shape, (plan.axis,) if plan.class_axes is None else plan.class_axes,
-        None, as_bool("keepdims", arguments["keepdims"]),
+        None, as_bool("keepdims", given.get("keepdims")),
     )
     plan.wants_value, plan.wants_result = grad_output is None, grad_output is not None
     if grad_output is not None:
@@ -129,33 +133,33 @@ cdef inline read_logsumexp(Plan plan, dict arguments):
         line_up_values(plan, plan.grad_output)
 
 
-cdef inline read_softmax_family(Plan plan, dict arguments):
+cdef inline read_softmax_family(Plan plan, dict given, dict defaults):
     """Reads the arguments of softmax, log_softmax, their gradients, or logsumexp."""
-    axis = arguments["axis"]
+    axis = or_default(given, defaults, "axis")
     if axis is None or isinstance(axis, tuple):
         set_class_axes(plan, None if axis is None else tuple(axis))
     else:
         require_class_axis(plan.prediction)
         plan.axis = axis_of(axis, plan.prediction)
     if plan.settings.features & DENSE_TARGETS:
-        plan.target = view_of_input("grad_output", arguments["grad_output"])
+        plan.target = view_of_input("grad_output", given.get("grad_output"))
         if not same_shape(plan.target, plan.prediction):
             raise ValueError(f"{mismatch(plan.target, plan.prediction)}; expected the same shape")
     if plan.settings.kind == CLASS_AXIS_SUMMARY:
-        read_logsumexp(plan, arguments)
+        read_logsumexp(plan, given)
     else:
         plan.wants_result = True
 
 
-cdef inline read_arguments(Plan plan, dict arguments):
+cdef inline read_arguments(Plan plan, dict given, dict defaults):
     if plan.settings.kind == ELEMENTWISE_LOSS:
-        read_elementwise_loss(plan, arguments)
+        read_elementwise_loss(plan, given, defaults)
     elif plan.settings.kind == CLASS_AXIS_LOSS:
-        read_class_axis_loss(plan, arguments)
+        read_class_axis_loss(plan, given, defaults)
     elif plan.settings.kind == ELEMENTWISE_MAP:
         plan.wants_result = True
     elif plan.settings.features & LABELS:  # label_scores
-        read_class_target(plan, arguments)
+        read_class_target(plan, given, defaults)
         plan.wants_value = True
     else:
-        read_softmax_family(plan, arguments)
+        read_softmax_family(plan, given, defaults)

@@ -70,9 +70,8 @@ def _expected(plan: Plan, view: View, value: float) -> str:
         return _expected_label(plan, value)
     if argument == "probabilities":
         if not plan.row["is_elementwise"]:
-            return "a probability in [0, 1]. For logits, use softmax_cross_entropy" + _swap_hint(
-                plan
-            )
+            hint = _swap_hint(plan)
+            return f"a probability in [0, 1]. For logits, use softmax_cross_entropy{hint}"
         return "a probability in [0, 1]. For logits, use binary_cross_entropy_with_logits"
     if argument == "alpha":
         return "a number in [0, 1]"

@@ -257,15 +257,30 @@ cdef class Plan:
         rescale_plan(self, inputs, np.empty)
 
 
+def usual_arguments(tuple positional, int required, dict defaults, tuple args, dict kwargs):
+    """Names the arguments of a call that passes the `required` ones by position, as most do.
+
+    Returns None for any other call, valid or not. This is several times as quick as Python.
+    """
+    cdef dict given = kwargs.copy()
+    cdef int i
+    if not required <= len(args) <= len(positional):
+        return None
+    for keyword in kwargs:
+        if keyword not in defaults:
+            return None
+    for i in range(len(args)):
+        given[positional[i]] = args[i]
+    return given if len(given) == len(args) + len(kwargs) else None
+
+
 def plan_call(str name, dict defaults, dict given):
     """Plans a call of the operation `name`. Its arguments are `given`, or else in `defaults`."""
     cdef Plan plan = Plan.__new__(Plan)
-    cdef dict arguments = defaults.copy()
     cdef int operation, option
-    arguments.update(given)
     operation, prediction, options = <tuple>PARAMETERS[name]
-    plan.settings, plan.axis, plan.out = default_settings[operation], -1, arguments.get("out")
-    plan.prediction = view_of_input(prediction, arguments[prediction])
+    plan.settings, plan.axis, plan.out = default_settings[operation], -1, given.get("out")
+    plan.prediction = view_of_input(prediction, given[prediction])
     if plan.prediction.code == LONGDOUBLE:
         raise TypeError(
             f"{prediction} has dtype {plan.prediction.dtype} (longdouble); "
@@ -275,8 +290,8 @@ def plan_call(str name, dict defaults, dict given):
         if keyword in given:  # the others have their defaults from the table
             read_number(plan, <Option>option, given[keyword])
     sort_axes(plan.prediction, plan.order)
-    read_arguments(plan, arguments)
-    set_device(plan, arguments["device"], arguments["stream"])
+    read_arguments(plan, given, defaults)
+    set_device(plan, given.get("device"), given.get("stream"))
     if plan.class_axes:
         plan.prediction = evenly_stepped(plan, plan.prediction, np.empty)
         plan.target = evenly_stepped(plan, plan.target, np.empty)

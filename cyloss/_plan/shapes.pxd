@@ -21,6 +21,8 @@ cdef inline tuple shape_of_values(tuple shape, tuple axes, tuple target_shape, b
     """
     if target_shape is not None and (len(target_shape) != len(shape) or target_shape != shape):
         return target_shape
+    if len(axes) == 1 and not keepdims:
+        return without_axis(shape, axes[0])
     return tuple([
         1 if axis in axes else length for axis, length in enumerate(shape)
         if keepdims or axis not in axes
