@@ -31,6 +31,7 @@ if sys.platform != "linux":  # these read /proc, map pages by hand, fork or run 
 
 MARKERS = [
     "large: over 200,000 elements, too slow for the stand-in driver",
+    "slow: takes many seconds, so --quick leaves it out",
     "cuda: runs with --cuda too, though it takes no device",
     "real_gpu: needs a real GPU",
     "standin: needs the stand-in driver",
@@ -43,6 +44,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thin", action="store_true", help="give each test every parameter, not every combination"
     )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out slow tests, and thin all devices but the best instruction set; with "
+        "--cuda, compile only the float32 kernels",
+    )
 
 
 def pytest_configure(config):
@@ -51,7 +58,7 @@ def pytest_configure(config):
     if config.getoption("cuda"):
         from support.cuda_option import OnGpu
 
-        config.pluginmanager.register(OnGpu(), "cuda")
+        config.pluginmanager.register(OnGpu(config.getoption("quick")), "cuda")
     if config.getoption("wide"):
         from support.devices import add_kernels
 
@@ -65,17 +72,32 @@ def pytest_ignore_collect(collection_path, config):
     return is_left_out or None
 
 
+def _parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {"": None}
+
+
+def _thinned_out(items):
+    """Those items that add no new value of any parameter, taken in a fixed random order."""
+    seen = set()
+    for item in random.Random(0).sample(items, len(items)):
+        uses = {(item.function, name, id(value)) for name, value in _parameters_of(item).items()}
+        if uses <= seen:
+            yield item
+        seen |= uses
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thin"):
-        return
-    seen, left_out = set(), set()
-    for item in random.Random(0).sample(items, len(items)):
-        parameters = item.callspec.params if hasattr(item, "callspec") else {"": None}
-        uses = {(item.function, name, id(value)) for name, value in parameters.items()}
-        if uses <= seen:
-            left_out.add(item)
-        seen |= uses
+    from support.devices import CPU_DEVICES
+
+    def is_on_another_device(item):
+        parameters, best = _parameters_of(item), CPU_DEVICES[-1]
+        return parameters.get("device", parameters.get("cpu", best)) is not best
+
+    left_out = set(_thinned_out(items) if config.getoption("thin") else ())
+    if config.getoption("quick"):
+        left_out.update(item for item in items if item.get_closest_marker("slow"))
+        left_out.update(_thinned_out(list(filter(is_on_another_device, items))))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -244,6 +244,7 @@ def margins_with_default_settings(library, objective, start, features, labels, h
 @pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
 @pytest.mark.parametrize("kind", FOCAL)
 @pytest.mark.parametrize(("share", "gamma"), [(0.1, 5), (0.02, 2), (0.005, 0.5), (0.005, 5)])
+@pytest.mark.slow
 def test_a_focal_objective_trains_well_from_any_start(library, kind, share, gamma):
     loss, options = FOCAL[kind][0], {**FOCAL[kind][1], "gamma": gamma}
     *data, truth = rare_classes(2 if kind == "binary" else 3, share, 3000)

@@ -11,6 +11,7 @@ import pytest
 
 import cyloss
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 
 

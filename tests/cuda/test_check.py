@@ -16,6 +16,7 @@ tool=$1; shift 2; "$@" || exit
 
 
 @pytest.mark.standin
+@pytest.mark.slow
 def test_each_stage_runs_and_is_reported(tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)

@@ -8,6 +8,7 @@ from standin import toolkit
 from cyloss.cuda import _compiler
 from cyloss.cuda._arguments import Dtype
 
+pytestmark = pytest.mark.slow
 DTYPES = [Dtype.FLOAT16, Dtype.BFLOAT16, Dtype.FLOAT32, Dtype.FLOAT64]
 SOURCES = sorted(_compiler.SOURCES.rglob("*.cu"))
 each_source = pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)

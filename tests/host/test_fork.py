@@ -49,6 +49,7 @@ def in_parent_workers_and_parent(run_workers, kind):
         (with_joblib, "loky"),
     ],
 )
+@pytest.mark.slow
 def test_workers_started_after_threaded_calls(run_workers, kind):
     before, in_workers, after = run_function(
         in_parent_workers_and_parent, run_workers, kind, OMP_NUM_THREADS="3"
@@ -142,6 +143,7 @@ IN_THE_CHILD = {
 
 
 @pytest.mark.parametrize("name", IN_THE_CHILD)
+@pytest.mark.slow
 def test_our_threads_do_not_hang_another_library_in_a_child(name):
     if not importlib.util.find_spec(name):
         pytest.skip(f"needs {name}")

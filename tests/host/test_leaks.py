@@ -6,11 +6,13 @@ import sys
 import warnings
 
 import numpy as np
+import pytest
 from isolation import run_function
 from outcomes import BEST, arrays_of, fused_methods, threads, weighted, with_each_array
 from support.catalog import VARIANT, VARIANTS, WITH_TARGETS, signed
 from support.layouts import byte_swapped, fortran, unaligned
 
+pytestmark = pytest.mark.slow
 CALLS = 200_000  # so that each scenario has hundreds of rounds
 
 

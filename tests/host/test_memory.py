@@ -12,6 +12,7 @@ from outcomes import BEST, checksum, fused_methods, parts, threads
 from pages import sink, untouched
 from support.catalog import VARIANT, VARIANTS, bfloat16, without
 
+pytestmark = pytest.mark.slow
 LIMIT = 16_000_000
 # Freed blocks go back to the system, so that no call can hide in what an earlier one left.
 NO_REUSE = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "32768"}

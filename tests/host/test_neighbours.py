@@ -44,6 +44,7 @@ print((cyloss.get_num_threads(), errors))
 
 @pytest.mark.parametrize("name", [pytest.param("torch", marks=needs_torch), "sklearn._loss"])
 @pytest.mark.parametrize("cyloss_first", [True, False])
+@pytest.mark.slow
 def test_either_import_order(name, cyloss_first):
     first, second = ("cyloss", name) if cyloss_first else (name, "cyloss")
     script = TAKE_TURNS.format(first=first, second=second, theirs=NEIGHBOURS[name])
@@ -159,6 +160,7 @@ print((own.omp_get_max_threads(), spins))
         ("cyloss, cyloss.torch, torch", ["2000", "300000"]),
     ],
 )
+@pytest.mark.slow
 def test_pytorch_runs_on_its_own_runtime_with_its_own_spin_count(imports, spins):
     script = SPIN_COUNT_OF_PYTORCH.format(imports=imports)
     assert run_script(script, OMP_DISPLAY_ENV="verbose") == (5, spins)

@@ -25,6 +25,7 @@ def zeros_ending_in(last, rows):
 
 @linux_only
 @pytest.mark.parametrize(("id", "row"), [("bcel", ()), ("sce", (1000,))], ids=str)
+@pytest.mark.slow
 def test_more_than_2_to_the_32_elements(id, row):
     """All rows but the last are alike, so the reference needs two, and weights to count them."""
     rows = 2**32 // math.prod(row) + 77
@@ -40,6 +41,7 @@ def test_more_than_2_to_the_32_elements(id, row):
 
 
 @linux_only
+@pytest.mark.slow
 def test_more_than_2_to_the_32_elements_with_the_classes_first():
     classes, samples = 64, 2**26 + 2**21  # the last class lies wholly past 2**32
     x = untouched((classes, samples), np.float32)
@@ -49,6 +51,7 @@ def test_more_than_2_to_the_32_elements_with_the_classes_first():
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_row_of_more_than_2_to_the_31():
     classes, logit = 2**31 + 77, 21.0
     x = zeros_ending_in(np.float32(logit), classes)

@@ -162,13 +162,15 @@ def test_opcheck_and_gradcheck_of_the_linear_loss(reduction):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_linear_loss_computes_only_what_is_required(monkeypatch, reduction):
-    asked, whole = [], cyloss.linear_cross_entropy.value_and_grad
+    function = cyloss._interface.FUNCTIONS["linear_cross_entropy"]
+    asked, run = [], function.run
 
-    def recorded(*args, **kwargs):
-        asked.append(kwargs["wrt"])
-        return whole(*args, **kwargs)
+    def recorded(given, method=""):
+        if method:
+            asked.append(given["wrt"])
+        return run(given, method)
 
-    monkeypatch.setattr(cyloss.linear_cross_entropy, "value_and_grad", recorded)
+    monkeypatch.setattr(function, "run", recorded)
     hidden, weight, labels, bias = linear_call()
     arguments = hidden, weight.detach(), labels, bias
     with torch.no_grad():

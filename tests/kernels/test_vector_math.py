@@ -10,6 +10,7 @@ import pytest
 
 from cyloss import _cpu
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 AVX2 = "cc -mavx2 -mfma -mf16c"
 AVX512 = AVX2 + " -mavx512f -mavx512dq -mavx512bw -mavx512vl"

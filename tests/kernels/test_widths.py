@@ -158,7 +158,8 @@ def test_one_ignored_label_among_many_tiles(device, variant, order, classes):
 )
 @each_dtype(PRECISIONS)
 def test_results_too_large_for_the_caches(cpu, id, shape, dtype):
-    """From 32 MB on they are written another way, into memory that has been touched."""
+    """From 32 MB on, tiles are smaller. At AVX-512's width, stores also bypass the cache if the
+    output's pages have been touched; without AVX-512, `make test-wide` reaches that code."""
     variant = VARIANT[id]
     few = variant.make(shape, dtype, axis=1, **{"reduction": "sum"} if variant.is_loss else {})
     right = check(cpu, few)[variant.is_loss]

@@ -84,6 +84,7 @@ def test_focal_lightgbm(capsys):
     assert f"average precision {precision:.3f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_dask_perplexity(capsys):
     example = import_or_skip("examples.dask_perplexity")
     chunked_logits, chunked_labels = example.random_predictions()

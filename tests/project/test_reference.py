@@ -163,6 +163,7 @@ def second_derivatives(function, x, step="1e-60"):
 
 
 @pytest.mark.parametrize(("name", "prediction", "target", "options"), CASES, ids=str)
+@pytest.mark.slow
 def test_losses(name, prediction, target, options):
     def formula(x):
         return FORMULAS[name](x, list(map(mpf, target)), **options)

@@ -1,13 +1,19 @@
-"""`pytest --cuda`: the battery on a GPU, and the tests in cuda/. Nothing may be skipped."""
+"""`pytest --cuda`: the tests that take a device, run on a GPU, and those in cuda/.
+
+Nothing may be skipped, except under `--quick`. Compiling takes most of the time, so a quick run
+compiles only the float32 kernels, and skips any test that turns out to need others.
+"""
 
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import standin
 
 GPU_TESTS = Path(__file__).parents[1] / "cuda"
+_NOT_FLOAT32 = "--quick compiles only the float32 kernels"
 _PROBE = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
 
 
@@ -20,17 +26,30 @@ def has_real_gpu():
 class OnGpu:
     """The plugin that the option turns on."""
 
-    def __init__(self):
+    def __init__(self, is_quick):
         try:
             if not has_real_gpu():
                 standin.activate()
             from support import gpu
         except (ImportError, RuntimeError) as error:
             raise pytest.UsageError(f"--cuda: {error}. `make test-cuda` sets this up") from error
-        self.device = gpu.Gpu()
+        self.is_quick, self.device = is_quick, gpu.Gpu()
         self.description = gpu.hardware(0).name()
         if standin.is_active():
             self.description = "no real GPU, so the kernels run on the stand-in driver"
+
+    @pytest.fixture(autouse=True)
+    def only_float32_if_quick(self, monkeypatch):
+        from cyloss.cuda import _compiler
+        from cyloss.cuda._arguments import Dtype
+
+        def load_module(file, dtype_code, architecture, load=_compiler.load_module):
+            if dtype_code != Dtype.FLOAT32:
+                pytest.skip(_NOT_FLOAT32)
+            return load(file, dtype_code, architecture)
+
+        if self.is_quick:
+            monkeypatch.setattr(_compiler, "load_module", load_module)
 
     def pytest_terminal_summary(self, terminalreporter):
         terminalreporter.write_line(f"GPU: {self.description}")
@@ -40,8 +59,11 @@ class OnGpu:
             standin.forget_faults()
 
     def pytest_collection_modifyitems(self, config, items):
-        config.hook.pytest_deselected(items=[item for item in items if not _belongs(item)])
-        items[:] = filter(_belongs, items)
+        def is_kept(item):
+            return _belongs(item) and not (self.is_quick and _has_another_dtype(item))
+
+        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+        items[:] = filter(is_kept, items)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self):
@@ -59,7 +81,12 @@ def _belongs(item):
     return "device" in item.fixturenames or "cuda" in markers or GPU_TESTS in item.path.parents
 
 
+def _has_another_dtype(item):
+    dtype = item.callspec.params.get("dtype") if hasattr(item, "callspec") else None
+    return dtype is not None and np.dtype(dtype) != np.float32
+
+
 def _fail_if_skipped(report):
-    if report.skipped:
+    if report.skipped and _NOT_FLOAT32 not in str(report.longrepr):
         report.outcome = "failed"
         report.longrepr = f"--cuda allows no skip: {report.longrepr}"
