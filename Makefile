@@ -14,13 +14,13 @@ WINDOWS_PYTHON ?= $(if $(shell command -v micromamba),.venv-windows)
 endif
 
 LIBGOMP_LICENSE ?= /usr/share/doc/libgomp1/copyright /usr/share/common-licenses/GPL-3
-layer_tests = $(wildcard tests/integrations/test_dask*.py tests/integrations/test_torch*.py)
+integration_tests = $(wildcard tests/integrations/test_dask*.py tests/integrations/test_torch*.py)
 mingw = x86_64-w64-mingw32-gcc-posix
 python_version = $(shell $(python) -c 'import sysconfig; print(sysconfig.get_python_version())')
 python_tag = $(subst .,,$(python_version))
 
 .PHONY: build demo dist test test-wide test-dist test-cuda check-gpu sanitize torch lint bench
-.PHONY: test-layers test-all dist-windows test-platforms test-models bench-cuda clean
+.PHONY: test-integrations test-all dist-windows test-platforms test-models bench-cuda clean
 .PRECIOUS: %/bin/python
 
 # The tests start hundreds of interpreters, which should not each compile NumPy again.
@@ -64,10 +64,10 @@ dist-windows: $(call needs,dist) $(WINDOWS_PYTHON:%=%/python.exe)
 		--outdir dist build/windows
 
 test: build $(call needs,test)
-	$(python) -m pytest -n 2 --quick $(layer_tests:%=--ignore=%) $(ARGS)
+	$(python) -m pytest -n 2 --quick $(integration_tests:%=--ignore=%) $(ARGS)
 
-test-layers: build $(call needs,test) $(call needs,torch)
-	$(python) -m pytest -n 2 $(layer_tests) $(ARGS)
+test-integrations: build $(call needs,test) $(call needs,torch)
+	$(python) -m pytest -n 2 $(integration_tests) $(ARGS)
 
 # Both of the above, with the slow tests, and with every combination on each instruction set.
 test-all: build $(call needs,test) $(call needs,torch)

@@ -1,13 +1,13 @@
-"""All that the linear loss and the PyTorch and Dask layers may use of the layers below them.
+"""The only module that `_linear`, `torch` and `dask` may import from the rest of cyloss.
 
-The centre is `Function`, of which `FUNCTIONS` holds one for each public function. It can run a
-call, outline its shapes without running it, and sum its mean's divisor. The other names read
-arrays as the planner does, and give a layer's functions their signatures and docstrings.
+`FUNCTIONS` maps each public name to a `Function`, which can run a call, outline its shapes, or sum
+what its mean divides by. The other names read arrays as the planner does, and give the functions of
+`cyloss.torch` and `cyloss.dask` their signatures and docstrings.
 """
 
 from typing import TYPE_CHECKING
 
-from cyloss._api import losses  # noqa: F401  # which adds them to FUNCTIONS
+from cyloss._api import losses  # noqa: F401  # importing it adds the losses to FUNCTIONS
 from cyloss._api.docstrings import EXAMPLE_INPUTS, docstring_of
 from cyloss._api.function import (
     FUNCTIONS,

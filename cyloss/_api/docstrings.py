@@ -93,7 +93,7 @@ _METHOD_RESULTS = {
     "value_and_grad": "The pair `(loss, gradient)`. `out` receives the gradient.",
     "grad_and_hess": "The pair `(gradient, hessian)`, each in the shape of `{1}`. `out` is a pair.",
 }
-# A valid value for each required parameter, from which the layers write their examples.
+# A valid value for each required parameter, for the examples of `torch` and `dask`.
 EXAMPLE_INPUTS = {
     **dict.fromkeys(["hidden", "logits", "x"], [[2.0, 0.0, -1.0], [0.5, 1.5, 0.0]]),
     **dict.fromkeys(["probabilities", "y"], [[0.5, 0.25, 0.25], [0.1, 0.2, 0.7]]),
@@ -108,7 +108,7 @@ _RETURNS, _EXAMPLES = "Returns\n-------\n", "Examples\n--------\n"
 
 @functools.cache
 def _entries(function: Function) -> dict[str, str]:
-    """The text for each parameter of a function, which its methods and layers share."""
+    """The text for each parameter of a function, which its methods and wrappers share."""
     texts = {**_PARAMETERS, **_OF_FUNCTION.get(function.name, {})}
     if function.is_elementwise:
         texts.update(_OF_ELEMENTWISE)
@@ -128,7 +128,7 @@ def _usual_result(function: Function) -> str:
 def docstring_of(
     function: Function, method: str, signature: Signature, note: str = "", example: str = ""
 ) -> str:
-    """The whole docstring of a function or method. A layer gives its own `note` and `example`."""
+    """The whole docstring of a function or method. A wrapper adds its own `note` and `example`."""
     if method:
         names = function.name, "`, `".join(function.differentiable)
         description = _METHOD_SUMMARIES[method].format(*names)

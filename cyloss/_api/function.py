@@ -1,6 +1,6 @@
 """`Function`: one loss or function of cyloss, which takes its arguments as a dict.
 
-The public functions, the linear loss and the PyTorch and Dask layers all call through this class.
+The public functions, the linear loss and the PyTorch and Dask modules all call through this class.
 """
 
 from __future__ import annotations
@@ -31,16 +31,16 @@ class Outline(NamedTuple):
     """What follows from a call's shapes, dtypes and options, without reading any array."""
 
     class_axes: tuple[int, ...]
-    whole_axes: tuple[int, ...]  # those that a caller must not split between calls
+    whole_axes: tuple[int, ...]  # the axes that a call must see whole to give a final result
     # The shape of each array that varies with the prediction's elements or samples, once it is
     # lined up with the prediction. The two then have the same rank.
     lined_up: dict[str, tuple[int, ...]]
     labels: str | None  # the parameter that holds labels, if one does
     values_shape: tuple[int, ...]  # of a class-axis result with a value for each sample
     working_dtype: np.dtype[Any]
-    divisor_inputs: tuple[str, ...]  # the arrays that `mean_divisor` reads, if a mean needs it
-    mean_count: int | None  # the divisor of a mean that needs neither that nor has a normalizer
-    only_label_counts: bool  # whether a sample costs nothing if its label's class has no weight
+    divisor_inputs: tuple[str, ...]  # what `mean_divisor` reads; empty if the call sums no divisor
+    mean_count: int | None  # a mean's divisor, if the shapes alone give it
+    only_label_counts: bool  # whether a class weight of 0 for a sample's label makes its loss 0
 
 
 class Function:
@@ -57,7 +57,8 @@ class Function:
         row = OPERATIONS[operation or self.name]
         self.is_loss, self.is_elementwise = row["is_loss"], row["is_elementwise"]
         self.is_summary = row["is_summary"]  # not a loss, but with a result for each sample
-        self.methods = list(METHODS)[: 4 if row["has_hessian"] else 3 if self.is_loss else 1]
+        self.methods = ["", "grad", "value_and_grad"] if self.is_loss else [""]
+        self.methods += ["grad_and_hess"] if row["has_hessian"] else []
 
     def run(self, given: Arguments, method: str = "") -> Any:
         """Computes the results, on the device that the arguments choose."""
@@ -72,7 +73,7 @@ class Function:
         return _cpu._execute(plan, value, gradient, hessian)
 
     def outline(self, given: Arguments) -> Outline:
-        """Checks a call's shapes, dtypes and options. Its arrays may be `placeholder`s."""
+        """Checks a call and outlines it, without reading its arrays: they may be placeholders."""
         return _outline_of(plan_call(self.name, self.signature.defaults, given))
 
     def mean_divisor(self, given: Arguments) -> Any:

@@ -21,17 +21,18 @@ if TYPE_CHECKING:
 _GRADIENT_KEYWORDS = "grad_output", "wrt"
 
 
-def signature_of(function: Function, method: str = "", name_in_layer: str = "") -> Signature:
+def signature_of(function: Function, method: str = "", exported_name: str = "") -> Signature:
     """The signature of a function or of one of its methods.
 
-    In the PyTorch and Dask layers it has no `out`, `device` or `stream`: they place their arrays.
+    The PyTorch and Dask modules pass the name that they export it under. Their signatures omit
+    `out`, `device` and `stream`, because those libraries allocate the results.
     """
-    name, refusals = name_in_layer or function.name, {}
-    without: tuple[str, ...] = ("out", "device", "stream") if name_in_layer else ()
+    name, refusals = exported_name or function.name, {}
+    without: tuple[str, ...] = ("out", "device", "stream") if exported_name else ()
     if function.is_loss and not method:
         own = [keyword for keyword in _GRADIENT_KEYWORDS if keyword in function.signature.defaults]
         message = "{0}() takes no {1}; {0}.grad and .value_and_grad do"
-        refusals = {} if name_in_layer else {each: message.format(name, each) for each in own}
+        refusals = {} if exported_name else {each: message.format(name, each) for each in own}
         without += _GRADIENT_KEYWORDS
     return Signature(
         function.declaration, f"{name}.{method}" if method else name, without, refusals
@@ -39,7 +40,7 @@ def signature_of(function: Function, method: str = "", name_in_layer: str = "") 
 
 
 def with_methods(function: Function, make: Callable[[Function, str], Any]) -> Any:
-    """Calls `make` for the function and for each method, and attaches the methods to the first."""
+    """Builds the plain function with `make`, and attaches `.grad` and its other methods to it."""
     plain = make(function, "")
     vars(plain).update({method: make(function, method) for method in function.methods[1:]})
     return plain
@@ -54,10 +55,11 @@ def _public_method(function: Function, method: str) -> Any:
     )
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        # `usual_arguments` is the quick way. `bind` takes any other call, and raises the errors.
         given = usual_arguments(positional, required, defaults, args, kwargs)
         return function.run(given or signature.bind(args, kwargs), method)
 
-    return signature.label(call, "cyloss", docstring_of(function, method, signature))
+    return signature.apply_to(call, "cyloss", docstring_of(function, method, signature))
 
 
 def publish(function: Function) -> Any:
@@ -79,4 +81,5 @@ def array_function(declaration: Callable[P, None]) -> types.ArrayFunction[P, Flo
 
 
 def function_with_sign(declaration: Callable[P, None]) -> types.LogSumExp[P]:
+    """Publishes `logsumexp`, whose result is a pair under `return_sign`."""
     return publish(Function(declaration))

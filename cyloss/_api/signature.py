@@ -65,7 +65,7 @@ class Signature:
                 message = f"{function}() got an unexpected keyword argument {keyword!r}{hint}"
                 raise TypeError(self._refusals.get(keyword, message)) from None
 
-    def label(self, function: Any, module: str, docstring: str) -> Any:
+    def apply_to(self, function: Any, module: str, docstring: str) -> Any:
         """Gives a function of `*args, **kwargs` this name and signature, for help() and pickle."""
         function.__name__, function.__qualname__ = self.name.rpartition(".")[2], self.name
         function.__module__, function.__doc__ = module, docstring
@@ -79,7 +79,7 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def with_keyword_hints(function: Callable[P, Result]) -> Callable[P, Result]:
-    """Gives an ordinary function the same error for an unknown keyword."""
+    """Gives an ordinary function `Signature`'s error for an unknown keyword, with its hint."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Result:

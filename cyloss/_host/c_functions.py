@@ -15,8 +15,8 @@ _LOSS = "options loss losses grad bad_index"
 _HESSIAN = "options grad hess bad_index"
 _AXES = "outer classes inner"
 
-# Each function's parameters. The function runs the operation of its own name, or the one after a
-# colon. A parameter goes to the field that PARAMETERS gives it, or to the one after a colon.
+# Each function's parameters. A key is `name` or `name:operation`; by default the operation is the
+# name less "_grad_and_hess". A parameter is `name` or `name:field`; PARAMETERS has the usual field.
 FUNCTIONS = {
     "binary_cross_entropy": f"probabilities targets size {_LOSS}",
     "binary_cross_entropy_with_logits": f"logits targets size {_LOSS}",
@@ -121,6 +121,7 @@ def _replace_list(path: Path, text: str, end: str | None = None) -> None:
 
 
 def write_sources(package: Path, generated: Path) -> None:
+    """Updates `_cpu.pxd` and `cyloss.h` in `package`, and writes the .pxi to `generated`."""
     functions = list(_cython_functions())
     _replace_list(package / "_cpu.pxd", "".join(f"\n{head}\n" for head, _ in functions))
     _replace_list(package / "include/cyloss.h", " \\\n".join(_header_lines()), "\n\n")

@@ -15,8 +15,7 @@ from cyloss._interface import Arguments, placeholder
 from cyloss._linear.call import CROSS_ENTROPY, NLL_LOSS, Layer, LinearCall
 from cyloss._linear.outputs import Gradients
 
-# A chunk's logits and rows of `hidden` together take the memory of this many float32 logits.
-CHUNK_LOGITS = 19_000_000
+CHUNK_BYTES = 76_000_000  # for a chunk's logits and its rows of `hidden`
 # Every chunk reads all of `weight`, so BLAS needs some hundreds of rows in each to run at speed.
 LEAST_CHUNK_ROWS = 256
 # More rows gain no speed, and BLAS would take tens of megabytes to pack them.
@@ -26,7 +25,7 @@ SPAN_ROWS = 2**16
 
 
 def _flat(array: np.ndarray) -> Any:
-    """A view of the array that takes flat indices. `flat` alone fails beyond 32 axes."""
+    """The array in a form that takes flat indices. Unsqueezed, `.flat` fails beyond 32 axes."""
     return array.reshape(-1) if array.flags.c_contiguous else array.squeeze().flat
 
 
@@ -44,20 +43,21 @@ def _rows_at(array: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Any]:
 
 
 def _rows_per_chunk(call: LinearCall) -> int:
+    """As many as fit in CHUNK_BYTES, or up to LEAST_CHUNK_ROWS in no more bytes than `weight`."""
     working = call.outline.working_dtype
     hidden, (classes, width) = call.layer.hidden, call.layer.weight.shape
     unconverted = 0 if hidden.dtype == working else width * hidden.itemsize
     row_bytes = max((classes + width) * working.itemsize + unconverted, 1)
     weight_bytes = classes * width * working.itemsize
     least = min(LEAST_CHUNK_ROWS, weight_bytes // row_bytes)
-    return min(max(4 * CHUNK_LOGITS // row_bytes, least, 1), MOST_CHUNK_ROWS)
+    return min(max(CHUNK_BYTES // row_bytes, least, 1), MOST_CHUNK_ROWS)
 
 
 def _which_rows_count(call: LinearCall, span: dict[str, np.ndarray]) -> np.ndarray:
     """A mask of the rows that can cost anything, given their labels and weights.
 
-    It is where the negative log-likelihood of -1 is not 0. Each weight is first made 0 or 1, so
-    that no product of two underflows.
+    This runs `nll_loss` on log-probabilities that are all -1, so a row's loss is 0 only if the row
+    is left out. Each weight is first made 0 or 1, so that no product of two underflows.
     """
     options, labels = call.options, span["labels"]
     weights = {"sample_weight": span.get("sample_weight")}
@@ -84,7 +84,8 @@ def _run_chunk(
     """Returns the loss of some rows, and adds their gradients. `logits` is scratch memory."""
     (_, weight, bias), working = call.layer, call.outline.working_dtype
     all_hidden, index = _rows_at(call.layer.hidden, rows)
-    hidden = all_hidden[index].astype(working, copy=isinstance(index, slice))  # it is written
+    # `hidden` is overwritten below, so it must be a copy. Indexing with an array has made one.
+    hidden = all_hidden[index].astype(working, copy=isinstance(index, slice))
     np.matmul(hidden, weight.T, out=logits)
     if bias is not None:
         logits += bias
@@ -94,7 +95,7 @@ def _run_chunk(
     if gradients is None:
         return CROSS_ENTROPY.run(arguments)
     if upstream is not None:
-        hidden[upstream == 0] = 0  # or a NaN there would reach d_weight
+        hidden[upstream == 0] = 0  # 0 * NaN would put NaN in d_weight
         arguments["grad_output"] = upstream if call.options["reduction"] == "none" else upstream[0]
     value, d_logits = CROSS_ENTROPY.run({**arguments, "out": logits}, "value_and_grad")
     gradients.add_to_layer(d_logits, hidden)
@@ -125,15 +126,15 @@ def run_chunks(call: LinearCall, losses: np.ndarray | None, gradients: Gradients
     weight = np.asarray(weight, working, "F" if weight.flags.f_contiguous else "C")
     bias = None if bias is None else np.asarray(bias, working)
     call = call._replace(layer=Layer(hidden, weight, bias))
-    count, most = call.per_sample["labels"].size, _rows_per_chunk(call)
-    logits, total = np.empty((min(most, count), len(weight)), working), 0.0
-    for start in range(0, count, SPAN_ROWS):
+    row_count, most = call.per_sample["labels"].size, _rows_per_chunk(call)
+    logits, total = np.empty((min(most, row_count), len(weight)), working), 0.0
+    for start in range(0, row_count, SPAN_ROWS):
         span = {name: _flat(x)[start : start + SPAN_ROWS] for name, x in call.per_sample.items()}
-        counts = _which_rows_count(call, span)
-        (counted,) = counts.nonzero()
-        if len(counted) < len(counts):
-            _zero_rows(start + np.flatnonzero(~counts), losses, gradients)
-        for part in _equal_parts(counted, most):
+        is_active = _which_rows_count(call, span)
+        (active_rows,) = is_active.nonzero()
+        if len(active_rows) < len(is_active):
+            _zero_rows(start + np.flatnonzero(~is_active), losses, gradients)
+        for part in _equal_parts(active_rows, most):
             per_sample = {name: array[part] for name, array in span.items()}
             value = _run_chunk(call, start + part, per_sample, logits[: len(part)], gradients)
             if call.options["reduction"] != "none":

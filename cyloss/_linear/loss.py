@@ -45,8 +45,8 @@ class _LinearLoss(Function):
     def run(self, given: Arguments, method: str = "") -> Any:
         call, (wants_value, wants_gradient, _) = self._checked(given), METHODS[method]
         out, options, working = given.get("out"), call.options, call.outline.working_dtype
-        divisor = call.mean_divisor()  # under any reduction, for its checks
-        if call.outline.divisor_inputs:
+        divisor = call.mean_divisor()  # under every reduction, because it checks the labels
+        if call.outline.divisor_inputs:  # with labels, any mean that has no normalizer
             options["normalizer"] = divisor
         else:
             options["normalizer"] = single_number("normalizer", options["normalizer"])
@@ -99,9 +99,10 @@ def linear_cross_entropy(
     """Softmax cross entropy of a linear layer's output, without holding all the logits at once.
 
     It is `softmax_cross_entropy(hidden @ weight.T + bias, labels)`, computed a chunk of rows at a
-    time on the CPU. Rows that do not count are skipped.
+    time on the CPU. Rows that are ignored or have a weight of 0 are skipped.
 
-    Its gradient is the tuple `(d_hidden, d_weight, d_bias)`, with None for any that is not wanted.
+    Its gradient is the tuple `(d_hidden, d_weight, d_bias)`. An item is None if `wrt` does not name
+    it, and so is `d_bias` if there is no bias.
 
     Examples
     --------

@@ -1,7 +1,10 @@
 # Reads a call's arguments into its plan, for each kind of operation.
 #
-# `given` holds the call's arguments by name. Most others default to None, and `defaults` has the
-# rest. The plan already holds the prediction and the options that are numbers.
+# `given` holds the arguments that the caller passed. A missing one is read as None, except where
+# `or_default` takes it from `defaults`. The plan already holds the prediction and numeric options.
+#
+# `plan.target` is the kernel's second array, whatever its parameter is called, and
+# `plan.pos_weight` also carries a focal loss's alpha for each class.
 from cyloss._core.lowering cimport allows_ignore_index
 from cyloss._core.operations cimport (
     ALPHA, CLASS_AXIS_LOSS, CLASS_AXIS_SUMMARY, DENSE_TARGETS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP,
@@ -152,6 +155,7 @@ cdef inline read_softmax_family(Plan plan, dict given, dict defaults):
 
 
 cdef inline read_arguments(Plan plan, dict given, dict defaults):
+    """Fills the plan from `given`, according to the kind of its operation."""
     if plan.settings.kind == ELEMENTWISE_LOSS:
         read_elementwise_loss(plan, given, defaults)
     elif plan.settings.kind == CLASS_AXIS_LOSS:

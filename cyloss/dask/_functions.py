@@ -1,4 +1,4 @@
-"""Builds the graph of a call: one kernel for each block, and whatever joins their results."""
+"""Builds the graph of a call: one task for each block, and whatever joins their results."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from cyloss.dask import _blocks, _divisors, _split_axis
 from cyloss.dask._blocks import Operand, each_block, item_of_each, reshaped, with_one_root
 from cyloss.dask._divisors import Totals
 
-_BY_PARTS = "logsumexp", "softmax", "log_softmax"  # these need no whole sample in one block
+# These can combine partial results, so their class axis may span several blocks.
+_BY_PARTS = "logsumexp", "softmax", "log_softmax"
 
 
 def _flattened(results: Any) -> tuple[Any, ...]:
@@ -36,7 +37,7 @@ def _flattened(results: Any) -> tuple[Any, ...]:
     return (results,)
 
 
-# The tasks that run on each block. They name their function, so that they pickle small.
+# The tasks that run on each block. They take the function's name, which keeps their pickles small.
 
 
 def _run(name: str, arguments: Arguments, method: str = "") -> tuple[Any, ...]:
@@ -48,6 +49,7 @@ def _divisor(name: str, arguments: Arguments) -> Totals:
 
 
 def _part_of_mean(name: str, arguments: Arguments) -> Totals:
+    """One block's loss and divisor, for `whole_mean` to combine."""
     divisor = _divisor(name, arguments).divisor
     (value,) = _run(name, {**arguments, "normalizer": _divisors.as_normalizer(divisor) or 1})
     return _divisors.totals_of(value, divisor)
@@ -67,7 +69,7 @@ def _as_array(name: str, value: Any) -> Any:
 
 
 class _Call:
-    """A checked call, with its arrays cut into matching blocks. `function` or `loss` graphs it."""
+    """A checked call, cut into matching blocks. `function()` or `loss()` builds its graph."""
 
     def __init__(self, function: Function, method: str, given: Arguments) -> None:
         self.eager, self.name, self.method = function, function.name, method
@@ -79,7 +81,7 @@ class _Call:
         is_by_parts = self.name in _BY_PARTS and x.size > 0
         self.chunks = _blocks.chunks_with_whole_axes(x, () if is_by_parts else outline.whole_axes)
         self.class_axes = outline.class_axes
-        self.dtype, self.real = result_dtype(x.dtype), outline.working_dtype
+        self.dtype, self.working = result_dtype(x.dtype), outline.working_dtype
         self.arguments = dict(self.given)
         for key, shape in {function.prediction: x.shape, **outline.lined_up}.items():
             own = x if key == function.prediction else self.given[key]
@@ -88,7 +90,8 @@ class _Call:
                 _blocks.lined_up(own, shape, self.chunks), own.shape, dropped
             )
         if "axis" in function.signature.defaults and len(self.class_axes) == 1:
-            (self.arguments["axis"],) = self.class_axes  # a block's shapes may not tell
+            # The planner might infer another axis from one block's shapes.
+            (self.arguments["axis"],) = self.class_axes
 
     def _each_block(self, task: Any, **changes: Any) -> da.Array:
         name, arguments = f"{self.name}.{self.method}".rstrip("."), {**self.arguments, **changes}
@@ -99,16 +102,20 @@ class _Call:
         return reshaped(values, self.outline.values_shape)
 
     def _split_logsumexp(self) -> Any:
+        """`logsumexp` over axes that span several blocks."""
         axes, returns_sign = self.class_axes, bool(self.given.get("return_sign"))
-        task = functools.partial(_split_axis.part_of_logsumexp, axes, self.real)
+        task = functools.partial(_split_axis.part_of_logsumexp, axes, self.working)
         results = each_block(self.name, task, self.arguments, self.chunks)
         sums = _split_axis.whole_sums(item_of_each(results, 0, _split_axis.PART, axes), axes)
         sums = reshaped(sums, self.outline.values_shape)
-        size = sums.map_blocks(_split_axis.logsumexp_of, returns_sign, self.real, dtype=self.real)
-        return (size, sums["sign"].astype(self.real)) if returns_sign else size
+        size = sums.map_blocks(
+            _split_axis.logsumexp_of, returns_sign, self.working, dtype=self.working
+        )
+        return (size, sums["sign"].astype(self.working)) if returns_sign else size
 
     def _split_softmax(self) -> da.Array:
-        x, axes, real = self.arguments["x"].array, self.class_axes, self.real
+        """`softmax` or `log_softmax` over axes that span several blocks."""
+        x, axes, real = self.arguments["x"].array, self.class_axes, self.working
         temperature, floor = float(self.given.get("temperature", 1)), self.given.get("shift_floor")
         if floor is not None and floor > -np.inf:
             x = _split_axis.floored(x, axes, temperature, float(floor))
@@ -132,12 +139,12 @@ class _Call:
         if not self.eager.is_summary:
             return item_of_each(results, 0, self.dtype)
         if self.outline.labels:
-            dtypes = enumerate((self.real, self.real, np.int64))
+            dtypes = enumerate((self.working, self.working, np.int64))
             return LabelScores._make(self._per_sample(results, *each) for each in dtypes)
-        size, sign = (self._per_sample(results, index, self.real) for index in range(2))
+        size, sign = (self._per_sample(results, index, self.working) for index in range(2))
         return (size, sign) if self.given.get("return_sign") else size
 
-    def _with_whole_divisor(self) -> Arguments:
+    def _divisor_overrides(self) -> Arguments:
         """The changes to the arguments that make every block divide by the whole array's divisor.
 
         The divisor's tasks get zeros for the arrays that they do not read. If they waited for the
@@ -150,7 +157,7 @@ class _Call:
             if key not in self.outline.divisor_inputs:
                 zeros = da.broadcast_to(np.zeros((), array.dtype), array.shape, array.chunks)
                 unread[key] = each._replace(array=with_one_root(zeros))
-            # A copy of an array would compute again whatever it has in common with another.
+            # `with_one_root` copies a graph, so tasks that two operands share would run twice.
             elif not any(array.dask.layers.keys() & other.array.dask.layers for other in others):
                 changes[key] = each._replace(array=with_one_root(array))
         totals = self._each_block(_divisor, **changes, **unread)
@@ -161,7 +168,7 @@ class _Call:
             return item_of_each(results, 0, np.float64, range(results.ndim)).sum()
         if self.eager.is_elementwise:
             return item_of_each(results, 0, self.dtype)
-        return self._per_sample(results, 0, self.real)
+        return self._per_sample(results, 0, self.working)
 
     def _layer_gradients(self, results: da.Array, first: int) -> tuple[Any, ...]:
         """The linear loss's gradients. Those of the weight and bias are summed over the blocks."""
@@ -172,7 +179,7 @@ class _Call:
         for index, key in enumerate(names[1:], first + 1):
             array = self.given.get(key) if key in wanted else None
             if array is not None:
-                parts = item_of_each(results, index, self.real, axes, array.shape)
+                parts = item_of_each(results, index, self.working, axes, array.shape)
                 array = parts.sum(tuple(axes)).astype(result_dtype(array.dtype))
             gradients.append(array)
         return tuple(gradients)
@@ -183,13 +190,13 @@ class _Call:
         if self.outline.divisor_inputs and not self.method:
             return _divisors.whole_mean(self._each_block(_part_of_mean))
         if self.outline.divisor_inputs:
-            changes = self._with_whole_divisor()
+            changes = self._divisor_overrides()
         elif self.outline.mean_count is not None:
             changes["normalizer"] = self.outline.mean_count
         layer_parameters = self.eager.differentiable[1:]  # the linear loss's weight and bias
         for key in layer_parameters:
             if self.given.get(key) is not None:  # so that the blocks' shares add up unrounded
-                changes[key] = self.given[key].astype(self.real, copy=False)
+                changes[key] = self.given[key].astype(self.working, copy=False)
         results = self._each_block(functools.partial(_run, method=self.method), **changes)
         if not self.method:
             return self._value(results)
@@ -226,7 +233,7 @@ def _lazy_method(eager: Function, method: str) -> Any:
         "Every result is a lazy Dask array, and a bad value raises when it is computed."
     )
     example = _example(signature.name, signature.required)
-    return signature.label(
+    return signature.apply_to(
         function, "cyloss.dask", docstring_of(eager, method, signature, note, example)
     )
 

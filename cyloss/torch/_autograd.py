@@ -61,7 +61,7 @@ def _save(
         else:  # autograd cannot keep a tensor that was made under inference_mode
             tensors[name] = value.clone() if value.is_inference() else value
     ctx.operators, ctx.saved_names, ctx.expected = operators, list(tensors), expected
-    ctx.save_for_backward(*tensors.values(), *(results[1:] if rule.starts_early else ()))
+    ctx.save_for_backward(*tensors.values(), *(results[1:] if rule.has_early_gradients else ()))
     if len(results) > 1:
         ctx.mark_non_differentiable(*results[rule.differentiable_results :])
         ctx.set_materialize_grads(False)
@@ -162,11 +162,13 @@ def differentiable(name: str, public_name: str | None = None) -> Callable[..., T
         if _is_traced(tensors.values()):
             # Only torch.compile traces again when other gradients are needed.
             is_guarded = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-            expected = _needing_gradients(tensors) if is_guarded and rule.starts_early else ""
+            expected = (
+                _needing_gradients(tensors) if is_guarded and rule.has_early_gradients else ""
+            )
             return rule.returned(operators.forward(expected, *operators.arguments(given)))
         expected = _needing_gradients(tensors)
         if not expected:
             return rule.returned(rule.forward(given, ()))
         return rule.returned(_Direct.apply((operators, given, expected), *tensors.values()))
 
-    return rule.signature.label(function, "cyloss.torch", _docstring(rule))
+    return rule.signature.apply_to(function, "cyloss.torch", _docstring(rule))

@@ -15,7 +15,7 @@ Tensors = Sequence[Tensor]
 
 
 def _empty_values(x: Tensor, given: Arguments, axes: Any) -> Tensor:
-    """A tensor for a result that has a value for each sample of the prediction `x`."""
+    """A tensor with room for a value for each sample of `x`. With labels, it has their shape."""
     target = given.get("targets", given.get("labels"))
     target_shape = None if target is None else tuple(target.shape)
     shape = values_shape(tuple(x.shape), axes, target_shape, given.get("keepdims", False))
@@ -30,19 +30,21 @@ class Rule:
     """
 
     differentiable: Sequence[str] = ()  # the arguments that have a gradient
-    differentiable_results = 1  # how many of the results, from the first, lead to one
+    differentiable_results = 1  # how many of the results autograd tracks, from the first
     keeps_prediction = True  # if not, `backward` gets the first result in the prediction's place
-    starts_early = False  # whether `forward` computes gradients too, as results after the first
+    has_early_gradients = (
+        False  # whether `forward` computes gradients too, as results after the first
+    )
     remedy = "it is a gradient itself"  # ends the error for an argument that has no gradient
 
     def __init__(self, name: str, public_name: str) -> None:
         self.name, self.function = public_name, FUNCTIONS[name]
-        self.signature = signature_of(self.function, name_in_layer=public_name)
+        self.signature = signature_of(self.function, exported_name=public_name)
         self.prediction = self.function.prediction
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        """The results. `expected` is a guess at `wanted`, for a rule that starts early."""
-        return [run(self.function, given, like_x=True)]
+        """The results. `expected` is a guess at `wanted`, for a rule with early gradients."""
+        return [run(self.function, given, like_input=True)]
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         """Empty tensors like the results, for a tracer. Here `given` holds the defaults too."""
@@ -51,11 +53,14 @@ class Rule:
     def gradients(
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstreams: Tensors
     ) -> Tensors:
-        """Computes the wanted gradients. `kept` holds any that `forward` computed early."""
+        """Checks that the wanted gradients exist, and has `backward` compute them.
+
+        `kept` is empty, or holds what `forward` computed for each name in `wanted`.
+        """
         missing = [name for name in wanted if name not in self.differentiable]
         if not missing:
             return self.backward(given, wanted, kept, upstreams[0])
-        # A compiled graph passes zeros for a result that is only logged, and must not fail for it.
+        # torch.compile passes zeros for results that the loss does not use, which is no error.
         if any(each.any() for each in upstreams):
             raise NotImplementedError(
                 f"{missing[0]} requires a gradient, but cyloss.torch.{self.name} has none for it; "
@@ -66,7 +71,7 @@ class Rule:
     def backward(
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        """Does the work of `gradients`, once all that are wanted are known to exist."""
+        """Computes the wanted gradients."""
         raise NotImplementedError
 
     def returned(self, results: Tensors) -> Any:
@@ -77,7 +82,8 @@ class Rule:
 class Loss(Rule):
     """A loss, whose backward pass computes the gradient from the inputs.
 
-    So nothing else is kept, and a loss scale applies before a 16-bit gradient is rounded.
+    Only the inputs are saved. The upstream gradient, such as a mixed-precision loss scale, is
+    multiplied in before the result is rounded to 16 bits.
     """
 
     remedy = "detach it"
@@ -87,8 +93,8 @@ class Loss(Rule):
         self.differentiable = (self.prediction,)
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        like_x = self.function.is_elementwise and given.get("reduction") == "none"
-        return [run(self.function, given, like_x=like_x)]
+        like_input = self.function.is_elementwise and given.get("reduction") == "none"
+        return [run(self.function, given, like_input=like_input)]
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         x = given[self.prediction]
@@ -102,7 +108,7 @@ class Loss(Rule):
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
         given["grad_output"] = upstream if upstream.ndim or upstream.is_cuda else upstream.item()
-        return [run(self.function, given, "grad", like_x=True)]
+        return [run(self.function, given, "grad", like_input=True)]
 
 
 class Softmax(Rule):
@@ -114,7 +120,7 @@ class Softmax(Rule):
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
         arguments = {**given, "y": given["x"], "grad_output": upstream}
-        return [run(FUNCTIONS[f"{self.name}_grad"], arguments, like_x=True)]
+        return [run(FUNCTIONS[f"{self.function.name}_grad"], arguments, like_input=True)]
 
 
 class Sigmoid(Rule):
@@ -136,16 +142,16 @@ class Sigmoid(Rule):
             "reduction": "none",
             "grad_output": upstream,
         }
-        if self.name == "log_sigmoid":
-            return [run(loss, arguments, "grad", like_x=True).neg_()]
-        return run(loss, arguments, "grad_and_hess", like_x=True)[1:]
+        if self.function.name == "log_sigmoid":
+            return [run(loss, arguments, "grad", like_input=True).neg_()]
+        return run(loss, arguments, "grad_and_hess", like_input=True)[1:]
 
 
 class LogSumExp(Rule):
     differentiable, remedy = ("x",), "detach it"
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        results = run(self.function, given, like_x=False)
+        results = run(self.function, given, like_input=False)
         return results if isinstance(results, list) else [results]
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
@@ -155,20 +161,20 @@ class LogSumExp(Rule):
     def backward(
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        return [run(self.function, {**given, "grad_output": upstream}, like_x=True)]
+        return [run(self.function, {**given, "grad_output": upstream}, like_input=True)]
 
     def returned(self, results: Tensors) -> Any:
         return tuple(results) if len(results) == 2 else results[0]
 
 
 class Scores(Rule):
-    """`label_scores`, which has no gradient."""
+    """`label_scores`, which has no gradient. Autograd tracks it so that backward can raise."""
 
     differentiable_results = 2
     remedy = "use softmax_cross_entropy and softmax_entropy with reduction='none', or detach it"
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        return run(self.function, given, like_x=False)
+        return run(self.function, given, like_input=False)
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         values = _empty_values(given["logits"], given, -1)
@@ -185,7 +191,7 @@ class Linear(Rule):
     The backward pass then only multiplies them by the upstream gradient.
     """
 
-    differentiable, starts_early, remedy = ("hidden", "weight", "bias"), True, "detach it"
+    differentiable, has_early_gradients, remedy = ("hidden", "weight", "bias"), True, "detach it"
 
     def _working_dtype(self, given: Arguments) -> torch.dtype:
         layer = map(given.get, self.differentiable)
@@ -201,7 +207,7 @@ class Linear(Rule):
         if not given["hidden"].is_cpu:
             raise ValueError(
                 f"hidden is on {given['hidden'].device}, but {self.name} runs on the CPU only; "
-                "compute the logits there and use softmax_cross_entropy"
+                "compute the logits on that device and use softmax_cross_entropy"
             )
         arguments = dict(given)
         for name, each in given.items():
@@ -234,7 +240,7 @@ class Linear(Rule):
     def backward(
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        if kept and upstream != 0:  # a product with 0 would keep a NaN
+        if kept and upstream != 0:  # otherwise compute afresh, since 0 * NaN is NaN
             return [
                 torch.mul(gradient, upstream, out=empty_like(given[name]))
                 for name, gradient in zip(wanted, kept)
@@ -254,4 +260,5 @@ _RULES = {
 
 
 def rule_for(name: str, public_name: str) -> Rule:
+    """The rule for a function. One that is not listed above is an ordinary loss."""
     return _RULES.get(name, Loss)(name, public_name)

@@ -86,14 +86,16 @@ def _set_out(arguments: Arguments, x: Tensor, method: str, convert: Callable[[Te
     return out
 
 
-def _run_on_cpu(function: Function, given: Arguments, method: str, x: Tensor, like_x: bool) -> Any:
+def _run_on_cpu(
+    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
+) -> Any:
     arguments = dict(given)
     for name, value in given.items():
         if isinstance(value, Tensor):
             is_number = value.ndim == 0 and name not in function.signature.required
             arguments[name] = value.item() if is_number else _on_host(value)
     # NumPy allocates where it can: it asks for huge pages, which fill several times as quickly.
-    if like_x and (x.dtype is torch.bfloat16 or not x.is_contiguous()):
+    if like_input and (x.dtype is torch.bfloat16 or not x.is_contiguous()):
         results = _set_out(arguments, x, method, _on_host)
         function.run(arguments, method)
         return results
@@ -121,27 +123,29 @@ def _for_gpu(name: str, value: Any, device: torch.device) -> Any:
     return tensor.to(device)
 
 
-def _run_on_gpu(function: Function, given: Arguments, method: str, x: Tensor, like_x: bool) -> Any:
+def _run_on_gpu(
+    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
+) -> Any:
     arguments = {name: _for_gpu(name, each, x.device) for name, each in given.items()}
     handle = torch.cuda.current_stream(x.device).cuda_stream
     arguments["stream"] = LendingStream(handle, functools.partial(_empty_on, x.device))
     arguments["device"] = str(x.device)
-    if like_x:
+    if like_input:
         _set_out(arguments, x, method, lambda out: out)
     results = function.run(arguments, method)
     if isinstance(results, tuple):
         return list(results)
-    return results if like_x else results.to(working_dtype(x))
+    return results if like_input else results.to(working_dtype(x))
 
 
-def run(function: Function, given: Arguments, method: str = "", *, like_x: bool) -> Any:
+def run(function: Function, given: Arguments, method: str = "", *, like_input: bool) -> Any:
     """Returns the result as a tensor, or several in a list.
 
-    `like_x` says whether they have the shape and dtype of the prediction.
+    `like_input` says whether the results have the shape and dtype of the prediction.
     """
     x = given[function.prediction]
     if x.is_cpu:
-        return _run_on_cpu(function, given, method, x, like_x)
+        return _run_on_cpu(function, given, method, x, like_input)
     if x.is_cuda:
-        return _run_on_gpu(function, given, method, x, like_x)
+        return _run_on_gpu(function, given, method, x, like_input)
     raise ValueError(f"{function.prediction} is on {x.device}; expected the CPU or a CUDA GPU")

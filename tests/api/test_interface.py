@@ -84,7 +84,7 @@ def test_get_include_holds_the_header_alone():
     assert os.listdir(cyloss.get_include()) == ["cyloss.h"]
 
 
-def test_every_public_loss_is_in_the_battery():
+def test_every_public_loss_is_in_the_catalog():
     losses = {name for name in cyloss.__all__ if hasattr(public(name), "value_and_grad")}
     assert losses - {"linear_cross_entropy"} == set(LOSS_NAMES)  # which has test_linear.py
     assert {name for name in losses if hasattr(public(name), "grad_and_hess")} == {*HESSIAN_NAMES}

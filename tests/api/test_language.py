@@ -1,4 +1,4 @@
-"""What distillation, entropy and label scores promise beyond the battery's bounds."""
+"""What distillation, entropy and label scores promise beyond the shared tests' bounds."""
 
 import pickle
 

@@ -1,4 +1,4 @@
-"""Builds a copy of the package with AddressSanitizer and UBSan, and runs the battery on it.
+"""Builds a copy of the package with AddressSanitizer and UBSan, and runs the shared tests on it.
 
 Arguments go to pytest, in place of the default choice of tests. Paths must be absolute.
 """
@@ -25,7 +25,7 @@ FLAGS = [
     "-Dalways_inline=unused",  # forced inlining takes seven times as long to compile
 ]
 # The others run compilers or fresh interpreters, measure memory, or test the tests.
-BATTERY = [
+TESTS = [
     "plan/test_dtypes.py",
     "plan/test_errors.py",
     "api/test_extremes.py",
@@ -88,7 +88,7 @@ def main(arguments):
     report = run_sanitized("-c", OVERRUN, capture_output=True, text=True).stderr
     if "ERROR: AddressSanitizer" not in report:
         return f"the sanitized build did not report a planted overrun\n{report}"
-    tests = arguments or ["-k", LEFT_OUT, *(ROOT / "tests" / name for name in BATTERY)]
+    tests = arguments or ["-k", LEFT_OUT, *(ROOT / "tests" / name for name in TESTS)]
     # Reports go straight to stderr, and would be lost with the process if pytest captured that.
     return run_sanitized("-m", "pytest", "-q", "-n", "2", "--capture=sys", *tests).returncode
 

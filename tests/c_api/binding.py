@@ -1,4 +1,4 @@
-"""The C-level API through ctypes, built from the pins alone, and the battery's calls made on it."""
+"""The C-level API through ctypes, built from the pins alone, and the catalog's calls made on it."""
 
 import ctypes
 import math

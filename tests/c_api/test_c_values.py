@@ -62,7 +62,7 @@ def calls_of(variant, dtype, geometries=GEOMETRIES):
         yield from [call.but(reduction=each) for each in REDUCTIONS] if variant.is_loss else [call]
 
 
-def test_the_battery_reaches_every_exported_operation():
+def test_the_catalog_reaches_every_exported_operation():
     hessians = {f"{name}_grad_and_hess" for name in HESSIAN_NAMES}
     names = {"weighted_" * ("weights" in each.options) + each.name for each in VARIANTS}
     assert names | hessians | {"logsumexp_grad"} == set(pins.OPERATIONS)

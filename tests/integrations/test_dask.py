@@ -1,4 +1,4 @@
-"""cyloss.dask: the battery's results whatever the chunks, lazily, and on a cluster."""
+"""cyloss.dask: the shared tests' results whatever the chunks, lazily, and on a cluster."""
 
 import graphlib
 import inspect

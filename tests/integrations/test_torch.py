@@ -1,4 +1,4 @@
-"""cyloss.torch: the battery's values and gradients under autograd, and what PyTorch asks of it."""
+"""cyloss.torch: the catalog's values and gradients under autograd, and what PyTorch asks of it."""
 
 import inspect
 import pickle

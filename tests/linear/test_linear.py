@@ -36,7 +36,7 @@ each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 def small_chunks(request, monkeypatch):
     """Several spans, chunks and blocks, the last of each short."""
     if "large" not in request.keywords:
-        monkeypatch.setattr(chunks, "CHUNK_LOGITS", 7 * (CLASSES + WIDTH))
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", 4 * 7 * (CLASSES + WIDTH))
         monkeypatch.setattr(chunks, "SPAN_ROWS", 17)
         monkeypatch.setattr(outputs, "BLOCK_ELEMENTS", 5 * WIDTH)
 

@@ -16,8 +16,8 @@ TOPICS = {
     "linear": "linear",
     "plan": "dtypes errors layouts out",
 }
-BATTERY = [f"tests/{key}/test_{name}.py" for key, names in TOPICS.items() for name in names.split()]
-BATTERY += ["tests/c_api/test_c_values.py", "tests/host/test_rounding_mode.py"]
+TESTS = [f"tests/{key}/test_{name}.py" for key, names in TOPICS.items() for name in names.split()]
+TESTS += ["tests/c_api/test_c_values.py", "tests/host/test_rounding_mode.py"]
 NOT_HUGE = "not too_large_for_the_caches and not threads_change_no_bit"
 
 
@@ -52,5 +52,5 @@ def test_every_formula_fuses_whole_neon_vectors(arm, precision, lanes):
         assert re.search(r"fcvtn\tv\d+\.4h, v\d+\.4s", assembly)
 
 
-def test_the_battery(arm):
-    run_with_our_reference(arm, "--thin", "-m", "not large", "-k", NOT_HUGE, *BATTERY)
+def test_the_kernels(arm):
+    run_with_our_reference(arm, "--thin", "-m", "not large", "-k", NOT_HUGE, *TESTS)

@@ -1,4 +1,4 @@
-"""Each Python builds from source, installs, and passes some of the battery."""
+"""Each Python builds from source, installs, and passes some of the tests."""
 
 import os
 import sysconfig
@@ -17,7 +17,7 @@ from support.environments import (
     script,
 )
 
-SHORT_BATTERY = [EACH_OPERATION, "tests/api/test_interface.py", "tests/api/test_configuration.py"]
+SHORT_TESTS = [EACH_OPERATION, "tests/api/test_interface.py", "tests/api/test_configuration.py"]
 NEWER = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 
 
@@ -61,7 +61,7 @@ def test_the_oldest_python_and_numpy_and_then_numpy_2(source):
 
 @pytest.mark.parametrize("version", [v for v in NEWER if v != sysconfig.get_python_version()])
 def test_a_newer_python(source, version):
-    installed_on(version, source, HASTIEST, *TEST_TOOLS).run_tests(*SHORT_BATTERY)
+    installed_on(version, source, HASTIEST, *TEST_TOOLS).run_tests(*SHORT_TESTS)
 
 
 def test_free_threaded_python_stays_free(source):
@@ -70,4 +70,4 @@ def test_free_threaded_python_stays_free(source):
     assert environment.printed_by(has_gil) == "False"
     concurrent = ["tests/host/test_threads.py", "-k", "not the_same_bits"]
     # A test tool's own extension module must not bring the GIL back.
-    environment.run_tests(*SHORT_BATTERY, *concurrent, PYTHON_GIL=0)
+    environment.run_tests(*SHORT_TESTS, *concurrent, PYTHON_GIL=0)

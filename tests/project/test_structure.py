@@ -19,7 +19,7 @@ needs_source = pytest.mark.skipif(not (PACKAGE / "_cpu.pyx").exists(), reason="n
 each_operation = pytest.mark.parametrize("name", OPERATIONS)
 
 
-def test_the_battery_has_every_operation():
+def test_the_catalog_has_every_operation():
     assert {*OPERATIONS} == {variant.name for variant in VARIANTS}
     assert {*OPERATIONS} == {*LOSS_NAMES, *reference.PLAIN}
 

@@ -1,4 +1,4 @@
-"""The table of operations that the battery runs over, and ordinary inputs for each.
+"""The table of operations that the shared tests run over, and ordinary inputs for each.
 
 A row is one operation with one form of target and one choice of its own keywords. A new loss, or a
 new keyword of an old one, is a new row.
@@ -50,7 +50,7 @@ def parameters_of(name):
 
 
 def stacked(log_prob, entropy, rank):
-    """The results of `label_scores` as one array, which the battery can treat like any other."""
+    """The results of `label_scores` as one array, which the tests can treat like any other."""
     assert (entropy.dtype, rank.dtype) == (log_prob.dtype, np.int64)
     return np.stack([log_prob, entropy, rank.astype(log_prob.dtype)])
 

@@ -1,4 +1,4 @@
-"""Where the battery runs. A new device is one class with `name`, `selected` and `call`."""
+"""Where the shared tests run. A new device is one class with `name`, `selected` and `call`."""
 
 from contextlib import contextmanager
 

@@ -1,4 +1,4 @@
-"""The GPU as a device of the battery, and the transfers that tests make around cyloss."""
+"""The GPU as a device of the shared tests, and the transfers that tests make around cyloss."""
 
 import ctypes
 from contextlib import contextmanager

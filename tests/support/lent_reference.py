@@ -1,6 +1,6 @@
 """Lends this machine's reference to tests under an emulator, over the loopback address.
 
-Extended precision is five sixths of the battery's time under qemu, and Windows has none.
+Extended precision is five sixths of the shared tests' time under qemu, and Windows has none.
 """
 
 import os
