@@ -83,7 +83,7 @@ def _belongs(item):
 
 def _has_another_dtype(item):
     dtype = item.callspec.params.get("dtype") if hasattr(item, "callspec") else None
-    return dtype is not None and np.dtype(dtype) != np.float32
+    return dtype not in (None, np.float32, "float32")
 
 
 def _fail_if_skipped(report):
