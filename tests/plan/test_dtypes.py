@@ -13,6 +13,7 @@ from support.catalog import (
     PRECISIONS,
     VARIANT,
     VARIANTS,
+    Tensor,
     call,
     distributions,
     each_dtype,
@@ -151,16 +152,6 @@ def as_memory_map(array, directory):
     path = directory / f"{len(list(directory.iterdir()))}.npy"
     np.save(path, array)
     return np.load(path, mmap_mode="r")
-
-
-class Tensor:
-    """Stands for another library's CPU tensor."""
-
-    def __init__(self, array, _directory):
-        self.array = array
-
-    def __array__(self, dtype=None, copy=None):
-        return self.array
 
 
 @each_variant(VARIANTS)

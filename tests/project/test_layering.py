@@ -28,6 +28,8 @@ KERNEL_FOLDERS = ["io", "loops", "tiling"]
 
 
 def file_of(module, suffixes):
+    if module.partition(".")[0] != "cyloss":
+        return None
     stem = PACKAGE.parent.joinpath(*module.split("."))
     paths = [*(stem.with_suffix(suffix) for suffix in suffixes), stem / f"__init__{suffixes[0]}"]
     return next(filter(Path.is_file, paths), None)

@@ -37,6 +37,16 @@ DISTILLATION, ENTROPY, SCORES = "distillation_loss", "softmax_entropy", "label_s
 HESSIAN_NAMES = [BCEL, FOCAL, SCE, SOFTMAX_FOCAL]
 
 
+class Tensor:
+    """Stands for another library's CPU tensor. It is here so that any process can unpickle it."""
+
+    def __init__(self, array, _directory):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
 def methods_of(name):
     """The value comes first, and last the method that gives the value with the most beside it."""
     if name in HESSIAN_NAMES:
