@@ -1,5 +1,5 @@
 // Each kernel is right for one value of its last argument, and has a classic fault for another.
-
+#include <cuda_pipeline.h>
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 
 extern "C" __global__ void fill(float *data, int count) {
@@ -61,6 +61,44 @@ extern "C" __global__ void vote(float *data, int voters) {
         data[threadIdx.x] = __syncthreads_or(threadIdx.x == 40);
     else
         __syncthreads();
+}
+
+extern "C" __global__ void load_in_ptx(float *data, int offset) {
+    float value;
+    asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(data + offset));
+    if (threadIdx.x == 0) data[0] = value;
+}
+
+extern "C" __global__ void copy_async(float *data, int waits) {
+    __shared__ __align__(16) float staged[64];
+    const int first = 4 * threadIdx.x;
+    if (first < 64) __pipeline_memcpy_async(staged + first, data + first, 16);
+    __pipeline_commit();
+    if (waits) __pipeline_wait_prior(0);
+    __syncthreads();
+    data[threadIdx.x] = staged[63 - threadIdx.x];
+    __pipeline_wait_prior(0);
+}
+
+// The rest show how the stand-in itself behaves.
+
+extern "C" __global__ void use_unknown_instruction(float *data, int is_reached) {
+    if (is_reached) asm volatile("sin.approx.f32 %0, %0;" : "+f"(data[0]));
+}
+
+extern "C" __global__ void approximate(float *data, int which) {
+    float &x = data[threadIdx.x];
+    if (which == 0) asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    if (which == 1) asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    if (which == 2) asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+}
+
+extern "C" __global__ void square_less_one(float *data, int rounds_product) {
+    float &x = data[threadIdx.x];
+    if (rounds_product)
+        asm("{ .reg .f32 square; mul.rn.f32 square, %0, %0; sub.f32 %0, square, 0f3f800000; }" : "+f"(x));
+    else
+        asm("{ .reg .f32 square; mul.f32 square, %0, %0; sub.f32 %0, square, 0f3f800000; }" : "+f"(x));
 }
 
 extern "C" __global__ void last_writer(float *data, int) { data[0] = threadIdx.x; }

@@ -18,7 +18,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.na
 def compiled(sources, dtype, architecture, *flags):
     options = [*_compiler.options_for(dtype), f"-I{_compiler.SOURCES}", *flags]
     report = toolkit.compile_report("".join(map(Path.read_text, sources)), options, architecture)
-    assert report.kernels
+    assert report.spilled_bytes
     return report
 
 
@@ -38,8 +38,8 @@ def test_no_warning_for_other_gpus(dtype, architecture):
 @each_source
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=lambda dtype: dtype.name)
 def test_no_register_is_spilled_on_an_h100(source, dtype):
-    kernels = compiled([source], dtype, "sm_90").kernels
-    assert {kernel.name: kernel.spilled_bytes for kernel in kernels if kernel.spilled_bytes} == {}
+    spilled_bytes = compiled([source], dtype, "sm_90").spilled_bytes
+    assert {name: count for name, count in spilled_bytes.items() if count} == {}
 
 
 def test_a_warning_and_a_spill_would_show():
@@ -56,4 +56,4 @@ def test_a_warning_and_a_spill_would_show():
     """
     report = toolkit.compile_report(source, ["--maxrregcount=32"], "sm_90")
     assert "unused" in report.warnings
-    assert report.kernels[0].spilled_bytes > 0
+    assert report.spilled_bytes["crowded"] > 0

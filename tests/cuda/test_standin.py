@@ -49,12 +49,39 @@ def run(module, name, argument, data=DATA, **options):
         ("read_stage", 64, [1] * 64, 63, "read of unwritten shared memory"),
         ("sum_warps", 32, [496] * 32 + [1520] * 32, 31, "a shuffle waits for a missing lane"),
         ("vote", 64, [1] * 64, 32, "threads wait at different barriers"),
+        ("load_in_ptx", 63, [63, *DATA[1:]], 64, "out-of-bounds read"),
+        ("copy_async", 1, DATA[::-1], 0, "race on shared memory"),
     ],
 )
 def test_a_planted_fault_is_caught(module, name, right, result, wrong, fault):
     np.testing.assert_array_equal(run(module, name, right), result)
     with pytest.raises(driver.Error, match=f"{fault} in {name}"):
         run(module, name, wrong)
+
+
+def test_an_unknown_instruction_is_an_error_even_if_it_is_not_reached(module):
+    with pytest.raises(driver.Error, match="unknown PTX in use_unknown_instruction: sin.approx"):
+        run(module, "use_unknown_instruction", 0)
+
+
+@pytest.mark.parametrize(
+    ("which", "function", "bound"),
+    [
+        (0, np.exp2, lambda exact: 2 * np.spacing(exact.astype(np.float32))),
+        (1, np.log2, lambda exact: 2.0**-22 * np.maximum(abs(exact), 1)),
+        (2, np.reciprocal, lambda exact: np.spacing(exact.astype(np.float32))),
+    ],
+)
+def test_an_approximation_uses_the_error_that_ptx_allows(module, which, function, bound):
+    x = np.linspace(0.1, 3.9, DATA.size, dtype=np.float32)
+    exact = function(x.astype(np.float64))
+    assert 0.7 < (abs(run(module, "approximate", which, x) - exact) / bound(exact)).max() <= 1
+
+
+def test_a_product_is_fused_unless_it_names_its_rounding(module):
+    x = np.full(DATA.size, 1 + 2.0**-12, np.float32)
+    assert run(module, "square_less_one", 0, x)[0] == 2.0**-11 + 2.0**-24
+    assert run(module, "square_less_one", 1, x)[0] == 2.0**-11
 
 
 def test_an_overrun_is_traced_to_its_thread_and_line(module):

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import struct
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -12,22 +11,11 @@ from typing import NamedTuple
 from . import cache
 
 ROOT_VARIABLE = "STANDIN_TOOLKIT"
-_PARAMETER_BYTES, _MAX_THREADS = 0x19, 0x05  # Tags in a cubin's .nv.info sections.
-_SIZED_FORMAT = 4
 UNOPTIMISED = "--Ofast-compile=max"
 
 
-class Kernel(NamedTuple):
-    name: str
-    parameter_bytes: int
-    max_threads: int
-    registers: int
-    static_shared_bytes: int
-    spilled_bytes: int
-
-
 class Report(NamedTuple):
-    kernels: list
+    spilled_bytes: dict  # by kernel
     warnings: str
 
 
@@ -71,14 +59,13 @@ def compile_report(source, options, architecture):
         (folder / "kernel.cu").write_text(source)
         command = [nvcc(), "--cubin", "-Xptxas=-v", f"-arch={architecture}", *options, "kernel.cu"]
         log = run(command, folder)
-        kernels = list(_read_kernels((folder / "kernel.cubin").read_bytes(), log))
+        spills = re.findall(r"(?s)entry function '(\w+)'.*?(\d+) bytes spill stores", log)
         warnings = re.sub(r"(?m)^(ptxas info|\s+\d+ bytes stack frame).*\n", "", log)
-        (folder / "report.json").write_text(json.dumps([kernels, warnings]))
+        (folder / "report.json").write_text(json.dumps([{name: int(n) for name, n in spills}, warnings]))
         (folder / "kernel.cubin").unlink()
 
     key = cache.digest(fingerprint(source, options), architecture, Path(__file__).read_text())
-    kernels, warnings = json.loads((cache.entry("reports", key, build) / "report.json").read_text())
-    return Report([Kernel(*kernel) for kernel in kernels], warnings)
+    return Report(*json.loads((cache.entry("reports", key, build) / "report.json").read_text()))
 
 
 def run(command, folder=None):
@@ -87,37 +74,3 @@ def run(command, folder=None):
     return subprocess.run(command, cwd=folder, text=True, check=True, **pipes).stdout
 
 
-def _read_kernels(cubin, log):
-    for section, content in _elf_sections(cubin):
-        name = section.removeprefix(".nv.info.")
-        usage = re.search(
-            rf"entry function '{re.escape(name)}'.*?(\d+) bytes spill stores"
-            r".*?Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?",
-            log,
-            re.DOTALL,
-        )
-        if usage:
-            spilled, registers, static_shared = map(int, usage.groups("0"))
-            yield Kernel(name, *_launch_limits(content), registers, static_shared, spilled)
-
-
-def _elf_sections(elf):
-    (table,) = struct.unpack_from("<Q", elf, 40)
-    header_bytes, count, names_index = struct.unpack_from("<3H", elf, 58)
-    headers = [struct.unpack_from("<I20xQQ", elf, table + i * header_bytes) for i in range(count)]
-    names = headers[names_index][1]
-    for name, start, size in headers:
-        yield elf[names + name : elf.index(0, names + name)].decode(), elf[start : start + size]
-
-
-def _launch_limits(info):
-    parameter_bytes, max_threads, offset = 0, 1024, 0
-    while offset < len(info):
-        form, tag, value = struct.unpack_from("<BBH", info, offset)
-        if tag == _PARAMETER_BYTES:
-            parameter_bytes = value
-        elif tag == _MAX_THREADS:
-            x, y, z = struct.unpack_from("<3I", info, offset + 4)
-            max_threads = x * y * z
-        offset += 4 + (value if form == _SIZED_FORMAT else 0)
-    return parameter_bytes, max_threads

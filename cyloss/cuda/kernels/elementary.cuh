@@ -7,12 +7,8 @@ constexpr double LOG2_E = 1.4426950408889634;
 // a / b. In float, b must be between 2^-126 and 2^126.
 INLINE double quotient(double a, double b) { return a / b; }
 INLINE float quotient(float a, float b) {
-#ifdef __CUDA_ARCH__
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
     return a * b;
-#else
-    return __fdividef(a, b);
-#endif
 }
 
 // The factor that turns a natural exponent into the argument of `power_of`. 16-bit kernels work in
@@ -22,12 +18,8 @@ INLINE float quotient(float a, float b) {
 constexpr double EXPONENT_SCALE = sizeof(Stored) == 2 ? LOG2_E : 1;
 
 INLINE float power_of_two(float y) {
-#ifdef __CUDA_ARCH__
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(y));
     return y;
-#else
-    return y < -126 ? 0 : exp2f(y);
-#endif
 }
 
 // exp(y / EXPONENT_SCALE)
@@ -67,12 +59,8 @@ INLINE Decay decay_of(real half) {
 
 // The hardware's log, for x that is not subnormal.
 INLINE float log_of_normal(float x) {
-#ifdef __CUDA_ARCH__
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x * float(1 / LOG2_E);
-#else
-    return __logf(x);
-#endif
 }
 
 // log(1 + v) for v from -1/8 to 0.01, by a minimax fit with a relative error of 1.1e-6. Outside

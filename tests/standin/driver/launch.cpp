@@ -9,30 +9,29 @@
 #include "scheduler.h"
 #include "streams.h"
 
-static int round_up(int value, int step) { return (value + step - 1) / step * step; }
-
 static CUresult check_limits(const Launch &launch) {
-    const auto &[function, grid, block, dynamic_shared_bytes, parameters, contested] = launch;
-    long long threads = 1ll * block.x * block.y * block.z;
-    REQUIRE(grid.x && grid.y && grid.z);
-    REQUIRE(grid.x <= INT32_MAX && grid.y <= UINT16_MAX && grid.z <= UINT16_MAX);
-    REQUIRE(threads && threads <= function->max_threads && block.z <= 64);
-    REQUIRE(dynamic_shared_bytes <= unsigned(function->max_dynamic_shared_bytes));
-    REQUIRE(parameters.size() == size_t(function->parameter_bytes));
-    int registers = round_up(threads, WARP_SIZE) * round_up(function->registers, 8);
-    return registers <= REGISTERS_PER_BLOCK ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+    const CUfunc_st &function = *launch.function;
+    REQUIRE(launch.blocks && launch.blocks <= INT32_MAX);
+    REQUIRE(launch.threads && launch.threads <= unsigned(function.kernel.max_threads));
+    REQUIRE(launch.dynamic_shared_bytes <= unsigned(function.max_dynamic_shared_bytes));
+    REQUIRE(launch.parameters.size() == size_t(function.kernel.parameter_bytes));
+    return CUDA_SUCCESS;
 }
 
 static void run(const Launch &launch) {
-    const CUmod_st &module = *launch.function->module;
-    if (module.context->fault) return;
+    const auto &[module, name, kernel, _] = *launch.function;
+    if (module->context->fault) return;
+    if (!kernel.unknown.empty())
+        return poison(module->context, CUDA_ERROR_ILLEGAL_INSTRUCTION,
+                      "unknown PTX in " + name + ": " + kernel.unknown);
     std::optional<Fault> fault = run_grid(launch);
     if (!fault) return;
-    std::string description = fault->what + (" in " + launch.function->name);
+    std::string description = fault->what + (" in " + name);
     description += ", block " + std::to_string(fault->block);
     description += ", thread " + std::to_string(fault->thread);
-    if (fault->instruction) description += module.source_lines(fault->instruction);
-    poison(module.context, fault->code, description);
+    description += " at " + source_file(module->ptx, fault->instruction->file);
+    description += ":" + std::to_string(fault->instruction->line);
+    poison(module->context, fault->code, description);
 }
 
 // A launch that nothing has waited for yet.
@@ -78,8 +77,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     REQUIRE(extra && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER &&
             extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE);
     auto buffer = static_cast<const char *>(extra[1]);
-    Launch launch{function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z},
-                  dynamic_shared_bytes, {buffer, buffer + *static_cast<size_t *>(extra[3])}};
+    if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1) return CUDA_ERROR_NOT_SUPPORTED;
+    Launch launch{function, grid_x, block_x, dynamic_shared_bytes,
+                  {buffer, buffer + *static_cast<size_t *>(extra[3])}};
     TRY(check_limits(launch));
     if (capture(stream, [launch](CUstream replaying) { return submit(launch, replaying); }))
         return CUDA_SUCCESS;

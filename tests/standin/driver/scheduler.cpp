@@ -1,183 +1,295 @@
-// Each warp runs as far ahead of the others as its barriers let it, and each lane as far as its
-// shuffles let it. A thread that must wait hands over to the next one directly.
+// Executes a kernel's instructions. Each warp runs as far ahead of the others as its barriers
+// allow.
+//
+// The lanes of a warp that are at the same instruction run together. After a branch has parted
+// them, those at the earliest instruction go first, so that they catch up with the rest.
 #include "scheduler.h"
 
 #include <algorithm>
+#include <bit>
+#include <climits>
+#include <cstring>
+#include <utility>
 
 #include "checker.h"
-#include "fiber.h"
-#include "hooks.h"
 #include "modules.h"
 
 bool run_backwards;
-int running_thread;
 
 namespace {
 
-// The odd cache line keeps the tops of the stacks out of each other's cache sets.
-constexpr size_t STACK_BYTES = (64 << 10) + 64;
+// Where the kernel is, for the report of a fault.
+const Instruction *running_instruction;
+int running_thread;
 
-struct Thread {
-    Fiber fiber;
-    unsigned shuffle_mask;
-    int source_lane;
-    unsigned long long sent, received;
-};
+alignas(16) char shared_memory[SHARED_SPACE_BYTES];
 
-// Sets of lanes.
-struct Warp {
-    unsigned alive, ready, shuffling;
-};
-
-struct Barrier {
-    int line, votes;
-};
-
-alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
-Thread threads[MAX_THREADS];
-Warp warps[MAX_THREADS / WARP_SIZE];
-int warp_count;
-Barrier filling_barrier, passed_barrier;
-Fiber host;
-const Launch *running;
-uint3 block_index;
-std::optional<Fault> fault;
-
-int lowest_lane(unsigned lanes) { return __builtin_ctz(lanes); }
-unsigned running_lane_bit() { return 1u << unsigned(running_thread) % WARP_SIZE; }
-Warp &running_warp() { return warps[unsigned(running_thread) / WARP_SIZE]; }
-
-uint3 unflatten(unsigned long long index, uint3 shape) {
-    if (shape.y == 1 && shape.z == 1) return {unsigned(index), 0, 0};
-    return {unsigned(index % shape.x), unsigned(index / shape.x % shape.y),
-            unsigned(index / shape.x / shape.y)};
+template <class Visit> void each_lane(LaneSet lanes, Visit visit) {
+    while (lanes) {
+        const int lane = run_backwards ? 31 - std::countl_zero(lanes) : std::countr_zero(lanes);
+        lanes &= ~(1u << lane);
+        visit(lane);
+    }
 }
 
-// Completes each shuffle at which all of its living lanes have arrived.
-void complete_shuffles(Warp &warp, Thread *lanes) {
-    for (unsigned unseen = warp.shuffling; unseen;) {
-        unsigned mask = lanes[lowest_lane(unseen)].shuffle_mask, arrived = 0;
-        for (unsigned rest = unseen; rest; rest &= rest - 1)
-            if (lanes[lowest_lane(rest)].shuffle_mask == mask) arrived |= rest & -rest;
-        unseen &= ~arrived;
-        if (arrived != (mask & warp.alive)) continue;
-        for (unsigned rest = arrived; rest; rest &= rest - 1) {
-            Thread &lane = lanes[lowest_lane(rest)];
-            // What an absent lane sends is undefined: all ones is NaN in every format.
-            lane.received = arrived >> lane.source_lane & 1 ? lanes[lane.source_lane].sent : ~0ull;
+template <class Test> LaneSet lanes_where(Test test) {
+    LaneSet lanes = 0;
+    for (int lane = 0; lane < WARP_SIZE; lane++) lanes |= LaneSet(test(lane)) << lane;
+    return lanes;
+}
+
+// An asynchronous copy, which is as late as it may be: it happens when its thread waits for it.
+struct PendingCopy {
+    int lane;
+    uint32_t target;
+    const void *source;
+    int bytes;
+};
+
+class Warp {
+  public:
+    Warp(const Launch &launch, int first_thread, Register *registers)
+        : launch(launch),
+          code(launch.function->kernel.code.data()),
+          first_thread(first_thread),
+          registers(registers) {
+        for (const Constant &constant : launch.function->kernel.constants)
+            set(constant.in_register, constant.bits);
+        set(BLOCK_SIZE, launch.threads), set(GRID_SIZE, launch.blocks);
+        for (int lane = 0; lane < WARP_SIZE; lane++)
+            registers[THREAD_INDEX].lanes[lane] = first_thread + lane;
+    }
+
+    void start_block(unsigned block) {
+        set(BLOCK_INDEX, block);
+        alive =
+            lanes_where([&](int lane) { return unsigned(first_thread + lane) < launch.threads; });
+        std::ranges::fill(position, 0);
+        copies.clear();
+    }
+
+    // Runs until every lane has ended or waits at the barrier, and records the waiting lanes there.
+    void run(const Instruction *&barrier, bool &vote) {
+        LaneSet stalled = 0;  // at a shuffle, with nothing changed since they last tried it
+        for (LaneSet ready = alive; ready; ready = alive & ~at_barrier) {
+            if (ready == stalled) fail_at(ready, "a shuffle waits for a missing lane");
+            const int start = earliest(ready & ~stalled);
+            const LaneSet group =
+                ready & lanes_where([&](int lane) { return position[lane] == start; });
+            const bool has_moved = run_group(group, start, earliest(ready & ~stalled & ~group));
+            stalled = has_moved ? 0 : stalled | group;
         }
-        warp.shuffling &= ~arrived;
-        warp.ready |= arrived;
+        each_lane(at_barrier, [&](int lane) {
+            const Instruction *own = code + position[lane];
+            if (barrier && barrier != own)
+                fail_at(1u << lane, "threads wait at different barriers");
+            barrier = own;
+            vote |=
+                own->action == Action::barrier_or && registers[own->operands[1]].lanes[lane] & 1;
+        });
     }
-    if (!warp.ready) raise_fault(CUDA_ERROR_LAUNCH_FAILED, "a shuffle waits for a missing lane");
-}
 
-int first_ready_thread(int warp) {
-    unsigned ready = warps[warp].ready;
-    return warp * WARP_SIZE + (run_backwards ? 31 - __builtin_clz(ready) : lowest_lane(ready));
-}
-
-// Starts every living thread. Returns the first, or -1 when the block has ended.
-int pass_barrier() {
-    passed_barrier = filling_barrier;
-    filling_barrier = {};
-    note_barrier();
-    int first = -1;
-    for (int warp = 0; warp < warp_count; warp++) {
-        warps[warp].ready = warps[warp].alive;
-        if (warps[warp].alive && (first < 0 || run_backwards)) first = first_ready_thread(warp);
+    void pass_barrier(const Instruction &barrier, bool vote) {
+        each_lane(std::exchange(at_barrier, 0), [&](int lane) {
+            if (barrier.action == Action::barrier_or)
+                registers[barrier.operands[0]].lanes[lane] = vote;
+            position[lane]++;
+        });
     }
-    return first;
-}
 
-int next_thread() {
-    int step = run_backwards ? -1 : 1;
-    for (int index = running_thread / WARP_SIZE; 0 <= index && index < warp_count; index += step) {
-        Warp &warp = warps[index];
-        if (!warp.ready && warp.shuffling) complete_shuffles(warp, threads + index * WARP_SIZE);
-        if (warp.ready) return first_ready_thread(index);
+  private:
+    const Launch &launch;
+    const Instruction *code;
+    int first_thread;
+    Register *registers;
+    int position[WARP_SIZE];  // of each lane's next instruction
+    LaneSet alive = 0, at_barrier = 0;
+    std::vector<PendingCopy> copies;
+
+    void set(int index, uint64_t bits) { std::ranges::fill(registers[index].lanes, bits); }
+
+    void move(LaneSet lanes, int to) {
+        for (int lane = 0; lane < WARP_SIZE; lane++)
+            position[lane] = lanes >> lane & 1 ? to : position[lane];
     }
-    return pass_barrier();
-}
 
-void wait() {
-    Thread &self = threads[running_thread];
-    running_warp().ready &= ~running_lane_bit();
-    running_thread = next_thread();
-    Fiber *next = running_thread < 0 ? &host : &threads[running_thread].fiber;
-    if (next != &self.fiber) switch_fiber(&self.fiber, next);
-}
-
-void thread_body() {
-    running->function->run(running->parameters.data());
-    running_warp().alive &= ~running_lane_bit();
-    wait();
-}
-
-void run_block(int thread_count) {
-    warp_count = (thread_count + WARP_SIZE - 1) / WARP_SIZE;
-    for (int warp = 0; warp < warp_count; warp++) {
-        int lanes = std::min(WARP_SIZE, thread_count - warp * WARP_SIZE);
-        warps[warp] = {~0u >> (WARP_SIZE - lanes), 0, 0};
+    int earliest(LaneSet lanes) const {
+        int first = INT_MAX;
+        for (int lane = 0; lane < WARP_SIZE; lane++)
+            first = std::min(first, lanes >> lane & 1 ? position[lane] : INT_MAX);
+        return first;
     }
-    for (int thread = 0; thread < thread_count; thread++)
-        start_fiber(threads[thread].fiber, stacks[thread], STACK_BYTES, thread_body);
+
+    [[noreturn]] void fail_at(LaneSet lanes, const char *what) {
+        const int lane = std::countr_zero(lanes);
+        running_instruction = code + position[lane], running_thread = first_thread + lane;
+        throw Fault{CUDA_ERROR_LAUNCH_FAILED, what};
+    }
+
+    LaneSet guarded(const Instruction &instruction) const {
+        if (instruction.guard < 0) return ~0u;
+        const uint64_t *predicates = registers[instruction.guard].lanes;
+        const LaneSet holds = lanes_where([&](int lane) { return predicates[lane] & 1; });
+        return instruction.is_guard_negated ? ~holds : holds;
+    }
+
+    // Runs lanes that are all at `start`, until they part, wait, end, or reach other lanes at
+    // `limit`. Returns false if they could not run even one instruction.
+    bool run_group(LaneSet group, int start, int limit) {
+        int at = start;
+        for (bool has_moved = false; at < limit; has_moved = true) {
+            const Instruction &instruction = *(running_instruction = code + at);
+            const LaneSet active = group & guarded(instruction);
+            at++;
+            if (!active) continue;
+            switch (instruction.action) {
+                case Action::compute:
+                    instruction.arithmetic(registers, instruction.operands, active);
+                    break;
+                case Action::load:
+                case Action::store: access(instruction, active); break;
+                case Action::copy_async: start_copies(instruction, active); break;
+                case Action::wait_for_copies: finish_copies(active); break;
+                case Action::shuffle_xor:
+                    if (shuffle(instruction, active)) break;
+                    return move(group, at - 1), has_moved;
+                case Action::branch:
+                    if (active != group)
+                        return move(group, at), move(active, instruction.target), true;
+                    at = instruction.target;
+                    break;
+                case Action::barrier:
+                case Action::barrier_or:
+                    at_barrier |= active;
+                    return move(group, at), move(active, at - 1), true;
+                case Action::exit: return alive &= ~group, true;
+            }
+        }
+        return move(group, at), true;
+    }
+
+    // Checks an access by one lane, and returns the host's address for it.
+    char *locate(Space space, uint64_t address, int bytes, Use use, int lane) {
+        running_thread = first_thread + lane;
+        if (address % bytes) throw Fault{CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned access"};
+        if (space == Space::global)
+            return check_global(address, bytes, use), reinterpret_cast<char *>(address);
+        if (space == Space::shared)
+            return check_shared(uint32_t(address), bytes, use, running_thread),
+                   shared_memory + uint32_t(address);
+        if (use == Use::write || address >= launch.parameters.size() ||
+            address + bytes > launch.parameters.size())
+            throw Fault{CUDA_ERROR_ILLEGAL_ADDRESS, "access outside the parameters"};
+        return const_cast<char *>(launch.parameters.data()) + address;
+    }
+
+    void access(const Instruction &instruction, LaneSet active) {
+        const Use use = instruction.action == Action::load ? Use::read : Use::write;
+        const int bytes = instruction.item_bytes, spare_bits = 64 - 8 * bytes;
+        each_lane(active, [&](int lane) {
+            const uint64_t address =
+                registers[instruction.operands[0]].lanes[lane] + instruction.offset;
+            char *memory = locate(instruction.space, address, instruction.items * bytes, use, lane);
+            for (int item = 0; item < instruction.items; item++, memory += bytes) {
+                uint64_t &value = registers[instruction.operands[1 + item]].lanes[lane];
+                if (use == Use::write) {
+                    copy_item(memory, &value, bytes);
+                    continue;
+                }
+                value = 0, copy_item(&value, memory, bytes);
+                if (instruction.is_signed) value = int64_t(value << spare_bits) >> spare_bits;
+            }
+        });
+    }
+
+    // This is memcpy, with sizes that the compiler can see.
+    static void copy_item(void *target, const void *source, int bytes) {
+        if (bytes == 8)
+            memcpy(target, source, 8);
+        else if (bytes == 4)
+            memcpy(target, source, 4);
+        else if (bytes == 2)
+            memcpy(target, source, 2);
+        else
+            memcpy(target, source, 1);
+    }
+
+    // Until a copy has been waited for, its target holds NaN.
+    void start_copies(const Instruction &instruction, LaneSet active) {
+        const int bytes = instruction.item_bytes;
+        each_lane(active, [&](int lane) {
+            const uint32_t target =
+                registers[instruction.operands[0]].lanes[lane] + instruction.offset;
+            const uint64_t source =
+                registers[instruction.operands[1]].lanes[lane] + instruction.source_offset;
+            copies.push_back(
+                {lane, target, locate(Space::global, source, bytes, Use::read, lane), bytes});
+            memset(locate(Space::shared, target, bytes, Use::write, lane), 0xff, bytes);
+        });
+    }
+
+    void finish_copies(LaneSet active) {
+        std::erase_if(copies, [&](const PendingCopy &copy) {
+            if (!(active >> copy.lane & 1)) return false;
+            memcpy(locate(Space::shared, copy.target, copy.bytes, Use::write, copy.lane),
+                   copy.source, copy.bytes);
+            return true;
+        });
+    }
+
+    // Exchanges values between lanes. Returns false if a living member has not arrived yet.
+    bool shuffle(const Instruction &instruction, LaneSet active) {
+        const uint64_t *distances = registers[instruction.operands[2]].lanes;
+        const uint64_t *members = registers[instruction.operands[3]].lanes;
+        if (active & lanes_where([&](int lane) { return (members[lane] & alive & ~active) != 0; }))
+            return false;
+        const Register sent = registers[instruction.operands[1]];
+        each_lane(active, [&](int lane) {
+            running_thread = first_thread + lane;
+            if (!(members[lane] >> lane & 1))
+                throw Fault{CUDA_ERROR_LAUNCH_FAILED,
+                            "a lane is missing from its own shuffle mask"};
+            const int source = (lane ^ distances[lane]) % WARP_SIZE;
+            // What an absent lane sends is undefined. All ones is NaN in every format.
+            const bool is_present = (members[lane] & active) >> source & 1;
+            registers[instruction.operands[0]].lanes[lane] =
+                is_present ? sent.lanes[source] : ~0ull;
+        });
+        return true;
+    }
+};
+
+void run_block(std::vector<Warp> &warps, unsigned block) {
+    for (Warp &warp : warps) warp.start_block(block);
     note_new_block();
-    running_thread = pass_barrier();
-    switch_fiber(&host, &threads[running_thread].fiber);
+    while (true) {
+        const Instruction *barrier = nullptr;
+        bool vote = false;
+        note_barrier();
+        for (size_t i = 0; i < warps.size(); i++)
+            warps[run_backwards ? warps.size() - 1 - i : i].run(barrier, vote);
+        if (!barrier) return;
+        for (Warp &warp : warps) warp.pass_barrier(*barrier, vote);
+    }
 }
 
 }  // namespace
 
-Range thread_stacks = {reinterpret_cast<uintptr_t>(stacks), sizeof stacks};
-
 std::optional<Fault> run_grid(const Launch &launch) {
-    running = &launch;
-    fault.reset();
+    static std::vector<Register> registers;
+    const size_t per_warp = launch.function->kernel.registers;
+    registers.resize(std::max(registers.size(), (launch.threads / WARP_SIZE + 1) * per_warp));
+    std::vector<Warp> warps;
+    for (unsigned first = 0; first < launch.threads; first += WARP_SIZE)
+        warps.emplace_back(launch, first, &registers[warps.size() * per_warp]);
     note_launch(launch);
-    auto blocks = 1ull * launch.grid.x * launch.grid.y * launch.grid.z;
-    for (auto block = 0ull; block < blocks && !fault; block++) {
-        block_index = unflatten(run_backwards ? blocks - 1 - block : block, launch.grid);
-        run_block(launch.block.x * launch.block.y * launch.block.z);
+    for (unsigned i = 0; i < launch.blocks; i++) {
+        const unsigned block = run_backwards ? launch.blocks - 1 - i : i;
+        try {
+            run_block(warps, block);
+        } catch (const Fault &fault) {
+            return Fault{fault.code, fault.what, block, running_thread, running_instruction};
+        }
     }
-    return fault;
-}
-
-void raise_fault(CUresult code, const char *what, void *instruction) {
-    fault = Fault{code, what, instruction, block_index.x, running_thread};
-    switch_fiber(&threads[running_thread].fiber, &host);
-    __builtin_unreachable();
-}
-
-uint3 standin_thread_index() { return unflatten(running_thread, running->block); }
-uint3 standin_block_index() { return block_index; }
-uint3 standin_block_shape() { return running->block; }
-uint3 standin_grid_shape() { return running->grid; }
-int standin_lane() { return unsigned(running_thread) % WARP_SIZE; }
-
-int standin_barrier(int line, bool vote) {
-    if (filling_barrier.line && filling_barrier.line != line)
-        raise_fault(CUDA_ERROR_LAUNCH_FAILED, "threads wait at different barriers",
-                    __builtin_return_address(0));
-    filling_barrier = {line, filling_barrier.votes + vote};
-    wait();
-    return passed_barrier.votes;
-}
-
-unsigned long long standin_shuffle(unsigned mask, unsigned long long bits, int source_lane) {
-    if (!(mask & running_lane_bit()))
-        raise_fault(CUDA_ERROR_LAUNCH_FAILED, "a lane is missing from its own shuffle mask",
-                    __builtin_return_address(0));
-    Thread &self = threads[running_thread];
-    self.shuffle_mask = mask;
-    self.source_lane = source_lane;
-    self.sent = bits;
-    running_warp().shuffling |= running_lane_bit();
-    wait();
-    return self.received;
-}
-
-void standin_sync_warp(unsigned mask) {
-    note_warp_sync();  // The last lane to arrive sets the time for all.
-    standin_shuffle(mask, 0, 0);
+    return {};
 }
