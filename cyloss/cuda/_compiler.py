@@ -50,8 +50,12 @@ def _version(nvcc: str) -> bytes:
     return subprocess.run([nvcc, "--version"], capture_output=True, check=False).stdout
 
 
-def options_for(dtype_code: int) -> list[str]:
-    return ["-std=c++17", f"-DCYLOSS_DTYPE={dtype_code}"]
+def options_for(source: str, dtype_code: int) -> list[str]:
+    """Return nvcc's options for the text of a .cu file."""
+    options = ["-std=c++17", f"-DCYLOSS_DTYPE={dtype_code}"]
+    # An elementwise loss has two kernels, which must give the same bits. nvcc would fuse different
+    # products in each, so these files fuse only where they call `fma`.
+    return [*options, "--fmad=false"] if "ELEMENTWISE_KERNELS" in source else options
 
 
 @functools.cache
@@ -93,8 +97,8 @@ def load_module(file: str, dtype_code: int, architecture: str) -> tuple[Any, Cal
     """
     from pycuda import compiler
 
-    pycuda, nvcc, options = pycuda_driver(), find_nvcc(), options_for(dtype_code)
-    source = (SOURCES / file).read_text()
+    pycuda, nvcc, source = pycuda_driver(), find_nvcc(), (SOURCES / file).read_text()
+    options = options_for(source, dtype_code)
     key = hashlib.sha256(_fingerprint(nvcc) + repr((source, options)).encode()).hexdigest()
     entry = _cache_folder() / f"{Path(file).stem}-{architecture}-{key[:32]}.cubin"
     stored = _read_entry(entry)

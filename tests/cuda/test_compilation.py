@@ -16,8 +16,9 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: dtype.na
 
 
 def compiled(sources, dtype, architecture, *flags):
-    options = [*_compiler.options_for(dtype), f"-I{_compiler.SOURCES}", *flags]
-    report = toolkit.compile_report("".join(map(Path.read_text, sources)), options, architecture)
+    text = "".join(map(Path.read_text, sources))
+    options = [*_compiler.options_for(text, dtype), f"-I{_compiler.SOURCES}", *flags]
+    report = toolkit.compile_report(text, options, architecture)
     assert report.spilled_bytes
     return report
 

@@ -151,8 +151,7 @@ def test_two_streams_that_write_to_one_allocation_need_a_wait(module, waits):
 
 def test_calls_that_hold_the_host_up_are_counted():
     with standin.counting() as counts, gpu.current():
-        gpu.download(gpu.upload(DATA))
-        driver.Context.synchronize()
+        gpu.download(gpu.upload(DATA))  # the upload waits for its copy
     assert counts == dict.fromkeys(
         ["allocations", "copies_to_device", "copies_to_host", "frees", "waits"], 1
     )

@@ -1,6 +1,7 @@
 """Each way to cut an array into tiles, on both sides of where the choice changes."""
 
 import math
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -23,18 +24,43 @@ from support.layouts import filled, poisoned
 import cyloss
 from cyloss.cuda import _device, _tiling
 
-# The stand-in's second device is small, so that few rows fill it and short rows overflow it.
-INDEX = 1 if standin.is_active() else 0
+FEW_MULTIPROCESSORS = 4  # which few rows fill, so that small arrays reach every strategy
+INDICES = [0, 1] if standin.is_active() else [0]  # the stand-in's second has less shared memory
 DTYPES = [np.float16, np.float32, np.float64]
 KERNELS = [VARIANT[id] for id in ("sce", "sce_dense_smooth", "log_softmax_floor")]
 MANY_ROWS = 2**20
 WIDEST = 2**19 + 1
 
 
-@pytest.fixture
-def small_device():
-    with gpu.Gpu(INDEX).selected() as selected:
-        yield selected
+@contextmanager
+def selected(index, is_small):
+    """Selects a GPU. If `is_small`, cyloss takes it to have only a few multiprocessors."""
+    hardware = _device.device_for([], index)
+    own = hardware.limits
+    if is_small:
+        hardware.limits = own._replace(multiprocessors=FEW_MULTIPROCESSORS)
+    hardware.programs.clear()
+    try:
+        with gpu.Gpu(index).selected() as device:
+            yield device
+    finally:
+        hardware.limits = own
+        hardware.programs.clear()
+
+
+@pytest.fixture(params=INDICES, ids="cuda{}".format)
+def small_device(request):
+    """Each GPU, made small."""
+    with selected(request.param, is_small=True) as device:
+        yield device
+
+
+@pytest.fixture(params=["small", "whole"])
+def sized_device(request):
+    """A small GPU, on which SHAPES reach their strategies, and then the first GPU as it is."""
+    is_small = request.param == "small"
+    with selected(INDICES[-1] if is_small else 0, is_small) as device:
+        yield device
 
 
 @pytest.fixture
@@ -47,13 +73,17 @@ def chosen(monkeypatch):
         return tilings[-1]
 
     monkeypatch.setattr(_tiling, "choose", record)
-    for index in {0, INDEX}:
+    for index in INDICES:
         _device.device_for([], index).programs.clear()
     return tilings
 
 
-def limits(index=INDEX):
-    return _device.device_for([], index).limits
+def limits_of(device):
+    return _device.device_for([], device.index).limits
+
+
+def is_small(device):
+    return limits_of(device).multiprocessors == FEW_MULTIPROCESSORS
 
 
 def layout_of(variant, dtype):
@@ -62,10 +92,10 @@ def layout_of(variant, dtype):
     return np.dtype(dtype).itemsize, bool(variant.target and not variant.has_labels) or is_smoothed
 
 
-def tiling_of(classes, layout, inner, index):
+def tiling_of(classes, layout, inner, limits):
     itemsize, reads_operands = layout
     shape = MANY_ROWS, classes, inner
-    return _tiling.choose(shape, itemsize, limits(index), reads_operands=reads_operands)
+    return _tiling.choose(shape, itemsize, limits, reads_operands=reads_operands)
 
 
 def kind(tiling):
@@ -73,11 +103,11 @@ def kind(tiling):
 
 
 @cache
-def boundaries(layout, inner, index=INDEX):
+def boundaries(layout, inner, limits):
     """The last width of each kind of tiling, and the first of the next."""
 
     def between(low, high):
-        if len({kind(tiling_of(n, layout, inner, index)) for n in (low, high)}) == 1:
+        if len({kind(tiling_of(n, layout, inner, limits)) for n in (low, high)}) == 1:
             return []
         middle = (low + high) // 2
         return [low, high] if middle == low else between(low, middle) + between(middle, high)
@@ -85,12 +115,9 @@ def boundaries(layout, inner, index=INDEX):
     return between(2, WIDEST)
 
 
-def filling_shape(classes, layout, inner=1, index=INDEX):
+def filling_shape(classes, layout, inner, limits):
     """The fewest rows that are tiled as many rows are, and one more for a partial block."""
-    tiling, multiprocessors = (
-        tiling_of(classes, layout, inner, index),
-        limits(index).multiprocessors,
-    )
+    tiling, multiprocessors = tiling_of(classes, layout, inner, limits), limits.multiprocessors
     if tiling.kernel == "rows":
         rows = max(_tiling.THREADS // tiling.team, multiprocessors // 2) + 1
     else:
@@ -137,10 +164,10 @@ def check_fused(device, call):
     ids=["rows", "inner3", "inner33", "inner264"],
 )
 def test_boundaries(small_device, chosen, variant, dtype, inner, strategies):
-    layout = layout_of(variant, dtype)
+    layout, limits = layout_of(variant, dtype), limits_of(small_device)
     reached = set()
-    for classes in boundaries(layout, inner):
-        shape, tiling = filling_shape(classes, layout, inner)
+    for classes in boundaries(layout, inner, limits):
+        shape, tiling = filling_shape(classes, layout, inner, limits)
         call = variant.make(shape, dtype, axis=1)
         chosen.clear()
         check_fused(small_device, call)
@@ -151,14 +178,14 @@ def test_boundaries(small_device, chosen, variant, dtype, inner, strategies):
 
 @each_variant(ALONG_AXIS)
 @each_strategy
-def test_every_operation_with_every_strategy(small_device, chosen, variant, strategy):
+def test_every_operation_with_every_strategy(sized_device, chosen, variant, strategy):
     shape = shape_for(strategy)
     call = variant.make(shape, axis=1)
     if variant.is_loss:
         call = call.but(reduction="none", sample_weight=weights(variant.loss_shape(shape, 1)))
     chosen.clear()
-    check(small_device, call)
-    if standin.is_active():  # on a larger GPU, so few rows may be split
+    check(sized_device, call)
+    if is_small(sized_device):  # on a larger GPU, so few rows may be split
         assert {tiling.strategy for tiling in chosen} == {SHAPES[strategy][0]}
 
 
@@ -167,7 +194,7 @@ REBASED = ["sce", "sce_dense", "log_softmax_floor", "logsumexp", "softmax_temper
 
 @each_variant([VARIANT[id] for id in (*REBASED, "entropy", "distil", "distil_mixed")])
 @pytest.mark.parametrize("row", ["rising", "falling", "masked_start", "masked_end", "confident"])
-def test_a_chunked_row_whose_top_moves(small_device, chosen, variant, row):
+def test_a_chunked_row_whose_top_moves(sized_device, chosen, variant, row):
     call = variant.make((3, 40_001), reduction="none") if variant.is_loss else None
     call = call or variant.make((3, 40_001))
     x, ramp = call.prediction, np.linspace(-40, 40, 40_001, dtype=np.float32)
@@ -177,37 +204,38 @@ def test_a_chunked_row_whose_top_moves(small_device, chosen, variant, row):
         x[:, -1] = 75
     else:
         x[:, slice(30_000) if row == "masked_start" else slice(5, -1)] = -np.inf
-    check(small_device, call)
+    check(sized_device, call)
     if variant.takes("teacher_logits"):
-        check(small_device, call.but(prediction=call.target, target=x))
-    assert chosen[0].strategy == "chunked" or not standin.is_active()
+        check(sized_device, call.but(prediction=call.target, target=x))
+    assert chosen[0].strategy == "chunked" or not is_small(sized_device)
 
 
 @pytest.mark.parametrize("classes", [5, 361, 17_501])
 @each_dtype(DTYPES[:2])
-def test_rows_with_a_pitch_are_read_and_written_where_they_lie(small_device, dtype, classes):
+def test_rows_with_a_pitch_are_read_and_written_where_they_lie(sized_device, dtype, classes):
     call, dtype = VARIANT["sce"].make((2, 3, classes), dtype), np.dtype(dtype)
     padded, out = poisoned((2, 4, classes + 2), dtype), poisoned((2, 5, classes), dtype)
     pitched = call.but(prediction=filled(padded[:, :-1, 1:-1], call.prediction), out=out[:, 2:])
-    programs = _device.device_for([], INDEX).programs
+    programs = _device.device_for([], sized_device.index).programs
     programs.clear()
-    value, gradient = pitched.run(small_device, "value_and_grad")
+    value, gradient = pitched.run(sized_device, "value_and_grad")
     for result, ends in zip((value, gradient), expected(call)):
         assert_between(result, ends, "rows with a pitch")
     assert_same_bits(out[:, :2], poisoned((2, 2, classes), dtype))
     (program,) = programs.values()
-    assert max(program.scratch_sizes) < 100  # and so holds no copy
+    # No scratch memory holds a copy. A GPU that splits so few rows keeps sums for their segments.
+    assert max(program.scratch_sizes) < (100 if is_small(sized_device) else max(100, classes / 4))
 
 
 @pytest.mark.parametrize("shape", [(1, 300_000), (3, 100_000), (1, 9000, 32)], ids=str)
 def test_few_rows_still_fill_the_gpu(device, chosen, shape):
     check_fused(device, VARIANT["sce"].make(shape, axis=1))
-    assert chosen[0].blocks >= min(limits(0).multiprocessors, 128)
+    assert chosen[0].blocks >= min(limits_of(device).multiprocessors, 128)
 
 
 @each_variant([VARIANT[id] for id in ("bcel", "focal_labels", "sce", "nll")])
 def test_more_work_than_the_grid_has_blocks(small_device, variant):
-    blocks = 17 * limits().multiprocessors
+    blocks = 17 * limits_of(small_device).multiprocessors
     check_fused(small_device, variant.make((blocks * 256 + 1, 5)))
 
 
@@ -231,10 +259,10 @@ def check_offsets(device, call, offsets):
 
 @each_dtype(DTYPES)
 @each_strategy
-def test_unaligned_pointers(small_device, dtype, strategy):
+def test_unaligned_pointers(sized_device, dtype, strategy):
     variant, last = VARIANT["sce_dense"], 16 // np.dtype(dtype).itemsize - 1
     call = variant.make(shape_for(strategy, dtype), dtype, axis=1)
-    check_offsets(small_device, call, [(1, 1, 1), (last, 0, last), (0, last, 1)])
+    check_offsets(sized_device, call, [(1, 1, 1), (last, 0, last), (0, last, 1)])
 
 
 @each_variant(DENSE_ELEMENTWISE)
@@ -248,23 +276,23 @@ def test_unaligned_elements(device, variant, dtype):
 
 @each_variant([VARIANT[id] for id in ("sce", "sce_dense", "ce", "log_softmax_floor", "distil")])
 @each_strategy
-def test_in_place(small_device, variant, strategy):
+def test_in_place(sized_device, variant, strategy):
     call = variant.make(shape_for(strategy), axis=1)
     ends = expected(call)[variant.is_loss]
-    call.but(out=call.prediction).run(small_device, call.methods[-1])
+    call.but(out=call.prediction).run(sized_device, call.methods[-1])
     assert_between(call.prediction, ends, "the result in place")
 
 
 @each_variant([VARIANT[id] for id in ("sce_dense", "bcel")])
 @each_strategy
-def test_the_order_of_blocks_and_threads_changes_no_bit(small_device, variant, strategy):
+def test_the_order_of_blocks_and_threads_changes_no_bit(sized_device, variant, strategy):
     call = variant.make(shape_for(strategy), axis=1)
-    first = call.run(small_device, "value_and_grad")
+    first = call.run(sized_device, "value_and_grad")
     if standin.is_active():
         with standin.running_backwards():
-            repeats = [call.run(small_device, "value_and_grad")]
+            repeats = [call.run(sized_device, "value_and_grad")]
     else:
-        repeats = [call.run(small_device, "value_and_grad") for _ in range(20)]
+        repeats = [call.run(sized_device, "value_and_grad") for _ in range(20)]
     for repeat in repeats:
         for one, other in zip(first, repeat):
             assert_same_bits(one, other)
@@ -280,7 +308,7 @@ def test_the_order_of_blocks_and_threads_changes_no_bit(small_device, variant, s
     ],
 )
 @each_strategy
-def test_an_error_is_the_cpus_and_the_next_call_works(small_device, id, key, value, strategy):
+def test_an_error_is_the_cpus_and_the_next_call_works(sized_device, id, key, value, strategy):
     variant = VARIANT[id]
     good = variant.make(shape_for(strategy), axis=1)
     spoilt = getattr(good, key).copy()
@@ -291,9 +319,9 @@ def test_an_error_is_the_cpus_and_the_next_call_works(small_device, id, key, val
     with pytest.raises(ValueError, match="expected") as on_cpu:
         bad.run(CPU_DEVICES[0], "value_and_grad")
     with pytest.raises(ValueError, match="expected") as on_gpu:
-        bad.run(small_device, "value_and_grad")
+        bad.run(sized_device, "value_and_grad")
     assert str(on_gpu.value) == str(on_cpu.value)
-    check_fused(small_device, good)
+    check_fused(sized_device, good)
 
 
 def repeated(tile, times):

@@ -32,7 +32,9 @@ def driver():
 
     texts = [path.read_text() for path in sources]
     processor = toolkit.run(["g++", "-march=native", "-Q", "--help=target"])
-    key = cache.digest(texts, imported, processor, Path(__file__).read_text(), toolkit.fingerprint("", []))
+    key = cache.digest(
+        texts, imported, processor, Path(__file__).read_text(), toolkit.fingerprint("", [])
+    )
     return cache.entry("drivers", key, build) / "libcuda.so.1"
 
 

@@ -61,7 +61,9 @@ def compile_report(source, options, architecture):
         log = run(command, folder)
         spills = re.findall(r"(?s)entry function '(\w+)'.*?(\d+) bytes spill stores", log)
         warnings = re.sub(r"(?m)^(ptxas info|\s+\d+ bytes stack frame).*\n", "", log)
-        (folder / "report.json").write_text(json.dumps([{name: int(n) for name, n in spills}, warnings]))
+        (folder / "report.json").write_text(
+            json.dumps([{name: int(n) for name, n in spills}, warnings])
+        )
         (folder / "kernel.cubin").unlink()
 
     key = cache.digest(fingerprint(source, options), architecture, Path(__file__).read_text())
@@ -72,5 +74,3 @@ def run(command, folder=None):
     """Everything that a command prints."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.run(command, cwd=folder, text=True, check=True, **pipes).stdout
-
-

@@ -78,6 +78,8 @@ class Mirror:
         self.address = self.memory.address + start % VECTOR_BYTES
         with current(index):
             driver.memcpy_htod(self.address, self.host)
+            # A copy from pageable memory may return early, and a non-blocking stream does not wait.
+            driver.Event().record().synchronize()
 
     def view(self, array):
         offset = array.ctypes.data - self.host.ctypes.data

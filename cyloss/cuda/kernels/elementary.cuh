@@ -33,7 +33,7 @@ INLINE float log1p_near(float x) {
     const float s = quotient(x, 2 + x), square = s * s;
     float series = 2.0f / 13;
 #pragma unroll
-    for (int odd = 11; odd > 0; odd -= 2) series = series * square + 2.0f / odd;
+    for (int odd = 11; odd > 0; odd -= 2) series = fma(series, square, 2.0f / odd);
     return s * series;
 }
 

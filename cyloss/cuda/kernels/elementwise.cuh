@@ -11,7 +11,8 @@ struct Element {
 };
 
 // The base of elementwise losses. A loss adds `Element evaluate(k, x, t, pos_weight)`, for the
-// prediction x and the target t. Its results must be NaN if t is NaN.
+// prediction x and the target t. Its results must be NaN if t is NaN. Its file is compiled without
+// automatic fusing (see _compiler.py), so it calls `fma` where that saves an instruction.
 struct ElementLoss {
     static INLINE bool is_invalid(real /* prediction */) { return false; }
     // Returns whether the constants have their most common values. If so, it also assigns those
@@ -131,8 +132,8 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
         }
         real mean = 0;  // of the pack, since its sum may overflow
 #pragma unroll
-        for (int i = 0; i < PACK; i++) mean += values[i] * (real(1) / PACK);
-        total += double(mean) * PACK;
+        for (int i = 0; i < PACK; i++) mean = fma(values[i], real(1) / PACK, mean);
+        total = fma(double(mean), double(PACK), total);
         if (p.values) {
 #pragma unroll
             for (int i = 0; i < PACK; i++) values[i] = term(scales.value_scale, values[i]);

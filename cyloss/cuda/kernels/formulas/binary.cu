@@ -3,7 +3,7 @@
 
 // Applies label smoothing. Each outcome's target is smoothed separately, because taking 1 minus the
 // other's would round away a slight smoothing.
-INLINE real smoothed(const Constants &k, real t) { return t * k.target_share + k.uniform_share; }
+INLINE real smoothed(const Constants &k, real t) { return fma(t, k.target_share, k.uniform_share); }
 
 struct BinaryCrossEntropy : ElementLoss {
     static INLINE bool is_invalid(real p) { return p < 0 || p > 1; }
@@ -11,7 +11,7 @@ struct BinaryCrossEntropy : ElementLoss {
         const Logs logs = logs_of(p);
         const real of_one = term(smoothed(k, t), at_least(k.floor, logs.of_p));
         const real of_zero = term(smoothed(k, 1 - t), at_least(k.floor, logs.of_complement));
-        const real residual = (p - t) + (t - real(0.5)) * (2 * k.uniform_share);
+        const real residual = fma(t - real(0.5), 2 * k.uniform_share, p - t);
         return {0 - of_one - of_zero, quotient(residual, at_least(real(1e-12), p * (1 - p))), 0};
     }
 };
@@ -24,8 +24,8 @@ struct BinaryCrossEntropyWithLogits : ElementLoss {
         const real positive = w * smoothed(k, t), negative = smoothed(k, 1 - t);
         const real likely_target = x < 0 ? negative : positive, mass = positive + negative;
         const real unlikely_target = x < 0 ? positive : negative;
-        const real slope = quotient(unlikely_target - likely_target * e, 1 + e);
-        return {mass * log1p_near(e) + term(unlikely_target, size), x < 0 ? -slope : slope,
+        const real slope = quotient(fma(-likely_target, e, unlikely_target), 1 + e);
+        return {fma(mass, log1p_near(e), term(unlikely_target, size)), x < 0 ? -slope : slope,
                 mass * quotient(e, (1 + e) * (1 + e))};
     }
 };

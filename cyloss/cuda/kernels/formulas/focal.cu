@@ -19,18 +19,18 @@ struct SigmoidFocalLoss : ElementLoss {
         const real size = fabs(x), e = exponential(-size), log_term = log1p_near(e);
         const real likely = quotient(real(1), 1 + e), unlikely = e * likely, negative = 1 - t;
         const real likely_target = x < 0 ? negative : t, unlikely_target = x < 0 ? t : negative;
-        const real miss = unlikely_target * likely + likely_target * unlikely;
-        const real negative_alpha = k.negative_alpha - k.per_class_alpha * w;
-        const real alpha = k.positive_alpha * w * t + negative_alpha * negative;
+        const real miss = fma(unlikely_target, likely, likely_target * unlikely);
+        const real negative_alpha = fma(-k.per_class_alpha, w, k.negative_alpha);
+        const real alpha = fma(k.positive_alpha * w, t, negative_alpha * negative);
         const real modulator = alpha * focal_power(k, miss);
         real entropy = log_term + term(unlikely_target, size);
         // The derivative of log(miss) in |x|. It is at most 1, so no negative power arises.
         const real slope = (unlikely_target - likely_target) * likely *
                            quotient(unlikely, at_least(REAL_MIN, miss));
-        const real residual = unlikely_target * likely - likely_target * unlikely;
+        const real residual = fma(unlikely_target, likely, -(likely_target * unlikely));
         // Where the entropy is infinite, the slope is 0.
         const real entropy_term = slope * fmin(entropy, REAL_MAX);
-        const real gradient = modulator * (residual + k.gamma * entropy_term);
+        const real gradient = modulator * fma(k.gamma, entropy_term, residual);
         const real curvature = entropy_term * ((k.gamma - 1) * slope + (unlikely - likely));
         const real hessian =
             modulator * (likely * unlikely + k.gamma * (curvature + 2 * slope * residual));
