@@ -33,6 +33,7 @@ MARKERS = [
     "large: over 200,000 elements, too slow for the stand-in driver",
     "slow: takes many seconds, so --quick leaves it out",
     "cuda: runs with --cuda too, though it takes no device",
+    "torch_layer: runs with --cuda too, through the GPU branch of cyloss.torch",
     "real_gpu: needs a real GPU",
     "standin: needs the stand-in driver",
 ]
@@ -40,6 +41,9 @@ MARKERS = [
 
 def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help="test the GPU backend instead of the CPU")
+    parser.addoption(
+        "--failures-at-once", action="store_true", help="with --cuda, print each as it happens"
+    )
     parser.addoption("--wide", action="store_true", help="add the kernels of wide_kernels.py")
     parser.addoption(
         "--thin", action="store_true", help="give each test every parameter, not every combination"
@@ -58,7 +62,7 @@ def pytest_configure(config):
     if config.getoption("cuda"):
         from support.cuda_option import OnGpu
 
-        config.pluginmanager.register(OnGpu(config.getoption("quick")), "cuda")
+        config.pluginmanager.register(OnGpu(config), "cuda")
     if config.getoption("wide"):
         from support.devices import add_kernels
 

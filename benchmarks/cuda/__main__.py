@@ -63,7 +63,6 @@ def main() -> None:
     seconds = TOY_TURN_SECONDS if arguments.toy else TURN_SECONDS
     lines, disagreements = [], []
     for number, case in enumerate(arguments.cases, 1):
-        print(f"[{number}/{len(arguments.cases)}] {case.name}", file=sys.stderr, flush=True)
         if time.monotonic() > deadline and COMPILED in peers:
             peers.remove(COMPILED)
         sized = case.at_toy_size() if arguments.toy else case
@@ -74,6 +73,9 @@ def main() -> None:
         cells = [f"{rates[name]:.0f}" if name in rates else "not timed" for name in columns]
         share = f"{rates[CYLOSS] / rates[COPY]:.0%}"
         lines.append([case.name, *cells, share, f"**{'; '.join(missed)}**" if missed else ""])
+        # A run that is cut short still leaves its figures.
+        figures = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
+        print(f"[{number}/{len(arguments.cases)}] {case.name}: {figures} GB/s", file=sys.stderr)
 
     text = (
         f"{report.table(['case', *columns, 'of copy', 'missed target'], lines)}\n\n"

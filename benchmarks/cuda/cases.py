@@ -24,6 +24,7 @@ CASES = [
     *_over(ALL_WIDTHS, SOFTMAX_CROSS_ENTROPY, "labels"),
     *_over(FEW_WIDTHS, SOFTMAX_CROSS_ENTROPY, "float16", dtype="float16"),
     *_over((1000, 50257), SOFTMAX_CROSS_ENTROPY, "soft", targets="soft"),
+    *_over((262144,), SOFTMAX_CROSS_ENTROPY, "softcap 30", options={"softcap": 30.0}),
     Case(
         f"{SOFTMAX_CROSS_ENTROPY}, NCHW, 21 classes",
         SOFTMAX_CROSS_ENTROPY,

@@ -12,7 +12,7 @@ import numpy as np
 from cyloss import _cpu
 from cyloss._api.signature import Arguments, Signature
 from cyloss._plan.plan import OPERATIONS, Plan, plan_call
-from cyloss._plan.view import cuda_interface, view_of_input
+from cyloss._plan.view import View, cuda_interface, view_of_input
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -62,14 +62,15 @@ class Function:
 
     def run(self, given: Arguments, method: str = "") -> Any:
         """Computes the results, on the device that the arguments choose."""
+        divisor = None
         if "normalizer" in given or "fg_num" in given:
-            given = self.with_divisor_on_host(given)
+            given, divisor = self.with_divisor_on_host(given)
         plan = plan_call(self.name, self.signature.defaults, given)
         value, gradient, hessian = METHODS[method]
         if plan.on_gpu:
             from cyloss.cuda._execute import execute  # which loads PyCUDA
 
-            return execute(plan, value, gradient, hessian)
+            return execute(plan, value, gradient, hessian, divisor)
         return _cpu._execute(plan, value, gradient, hessian)
 
     def outline(self, given: Arguments) -> Outline:
@@ -85,8 +86,12 @@ class Function:
         return _cpu._mean_divisor(plan_call(self.name, self.signature.defaults, given))
 
     @staticmethod
-    def with_divisor_on_host(given: Arguments) -> Arguments:
-        """Fetches a `normalizer` or `fg_num` that lies on a GPU, since the planner needs it."""
+    def with_divisor_on_host(given: Arguments) -> tuple[Arguments, View | None]:
+        """Replaces a `normalizer` or `fg_num` that lies on a GPU, since the planner needs a number.
+
+        A call on a stream must not wait for it. That is planned with 1, and the view is returned.
+        """
+        left_on_gpu = None
         for name in "normalizer", "fg_num":
             source = given.get(name)
             if cuda_interface(name, source) is None:
@@ -94,15 +99,13 @@ class Function:
             view = view_of_input(name, source)
             if set(view.shape) - {1}:  # the planner refuses several elements
                 continue
-            if given.get("stream") is not None:
-                raise ValueError(
-                    f"stream was given, but {name} is on a GPU, and reading it would wait; "
-                    "pass a number"
-                )
-            from cyloss.cuda._execute import download
+            if given.get("stream") is None:
+                from cyloss.cuda._execute import download
 
-            given = {**given, name: download(view)}
-        return given
+                given = {**given, name: download(view)}
+            else:
+                given, left_on_gpu = {**given, name: 1}, view
+        return given, left_on_gpu
 
 
 def _outline_of(plan: Plan) -> Outline:

@@ -2,15 +2,15 @@
 #
 # The divisor is summed with a separate exponent. The call then runs again with a normalizer near 1,
 # and each weight is scaled to match before it is rounded (see `rescaled_weight` in scales.pxd).
-from libc.math cimport NAN, frexp, ldexp
+from libc.math cimport frexp, ldexp
 from libc.stdint cimport int64_t
 
-from cyloss._core.bad_input cimport exact_value, is_ignored_target, is_weight, label_at, sample_of
+from cyloss._core.bad_input cimport is_ignored_target, label_at, sample_of
 from cyloss._core.lowering cimport only_label_counts, set_class_exponent
 from cyloss._core.problem cimport (
     BOOL, FLOAT32, IGNORED, Problem, Rescaling, Settings, is_elementwise, stored_weight,
 )
-from cyloss._core.scales cimport class_weight_exponent, rescaled_class_weight, rescaled_weight
+from cyloss._core.scales cimport class_weight_exponent
 
 
 # A sum of any size: fraction * 2^exponent. `carry` is the rounding error of Kahan's summation.
@@ -95,18 +95,3 @@ cdef inline void rescale(Problem* problem) noexcept nogil:
         if not rescaling.moves_class_exponent:
             set_class_exponent(settings, class_exponent_of(problem))
     rescaling.weight_exponent = -(divisor.exponent + exponent + 1) - rescaling.class_exponent
-
-
-cdef inline void write_rescaled(
-    const Problem* problem, double* weights, double* class_weights
-) noexcept nogil:
-    """Writes out the rescaled weights for the GPU, whose kernels cannot rescale as they read."""
-    cdef Py_ssize_t i
-    for i in range(problem.count):
-        weights[i] = rescaled_weight(problem, i, label_of_position(problem, i))
-        if problem.weight.data != NULL and not is_weight(
-            problem, exact_value(&problem.weight, i, 0)
-        ):
-            weights[i] = NAN  # for the kernels to refuse
-    for i in range(0 if class_weights == NULL else problem.classes):
-        class_weights[i] = rescaled_class_weight(problem, i)

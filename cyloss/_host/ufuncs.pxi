@@ -156,6 +156,8 @@ cdef object new_ufunc(Operation operation, const char* name, const char* doc):
     capsule = importlib.import_module(f"numpy.{core}._multiarray_umath")._UFUNC_API
     cdef void** table = <void**>PyCapsule_GetPointer(capsule, NULL)
     cdef int i
+    if np.dtype(np.longdouble).itemsize == 8:  # as on Windows, where MinGW's long double is wider
+        ufunc_loops[2] = float64_loop
     for i in range(3):
         ufunc_operations[<int>operation][i] = <void*><size_t>operation
     return (<FromFuncAndData>table[<int>FROM_FUNC_AND_DATA])(

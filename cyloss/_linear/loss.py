@@ -34,7 +34,7 @@ class _LinearLoss(Function):
         self.methods.remove("grad_and_hess")
 
     def _checked(self, given: Arguments) -> LinearCall:
-        return checked_call({**self.signature.defaults, **self.with_divisor_on_host(given)})
+        return checked_call({**self.signature.defaults, **self.with_divisor_on_host(given)[0]})
 
     def outline(self, given: Arguments) -> Outline:
         return self._checked(given).outline

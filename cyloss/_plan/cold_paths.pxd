@@ -1,14 +1,13 @@
-# Applies the rarely needed code of _core/ to a plan: finding bad values, and rescaling weights.
+# Applies the rarely needed code of _core/ to a plan: finding bad values, and summing wide divisors.
 from cpython.mem cimport PyMem_Free
 from libc.math cimport ldexp
 
 from cyloss._core.bad_input cimport NO_CULPRIT, PREDICTION, Fault, find_fault
 from cyloss._core.platform cimport FloatMode, enter_kernel_mode, leave_kernel_mode
-from cyloss._core.problem cimport Axis, Problem, is_elementwise
-from cyloss._core.rescaling cimport WideSum, mean_divisor, rescale, write_rescaled
+from cyloss._core.problem cimport Axis, Problem
+from cyloss._core.rescaling cimport WideSum, mean_divisor
 from cyloss._plan.plan cimport Plan, WideNormalizer
 from cyloss._plan.to_problem cimport set_problem, set_problem_in_c_order
-from cyloss._plan.view cimport View, view_of_input
 
 
 cdef inline tuple located_fault(Plan plan, tuple inputs):
@@ -36,28 +35,3 @@ cdef inline divisor_as_normalizer(Plan plan):
     if abs(divisor.exponent) < 900:
         return ldexp(divisor.fraction, divisor.exponent)
     return WideNormalizer(divisor.fraction, divisor.exponent)
-
-
-cdef inline rescale_plan(Plan plan, tuple inputs, empty):
-    """Gives the plan the settings of the second run, and rescaled float64 copies of its weights."""
-    cdef View weights, class_weights = None
-    cdef Problem problem
-    cdef FloatMode mode
-    shape = list(plan.prediction.shape)
-    if not is_elementwise(&plan.settings):
-        shape[plan.axis] = 1
-    weights = view_of_input("sample_weight", empty(shape))
-    if plan.class_weight is not None:
-        class_weights = view_of_input("class_weight", empty(plan.class_weight.shape))
-    cdef Axis* memory = set_problem_in_c_order(&problem, plan, inputs)
-    mode = enter_kernel_mode()
-    rescale(&problem)
-    if problem.settings.rescaling.active:
-        write_rescaled(
-            &problem, <double*>weights.data,
-            NULL if class_weights is None else <double*>class_weights.data,
-        )
-        plan.weight, plan.class_weight = weights, class_weights
-    leave_kernel_mode(mode)
-    PyMem_Free(memory)
-    plan.settings = problem.settings

@@ -23,7 +23,7 @@ from cyloss._core.scales cimport (
 )
 from cyloss._plan.arguments cimport read_arguments, read_number
 from cyloss._plan.class_axes cimport evenly_stepped
-from cyloss._plan.cold_paths cimport divisor_as_normalizer, located_fault, rescale_plan
+from cyloss._plan.cold_paths cimport divisor_as_normalizer, located_fault
 from cyloss._plan.outputs cimport new_output, new_ranks, require_apart, returned, sort_axes
 from cyloss._plan.scalars cimport no_hessian_error, set_device
 from cyloss._plan.shapes cimport shape_of_values
@@ -239,8 +239,8 @@ cdef class Plan:
             (<char*>self.prediction.lengths)[:ndim * sizeof(Py_ssize_t)],
         )
 
-    # Errors and extreme weights, which the host handles for both devices. `inputs` is
-    # `checked_inputs`, with any GPU arrays that must be read copied to the host.
+    # Errors, which the host words for both devices. `inputs` is `checked_inputs`, with any GPU
+    # arrays copied to the host.
 
     def missing_kernel_error(self, device):
         return NotImplementedError(f"{self.name} has no {self.variant} kernel for the {device}")
@@ -251,10 +251,6 @@ cdef class Plan:
     def extreme_divisor(self):
         """Sums a mean's extreme weights into a normalizer. They must be valid and on the host."""
         return divisor_as_normalizer(self)
-
-    def rescale_weights(self, tuple inputs):
-        """Prepares the GPU's second run: changes the settings, and puts new weights on the host."""
-        rescale_plan(self, inputs, np.empty)
 
 
 def usual_arguments(tuple positional, int required, dict defaults, tuple args, dict kwargs):

@@ -1,7 +1,7 @@
-"""Compiles the .cu files on first use, and caches the cubins on disk.
+"""Compiles each kernel on first use, and caches the cubins on disk.
 
 PyCUDA's own cache is not atomic, trusts a damaged entry, and runs the preprocessor on every hit. An
-entry here is a checksum followed by a cubin. It is written by renaming, so it needs no lock.
+entry here is a checksum followed by a cubin. It is written by renaming, so readers need no lock.
 """
 
 from __future__ import annotations
@@ -12,16 +12,28 @@ import hashlib
 import os
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, NamedTuple
 
 from cyloss.cuda._driver import pycuda_driver
 
 SOURCES = Path(__file__).with_name("kernels")
 _CHECKSUM_BYTES = 32
+_LONGEST_WAIT = 120  # seconds, for another process's compilation
+
+
+class Build(NamedTuple):
+    """What to compile."""
+
+    file: str
+    part: str | None  # the kernel or kernels to keep, or None for all
+    dtype_code: int
+    architecture: str
 
 
 def find_nvcc() -> str:
@@ -50,9 +62,10 @@ def _version(nvcc: str) -> bytes:
     return subprocess.run([nvcc, "--version"], capture_output=True, check=False).stdout
 
 
-def options_for(source: str, dtype_code: int) -> list[str]:
+def options_for(source: str, dtype_code: int, part: str | None = None) -> list[str]:
     """Return nvcc's options for the text of a .cu file."""
     options = ["-std=c++17", f"-DCYLOSS_DTYPE={dtype_code}"]
+    options += [f"-DCYLOSS_ONLY={part}"] if part else []
     # An elementwise loss has two kernels, which must give the same bits. nvcc would fuse different
     # products in each, so these files fuse only where they call `fma`.
     return [*options, "--fmad=false"] if "ELEMENTWISE_KERNELS" in source else options
@@ -82,41 +95,64 @@ def _read_entry(entry: Path) -> bytes | None:
 
 def _write_entry(entry: Path, cubin: bytes) -> None:
     # A cache that cannot be written costs only time.
-    with contextlib.suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
-            unfinished = Path(folder, entry.name)
-            unfinished.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            unfinished.replace(entry)
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+        unfinished = Path(folder, entry.name)
+        unfinished.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+        unfinished.replace(entry)
 
 
-def load_module(file: str, dtype_code: int, architecture: str) -> tuple[Any, Callable[[], bytes]]:
-    """Load a .cu file into the current context, compiling it unless it is cached.
+@contextlib.contextmanager
+def _sole_writer(entry: Path) -> Iterator[None]:
+    """Wait until no other process is compiling this entry, and keep them out meanwhile.
 
-    Returns the PyCUDA module and a function that returns the module's cubin.
+    SQLite's is the standard library's only file lock for every platform. It ends with its process.
     """
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, sqlite3.Error):  # going without costs only time
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            lock = sqlite3.connect(entry.with_suffix(".lock"), timeout=_LONGEST_WAIT)
+            held.callback(lock.close)
+            lock.execute("BEGIN EXCLUSIVE")
+        yield
+
+
+def load_module(build: Build) -> tuple[Any, bytes]:
+    """Load kernels into the current context, compiling them unless they are cached.
+
+    Returns the PyCUDA module and its cubin.
+    """
+    nvcc, source = find_nvcc(), (SOURCES / build.file).read_text()
+    options = options_for(source, build.dtype_code, build.part)
+    key = hashlib.sha256(_fingerprint(nvcc) + repr((source, options)).encode()).hexdigest()
+    name = build.part or Path(build.file).stem
+    entry = _cache_folder() / f"{name}-{build.architecture}-{key[:32]}.cubin"
+    cubin = _read_entry(entry)
+    if cubin is None:
+        with _sole_writer(entry):
+            cubin = _read_entry(entry)
+            if cubin is None:
+                return _compile(build, source, nvcc, options, entry)
+    return pycuda_driver().module_from_buffer(cubin), cubin
+
+
+def _compile(
+    build: Build, source: str, nvcc: str, options: list[str], entry: Path
+) -> tuple[Any, bytes]:
     from pycuda import compiler
 
-    pycuda, nvcc, source = pycuda_driver(), find_nvcc(), (SOURCES / file).read_text()
-    options = options_for(source, dtype_code)
-    key = hashlib.sha256(_fingerprint(nvcc) + repr((source, options)).encode()).hexdigest()
-    entry = _cache_folder() / f"{Path(file).stem}-{architecture}-{key[:32]}.cubin"
-    stored = _read_entry(entry)
-    if stored is not None:
-        return pycuda.module_from_buffer(stored), lambda: stored
-    build = {"nvcc": nvcc, "options": options, "arch": architecture, "no_extern_c": True}
-    build["include_dirs"] = [str(SOURCES)]
+    keywords = {"nvcc": nvcc, "options": options, "arch": build.architecture, "no_extern_c": True}
+    keywords["include_dirs"] = [str(SOURCES)]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            module = compiler.SourceModule(source, cache_dir=folder, **build)
-        except pycuda.CompileError as error:
+            module = compiler.SourceModule(source, cache_dir=folder, **keywords)
+        except pycuda_driver().CompileError as error:
             raise RuntimeError(
-                f"{nvcc} could not compile {file} for {architecture}; check that the CUDA "
-                f"toolkit supports this GPU and the host's C++ compiler. {error}"
+                f"{nvcc} could not compile {build.file} for {build.architecture}; check that the "
+                f"CUDA toolkit supports this GPU and the host's C++ compiler. {error}"
             ) from error
         compiled = next(Path(folder).glob("*.cubin"), None)
         if compiled is None:  # under PYCUDA_DISABLE_CACHE
-            return module, lambda: compiler.compile(source, **build)
+            return module, compiler.compile(source, **keywords)
         cubin = compiled.read_bytes()
     _write_entry(entry, cubin)
-    return module, lambda: cubin
+    return module, cubin

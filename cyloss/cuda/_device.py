@@ -7,7 +7,9 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from cyloss.cuda import _driver
+from cyloss.cuda._compiler import Build
 from cyloss.cuda._context import Context, pycuda
+from cyloss.cuda._kernel_index import part_holding
 from cyloss.cuda._memory import Pool
 from cyloss.cuda._modules import Kernel, Module
 from cyloss.cuda._tiling import Limits
@@ -34,25 +36,30 @@ class Device:
         )
         self.pool = Pool(self.context, gpu.total_memory())
         self.programs: dict[object, Any] = {}
-        self._architecture = "sm_{}{}".format(*gpu.compute_capability())
-        self._modules: dict[tuple[str, int], Module] = {}
+        self.architecture = "sm_{}{}".format(*gpu.compute_capability())
+        self._modules: dict[Build, Module] = {}
         self._kernels: dict[tuple[str, int], Kernel] = {}
         self._lock = threading.Lock()
         # Leak a reference. Otherwise PyCUDA would free this device's resources at exit, with no
         # context current, and abort or warn.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def kernel(self, source: str, name: str, dtype_code: int, argument_bytes: int) -> Kernel:
-        """Return a kernel of the file `source`, compiling and loading the file on first use."""
+    def kernel(
+        self, source: str, name: str, dtype_code: int, argument_bytes: int, may_load: bool
+    ) -> Kernel:
+        """Return a kernel of the file `source`, compiling and loading it on first use."""
+        build = Build(source, part_holding(source, name), dtype_code, self.architecture)
         with self._lock:
-            if (source, dtype_code) not in self._modules:
-                self._modules[source, dtype_code] = Module(source, dtype_code, self._architecture)
+            if build not in self._modules:
+                if not may_load:
+                    raise RuntimeError(
+                        "this call needs a kernel that is not loaded yet, and CUDA loads none "
+                        "while a graph is being captured; make the same call once before that"
+                    )
+                self._modules[build] = Module(build)
             if (name, dtype_code) not in self._kernels:
                 self._kernels[name, dtype_code] = Kernel(
-                    self._modules[source, dtype_code],
-                    name,
-                    argument_bytes,
-                    self.limits.shared_bytes,
+                    self._modules[build], name, argument_bytes, self.limits.shared_bytes
                 )
             return self._kernels[name, dtype_code]
 

@@ -14,6 +14,7 @@ from cyloss.cuda._arguments import Dtype, Status, structs
 from cyloss.cuda._context import pycuda
 from cyloss.cuda._device import Device, device_for
 from cyloss.cuda._launches import OUTPUTS, Arrays, program_for
+from cyloss.cuda._options import options_of
 from cyloss.cuda._results import mark_written_on, result_factory
 from cyloss.cuda._streams import LendingStream, Stream, stream_of
 from cyloss.cuda._tiling import PACK_BYTES
@@ -33,11 +34,14 @@ def download(view: View) -> Any:
         return _transfers.downloaded(view)
 
 
-def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bool = False) -> Any:
-    """Run a plan and return its results. The flags choose which results of a loss to compute."""
+def execute(plan: Plan, value: bool, gradient: bool, hessian: bool, divisor: View | None) -> Any:
+    """Run a plan and return its results. The flags choose which results of a loss to compute.
+
+    `divisor` is a `normalizer` or `fg_num` on the GPU, which replaces the plan's.
+    """
     plan.request(value, gradient, hessian)
-    views = [view for view in (*plan.checked_inputs, plan.grad_output, *plan.out_views()) if view]
-    device = device_for(views, plan.device_index)
+    views = *plan.checked_inputs, plan.grad_output, divisor, *plan.out_views()
+    device = device_for([view for view in views if view], plan.device_index)
     with device.context:
         stream = None if plan.stream is None else stream_of(plan.stream_handle, plan.stream)
         empty = result_factory(device.pool, stream) if plan.prediction.on_device else np.empty
@@ -50,6 +54,7 @@ def execute(plan: Plan, value: bool = False, gradient: bool = False, hessian: bo
             return plan.deliver(_run_and_wait(plan, device))
         loss = empty((), np.float64) if plan.returns_a_number else None
         arrays = _arrays_of(plan, None if loss is None else view_of_input("loss", loss))
+        arrays = arrays._replace(**{divisor.name: divisor}) if divisor else arrays
         device.pool.give_back(_launch(plan, arrays, device, stream))
         return mark_written_on(plan.deliver(loss), stream)
 
@@ -58,7 +63,9 @@ def _arrays_of(plan: Plan, loss: View | None) -> Arrays:
     """Collect a call's views. `loss` receives the reduced loss of a call on a stream."""
     outputs = _outputs_of(plan)
     displaced = [view.displaced if view and view.on_device else None for view in outputs[:3]]
-    return Arrays._make((*plan.checked_inputs, plan.grad_output, *outputs, *displaced, loss))
+    return Arrays._make(
+        (*plan.checked_inputs, plan.grad_output, *outputs, *displaced, loss, None, None)
+    )
 
 
 def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -> list[Any]:
@@ -68,9 +75,10 @@ def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -
     the `CallState`. The list is empty if a `LendingStream` provided the memory.
     """
     addresses = [view.address if view else 0 for view in arrays]
+    choices, options_key, numbers = options_of(plan)
     # A program depends on the arrays' alignment, and on which of them alias the prediction.
     key = (
-        plan.fingerprint,
+        options_key,
         stream is None,
         functools.reduce(operator.or_, addresses) % PACK_BYTES == 0,
         addresses.count(addresses[0]) > 1 and tuple(at == addresses[0] for at in addresses),
@@ -80,14 +88,17 @@ def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -
     if program is None:
         if len(device.programs) >= KEPT_PROGRAMS:
             device.programs.clear()
-        program = device.programs[key] = program_for(plan, arrays, device)
+        is_capturing = bool(stream and stream.is_capturing)
+        program = device.programs[key] = program_for(plan, choices, arrays, device, is_capturing)
     if stream and isinstance(stream.owner, LendingStream):
         lent = [stream.owner.empty((size,), np.uint8) for size in program.scratch_sizes]
-        program.run(addresses + [view_of_input("scratch", x).address for x in lent], stream.handle)
+        addresses += [view_of_input("scratch", each).address for each in lent]
+        program.run(addresses, numbers, stream.handle)
         return []
     scratch = device.pool.take_scratch(program.scratch_sizes, stream)
+    addresses += [block.address for block in scratch]
     try:
-        program.run(addresses + [block.address for block in scratch], stream and stream.handle)
+        program.run(addresses, numbers, stream and stream.handle)
     except BaseException:
         device.pool.give_back(scratch)
         raise
@@ -106,15 +117,9 @@ def _run_and_wait(plan: Plan, device: Device) -> float:
         pycuda.memcpy_dtoh(state, scratch[0].address)
     finally:
         device.pool.give_back(scratch)
-    _, loss, status = state.item()
+    _, loss, status, *_ = state.item()
     if status == Status.BAD_INPUT:
         raise plan.bad_input_error(_on_host(*plan.checked_inputs))
-    if status == Status.EXTREME_WEIGHTS:
-        may_ignore = plan.settings["has_labels"] or plan.settings["has_ignored_target"]
-        inputs = _on_host(plan.target if may_ignore else None, plan.weight, plan.class_weight)
-        # The prediction can stay on the GPU, because rescaling reads only its dtype.
-        plan.rescale_weights((plan.prediction, *inputs))
-        return _run_and_wait(plan, device)
     if not plan.prediction.on_device:
         for on_device, view in zip(_outputs_of(arrays), outputs):
             if view:

@@ -34,8 +34,19 @@ INDEX = {
 }
 
 
-def kernels_for(plan: Plan) -> Kernels:
+def kernels_for(plan: Plan, has_small_cap: bool) -> Kernels:
+    """Return the kernels of the plan's variant. A small cap has quicker ones of its own."""
     name = plan.name if plan.variant == "general" else f"{plan.variant}_{plan.name}"
+    if has_small_cap:
+        settings = plan.settings
+        has_plain_labels = settings["has_labels"] and not settings["numbers"]["label_smoothing"]
+        is_labelled = plan.row["is_loss"] and has_plain_labels
+        name = f"labelled_small_{name}" if is_labelled else f"small_{name}"
     if name not in INDEX:
         raise plan.missing_kernel_error("GPU")
     return INDEX[name]
+
+
+def part_holding(source: str, kernel: str) -> str | None:
+    """Return the CYLOSS_ONLY that selects a kernel (see common.cuh), or None for its whole file."""
+    return re.sub("_(plain|weighted|map)$", "", kernel) if source.startswith("formulas/") else None

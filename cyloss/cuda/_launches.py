@@ -8,21 +8,21 @@ runs here: the launches are recorded in a `Program`, which needs no help from th
 from __future__ import annotations
 
 import ctypes
-import math
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cyloss.cuda import _tiling
 from cyloss.cuda._arguments import Conversion, Dtype, Phase, fill
 from cyloss.cuda._device import Device
-from cyloss.cuda._kernel_index import kernels_for
 from cyloss.cuda._operands import Copier, Strided, is_dense, rows_of
+from cyloss.cuda._options import Choices
 from cyloss.cuda._program import Program, ProgramBuilder, placeholder_address
 from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
+from cyloss.cuda._totals import EXACT_DTYPES, Totals
 
 if TYPE_CHECKING:
     from cyloss._plan.plan import Plan
 
-WEIGHTS_PER_THREAD = 16
 _SETTINGS = (
     "has_labels", "first_label", "has_ignore_index", "ignore_index",
     "has_ignored_target", "ignored_target",
@@ -47,26 +47,39 @@ class Arrays(NamedTuple):
     displaced_values: Any
     displaced_result: Any
     displaced_hessian: Any
+    # Only a call on a stream has these, each of one element.
     loss: Any
+    normalizer: Any
+    fg_num: Any
 
 
 OUTPUTS = "values", "result", "hessian", "second", "rank"
 
 
-def program_for(plan: Plan, views: Arrays, device: Device) -> Program:
-    """Build the program for a call. Its first block of scratch memory holds the `CallState`."""
-    return _Call(plan, views, device).program()
+def program_for(
+    plan: Plan, choices: Choices, views: Arrays, device: Device, is_capturing: bool
+) -> Program:
+    """Build the program for a call. Its first block of scratch memory holds the `CallState`.
+
+    Calls with other numeric options share it, so it may learn of those only through `choices`.
+    """
+    code = min(views.prediction.code, Dtype.FLOAT64)
+    builder = ProgramBuilder(device, code, len(views), is_capturing)
+    return _Call(plan, choices, views, builder).program()
 
 
 class _Call:
     """Records one call's launches. `p` is the kernels' `Problem`, which each launch copies."""
 
-    def __init__(self, plan: Plan, views: Arrays, device: Device) -> None:
-        self.plan, self.kernels, self.settings = plan, kernels_for(plan), plan.settings
-        self.builder = ProgramBuilder(device, min(views.prediction.code, Dtype.FLOAT64), len(views))
-        self.structs = self.builder.structs
-        self.state = self.builder.scratch(ctypes.sizeof(self.structs.CallState))
-        self.copier = Copier(self.builder, -2 if self.settings["ignore_index"] == -1 else -1)
+    def __init__(
+        self, plan: Plan, choices: Choices, views: Arrays, builder: ProgramBuilder
+    ) -> None:
+        self.plan, self.choices, self.kernels = plan, choices, choices.kernels
+        self.builder, self.structs = builder, builder.structs
+        self.argument = self.structs.ClassProblem()
+        self.p = self.argument.p
+        self.totals = Totals(plan, choices, builder, self.p)
+        self.copier = Copier(builder, -2 if plan.settings["ignore_index"] == -1 else -1)
         self.arrays = Arrays(*(view and self._strided(view, i) for i, view in enumerate(views)))
         self.in_place = any(
             view and view.address == views.prediction.address
@@ -78,19 +91,17 @@ class _Call:
         class_axes = plan.class_axes or (plan.axis,)
         self.samples = [1 if i in class_axes else plan.prediction.shape[i] for i in plan.axis_order]
         self.positions = self.elements if plan.row["is_elementwise"] else self.samples
-        self.argument = self.structs.ClassProblem()
-        self.p = self.argument.p
 
     def _strided(self, view: Any, index: int) -> Strided:
-        strides = [view.strides[axis] for axis in self.plan.axis_order if view.ndim]
+        is_number = Arrays._fields[index] in ("loss", "normalizer", "fg_num")
+        strides = [] if is_number else [view.strides[axis] for axis in self.plan.axis_order]
         return Strided(placeholder_address(index), view.code, view.dtype.itemsize, strides)
 
     def program(self) -> Program:
         plan, p = self.plan, self.p
         self._set_options()
-        self._set_class_weights()
         if p.count == 0:
-            self._set_scales(0)
+            self._set_scales(validates=False)
             self._conclude(0)
             return Program(self.builder)
         self._set_inputs()
@@ -98,15 +109,13 @@ class _Call:
         # A call that raises must not have overwritten its prediction, so an in-place call is
         # validated first: by summing the weights if that suffices, or by a run without outputs.
         checks_first = self.in_place and plan.row["is_loss"] and p.stops_on_error
-        checks_weights = checks_first and plan.labels_decide_validity
-        sums_weights = plan.weight_sum or (checks_weights and (p.has_labels or p.weight.data))
-        self._set_scales(self._sum_weights() if sums_weights else 0)
+        self._set_scales(validates=checks_first and plan.labels_decide_validity)
         if checks_first and not plan.labels_decide_validity:
             self._conclude(self._compute())
         for name, output in written.items():
             setattr(p, name, output.address)
         self._conclude(self._compute())
-        guard = self.state if p.stops_on_error else 0
+        guard = self.totals.state if p.stops_on_error else 0
         for name, output in written.items():
             array, shape = getattr(self.arrays, name), self._shape_of(name)
             displaced = getattr(self.arrays, f"displaced_{name}", None)
@@ -115,24 +124,23 @@ class _Call:
         return Program(self.builder)
 
     def _set_options(self) -> None:
-        plan, p = self.plan, self.p
+        plan, p, settings = self.plan, self.p, self.plan.settings
         p.count, p.classes, p.inner, p.highest_label = plan.sizes
         for name in _SETTINGS:
-            setattr(p, name, self.settings[name])
+            setattr(p, name, settings[name])
         p.stops_on_error = plan.stream is None
-        fill(p.k, plan.constants)
-        fill(p.scales, {**plan.unweighted_scales, "class_weight_scale": 1})
 
-    def _weight_conversion(self) -> int:
-        may_rescale = self.plan.may_rescale
-        return Conversion.TO_POSITIVE_OR_ZERO if may_rescale else Conversion.TO_NONNEGATIVE
-
-    def _set_class_weights(self) -> None:
-        if self.arrays.class_weight:
-            shape = [self.p.classes if i == self.plan.axis else 1 for i in self.plan.axis_order]
-            self.p.class_weight.data = self.copier.as_dense(
-                self.arrays.class_weight, shape, [self.builder.real], self._weight_conversion()
-            ).address
+    def _set_scales(self, validates: bool) -> None:
+        """Point the problem at the weights, and launch the kernels that derive the scales."""
+        p, arrays, valid = self.p, self.arrays, Conversion.TO_NONNEGATIVE
+        operand = functools.partial(self.copier.operand, more_codes=EXACT_DTYPES)
+        if p.count:
+            codes = EXACT_DTYPES if self.totals.copies_weights else ()
+            p.weight = operand(arrays.weight, self.positions, valid, more_codes=codes)
+        shape = [p.classes if i == self.plan.axis else 1 for i in self.plan.axis_order]
+        p.class_weight = operand(arrays.class_weight, shape, valid, expand=True)
+        normalizer = operand(arrays.normalizer or arrays.fg_num, [], Conversion.TO_ANY_NUMBER)
+        self.totals.set_scales(normalizer, bool(arrays.fg_num), validates)
 
     def _rows(self, array: Strided) -> Any:
         """Return the array's `Rows`, or None if the row kernels cannot use the array in place."""
@@ -165,8 +173,8 @@ class _Call:
             is_checked = row["has_checked_targets"]
             valid = Conversion.TO_NONNEGATIVE if is_checked else Conversion.TO_ANY_NUMBER
             p.target = copier.operand(arrays.target, self.elements, valid, expand=True)
-        p.weight = copier.operand(arrays.weight, self.positions, self._weight_conversion())
-        valid = Conversion.TO_UNIT_INTERVAL if p.k.per_class_alpha else Conversion.TO_NONNEGATIVE
+        has_alphas = self.plan.settings["has_class_alphas"]
+        valid = Conversion.TO_UNIT_INTERVAL if has_alphas else Conversion.TO_NONNEGATIVE
         p.pos_weight = copier.operand(arrays.pos_weight, self.positions, valid)
         p.grad_output = copier.operand(arrays.grad_output, self.positions, Conversion.TO_ANY_NUMBER)
 
@@ -184,68 +192,8 @@ class _Call:
             return array
         return self.copier.new(shape, array.code, array.itemsize)
 
-    def _new_partials(self, problem: Any, wanted_blocks: int) -> int:
-        """Reserve a partial sum for each block of a launch, and return the number of blocks."""
-        blocks = self.builder.blocks(wanted_blocks)
-        problem.partials = self.builder.scratch(blocks * ctypes.sizeof(self.structs.Partial))
-        return blocks
-
-    def _sum_weights(self) -> int:
-        """Launch the kernel that sums the weights for the mean's divisor.
-
-        It also validates the weights and class labels. Returns the number of partial sums.
-        """
-        p, kernel = self.structs.Problem.from_buffer_copy(self.p), "sum_sample_weights"
-        if not (p.has_labels or p.has_ignored_target):
-            # Nothing is ignored, so sum each broadcast weight once and multiply by `repeats`.
-            p.count = p.weight.period or p.count // p.weight.repeat
-            p.weight.repeat = 1
-        elif self.plan.weight_sum == "element_weights":
-            kernel = "sum_element_weights"
-        elif self.plan.weight_sum == "kept_elements":
-            kernel, p.weight.data = "sum_element_weights", 0
-        elif self.plan.weight_sum == "elements_of_rows":
-            kernel, p.weight.data = "sum_element_weights", 0
-            p.count, p.classes = p.count // p.classes, 1
-        elif not (p.weight.data or p.class_weight.data):
-            kernel = "count_labels"
-        blocks = self._new_partials(p, divide_up(p.count, WEIGHTS_PER_THREAD * THREADS))
-        self.builder.launch("totals.cu", kernel, p, blocks)
-        self.p.partials, self.repeats = p.partials, self.p.count // p.count
-        return blocks
-
-    def _set_scales(self, partial_count: int) -> None:
-        """Launch the kernel that derives the scales, unless the host already knows them."""
-        plan, p = self.plan, self.p
-        is_weighted = any((plan.weight, plan.class_weight, plan.pos_weight))
-        if not (is_weighted or partial_count):
-            return
-        divisor = self.structs.Divisor(
-            partials=p.partials,
-            class_weights=p.class_weight.data,
-            state=self.state,
-            partial_count=partial_count,
-            classes=p.classes,
-            positions=p.count,
-            is_weighted=is_weighted,
-            may_rescale=bool(plan.may_rescale and p.count),
-            is_rescaled=self.settings["rescaling"]["active"],
-            fixed=-1 if plan.weight_sum else plan.fixed_divisor,
-            repeats=self.repeats if partial_count else 1,
-            grad_output=self.settings["grad_output"],
-            z_loss=self.settings["numbers"]["z_loss"],
-        )
-        self.builder.launch("totals.cu", "set_scales", divisor)
-        p.state = self.state
-
     def _conclude(self, partial_count: int) -> None:
-        """Launch the kernel that adds the partial sums, and stores the loss and the status."""
-        p, loss = self.p, self.arrays.loss.address if self.arrays.loss else 0
-        conclusion = self.structs.Conclusion(
-            p.partials, p.state, self.state, loss, partial_count, p.scales
-        )
-        self.builder.launch("totals.cu", "conclude", conclusion)
-        p.state = self.state
+        self.totals.conclude(partial_count, self.arrays.loss.address if self.arrays.loss else 0)
 
     def _launch(self, suffix: str, argument: Any, *grid: int, prefix: str | None = None) -> None:
         name = f"{prefix or self.kernels.name}_{suffix}"
@@ -265,17 +213,19 @@ class _Call:
         )
         if tiling.segments > 1:
             return self._compute_split(tiling)
-        blocks = self._new_partials(self.p, tiling.blocks)
+        blocks = self.builder.new_partials(self.p, tiling.blocks)
         self._sweep(tiling, Phase.WHOLE_ROWS)
         return blocks
 
     def _compute_elementwise(self) -> int:
         p = self.p
-        blocks = self._new_partials(p, divide_up(p.count * self.itemsize, THREADS * PACK_BYTES))
+        blocks = self.builder.new_partials(
+            p, divide_up(p.count * self.itemsize, THREADS * PACK_BYTES)
+        )
         others = p.weight.data or p.pos_weight.data or p.grad_output.data
         masks = p.has_labels or p.has_ignored_target
         broadcast = p.target.repeat != 1 or p.target.period
-        oddly_scaled = p.scales.weight_scale != 1 or p.scales.gradient_scale == 0
+        oddly_scaled = self.choices.is_oddly_scaled or self.arrays.normalizer or self.arrays.fg_num
         is_plain = not (others or masks or broadcast or oddly_scaled or p.hessian)
         if not self.plan.row["is_loss"]:
             self._launch("map", p, blocks)
@@ -308,7 +258,7 @@ class _Call:
     def _merge(self, segments: int, prefix: str | None = None) -> int:
         """Launch the kernel that joins each sample's segments, and return its number of blocks."""
         team = self.argument.tiling.team = min(_tiling.next_power_of_two(segments // 2), THREADS)
-        blocks = self._new_partials(self.p, divide_up(self.p.count * team, THREADS))
+        blocks = self.builder.new_partials(self.p, divide_up(self.p.count * team, THREADS))
         self._launch("merge", self.argument, blocks, prefix=prefix)
         return blocks
 
@@ -323,7 +273,7 @@ class _Call:
             self._sweep(tiling, Phase.SEGMENT_SUMS, prefix=prepass)
         blocks = self._merge(tiling.segments, prefix=prepass)
         # A prepass's stats, and the top that `shift_floor` is relative to, are known only now.
-        if prepass or ("shift_floor" in self.plan.row["defaults"] and p.k.floor > -math.inf):
+        if prepass or ("shift_floor" in self.plan.row["defaults"] and self.choices.has_floor):
             self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)
             blocks = self._merge(tiling.segments)
         if p.result:

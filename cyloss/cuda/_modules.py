@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 
 from cyloss.cuda import _compiler, _streams
 from cyloss.cuda._context import pycuda
@@ -14,36 +13,27 @@ _MAX_DYNAMIC_SHARED_SIZE = 8  # as cuda.h numbers this attribute
 
 
 class Module:
-    """One .cu file, compiled for one dtype and loaded."""
+    """Kernels of one .cu file, compiled for one dtype and loaded."""
 
-    def __init__(self, source: str, dtype_code: int, architecture: str) -> None:
-        self.loaded, self._cubin = _compiler.load_module(source, dtype_code, architecture)
-
-    @functools.cached_property
-    def handle(self) -> ctypes.c_void_p:
-        """Load a second copy for launches on a stream, since PyCUDA hides its copy's handle."""
-        handle = ctypes.c_void_p()
-        call("cuModuleLoadData", ctypes.byref(handle), self._cubin())
-        return handle
+    def __init__(self, build: _compiler.Build) -> None:
+        self.loaded, cubin = _compiler.load_module(build)
+        # A second copy serves launches on a stream, since PyCUDA hides its copy's handle. It is
+        # loaded now, because the first such launch may be in a graph's capture, which forbids that.
+        self.handle = ctypes.c_void_p()
+        call("cuModuleLoadData", ctypes.byref(self.handle), cubin)
 
 
 class Kernel:
     """A kernel that takes one struct. PyCUDA launches it, or the driver if a stream is given."""
 
     def __init__(self, module: Module, name: str, argument_bytes: int, shared_limit: int) -> None:
-        self._module, self._name, self._shared_limit = module, name, shared_limit
         function = module.loaded.get_function(name)
         function.set_attribute(
             pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_limit
         )
-        self._prepared = function.prepare(f"{argument_bytes}s")
-
-    @functools.cached_property
-    def _handle(self) -> ctypes.c_void_p:
-        handle = ctypes.c_void_p()
-        call("cuModuleGetFunction", ctypes.byref(handle), self._module.handle, self._name.encode())
-        call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_SIZE, self._shared_limit)
-        return handle
+        self._prepared, self._handle = function.prepare(f"{argument_bytes}s"), ctypes.c_void_p()
+        call("cuModuleGetFunction", ctypes.byref(self._handle), module.handle, name.encode())
+        call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_SIZE, shared_limit)
 
     def launch(self, argument: bytes, blocks: int, shared: int, stream: int | None) -> None:
         if stream is None:

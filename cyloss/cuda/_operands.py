@@ -104,10 +104,12 @@ class Copier:
         full_shape: Sequence[int],
         conversion: int,
         expand: bool = False,
+        more_codes: Collection[int] = (),
     ) -> Any:
         """Return the `Operand` struct for an input that is broadcast to `full_shape`.
 
         The kernel does the broadcast over leading and trailing axes, unless `expand` is set.
+        `more_codes` are dtypes that the kernel can read besides the usual ones.
         """
         builder = self._builder
         if source is None:
@@ -115,7 +117,7 @@ class Copier:
         varying = [axis for axis, stride in enumerate(source.strides) if stride or expand]
         first, last = (varying[0], varying[-1] + 1) if varying else (0, 0)
         shape = [length if first <= axis < last else 1 for axis, length in enumerate(full_shape)]
-        numbers = {builder.code, builder.real, Dtype.UINT8, Dtype.BOOL}
+        numbers = {builder.code, builder.real, Dtype.UINT8, Dtype.BOOL, *more_codes}
         codes = LABEL_DTYPES if conversion == Conversion.TO_LABEL else numbers
         source = self.as_dense(source, shape, codes, conversion)
         period = math.prod(shape) if math.prod(full_shape[:first]) > 1 else 0

@@ -27,12 +27,19 @@ class _Exports:
     """A mixin for `GPUArray` that lets other libraries import it after the right stream's work."""
 
     allocator: _Allocator
+    base: _Exports | None
     _written_on: Stream | None = None  # None is the default stream, which PyCUDA's arithmetic uses
+
+    @property
+    def _whole(self) -> _Exports:
+        """The array that owns the memory. It keeps `_written_on` for all its views."""
+        return self if self.base is None else self.base._whole
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         interface = super().__cuda_array_interface__  # type: ignore[misc]
-        return {**interface, "stream": self._written_on and self._written_on.handle}
+        stream = self._whole._written_on
+        return {**interface, "stream": stream and stream.handle}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA_DEVICE, self.allocator.pool.context.index
@@ -47,14 +54,13 @@ class _Exports:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a result is exported only where it lies, without a copy")
-        producer = self._written_on.handle if self._written_on else LEGACY_STREAM
-        consumer = stream or LEGACY_STREAM
+        interface = self.__cuda_array_interface__
+        producer, consumer = interface["stream"] or LEGACY_STREAM, stream or LEGACY_STREAM
         if consumer not in (producer, _NO_WAIT):
             with self.allocator.pool.context:
                 make_wait(consumer, producer)
         # Let NumPy build the capsule as if this were a host array, then correct its fields. NumPy
         # never reads the memory, and the capsule's deleter keeps this array alive.
-        interface = self.__cuda_array_interface__
         is_bfloat16 = interface["typestr"].endswith("V2")
         described = {key: interface[key] for key in ("shape", "strides", "version")}
         described["typestr"] = "<u2" if is_bfloat16 else interface["typestr"]
@@ -68,18 +74,26 @@ class _Exports:
             tensor.dtype_code = BFLOAT
         return capsule
 
-    def transpose(self, axes: Any = None) -> Any:
-        """Transpose, keeping the exports. Results that are not in C order are made this way."""
-        view = super().transpose(axes)  # type: ignore[misc]
-        view.__class__, view._written_on = type(self), self._written_on
+
+def _keeping_exports(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method of `GPUArray` that makes a view, which would be a plain `GPUArray`."""
+
+    @functools.wraps(method)
+    def wrapper(self: _Exports, *args: Any, **kwargs: Any) -> Any:
+        view = method(self, *args, **kwargs)
+        view.__class__ = type(self)
         return view
+
+    return wrapper
 
 
 @functools.cache
 def _result_type() -> Any:
     from pycuda.gpuarray import GPUArray
 
-    return type("Result", (_Exports, GPUArray), {})
+    names = "__getitem__", "reshape", "squeeze", "transpose", "view"  # `ravel` and `T` use these
+    views = {name: _keeping_exports(getattr(GPUArray, name)) for name in names}
+    return type("Result", (_Exports, GPUArray), views)
 
 
 def result_factory(pool: Pool, stream: Stream | None) -> Callable[[tuple[int, ...], Any], Any]:
@@ -97,9 +111,9 @@ def result_factory(pool: Pool, stream: Stream | None) -> Callable[[tuple[int, ..
 def mark_written_on(results: Any, stream: Stream) -> Any:
     """Record the stream that writes the results, so that a library importing one waits for it.
 
-    This includes an earlier result that was passed as this call's `out`.
+    This includes an earlier result, or a view of one, that was passed as this call's `out`.
     """
     for result in results if isinstance(results, tuple) else [results]:
         if isinstance(result, _Exports):
-            result._written_on = stream
+            result._whole._written_on = stream
     return results

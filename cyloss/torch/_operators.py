@@ -15,6 +15,8 @@ from cyloss.torch._tensors import empty_like, tensor_of_number
 # The arguments that decide the results' shapes, with their types. Every other one reaches an
 # operator as a tensor, for a number would be baked into a graph.
 STRUCTURAL = {"axis": "int[]?", "reduction": "str", "keepdims": "bool", "return_sign": "bool"}
+# An operator reads those numbers on the host. A CUDA graph of the compiler's would keep the first.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 class Operators:
@@ -32,12 +34,14 @@ class Operators:
             self._forward,
             mutates_args=(),
             schema=f"(str expected, {schema}) -> Tensor[]",
+            tags=_TAGS,
         )
         self.backward = torch.library.custom_op(
             f"cyloss::{rule.name}_backward",
             self._backward,
             mutates_args=(),
             schema=f"(str wanted, Tensor[] kept, Tensor[] upstreams, {schema}) -> Tensor[]",
+            tags=_TAGS,
         )
         self.forward.register_fake(self._empty_results)
         self.backward.register_fake(self._empty_gradients)

@@ -107,7 +107,7 @@ class Loss(Rule):
     def backward(
         self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
     ) -> Tensors:
-        given["grad_output"] = upstream if upstream.ndim or upstream.is_cuda else upstream.item()
+        given["grad_output"] = upstream
         return [run(self.function, given, "grad", like_input=True)]
 
 

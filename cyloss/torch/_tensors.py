@@ -109,18 +109,32 @@ def _empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tenso
     return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
 
 
+def _uploaded(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a tensor to the GPU through pinned memory, since any other copy would wait."""
+    if torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            f"{name} is on the host, where a CUDA graph cannot read it; "
+            f"pass a tensor on {device} instead"
+        )
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
+
 def _for_gpu(name: str, value: Any, device: torch.device) -> Any:
-    """An argument as a call on a stream takes it: arrays on the GPU, and numbers on the host."""
-    if (
-        name not in ARRAY_PARAMETERS
-        or name in ("fg_num", "normalizer")
-        or (name == "alpha" and np.ndim(value) == 0)
-    ):
-        return value.item() if isinstance(value, Tensor) else value
-    if value is None:
-        return None
-    tensor = value.detach() if isinstance(value, Tensor) else tensor_of_number(name, value)
-    return tensor.to(device)
+    """An argument as a call on a stream takes it: arrays on the GPU, and options as numbers."""
+    is_divisor = name in ("fg_num", "normalizer")  # which may be either
+    is_array = name in ARRAY_PARAMETERS and not (name == "alpha" and np.ndim(value) == 0)
+    if isinstance(value, Tensor):
+        value = value.detach()
+        if is_array and value.is_cuda:
+            return value.to(device)
+        if is_array and value.ndim and not is_divisor:
+            return _uploaded(name, value, device)
+        if value.ndim == 0:  # the planner reads a divisor with axes, and refuses any other option
+            value = value.item()
+    if value is None or is_divisor or not is_array:
+        return value
+    dtype = torch.int64 if isinstance(value, int) else torch.float64
+    return torch.full((), value, dtype=dtype, device=device)  # by a kernel, not by a copy
 
 
 def _run_on_gpu(

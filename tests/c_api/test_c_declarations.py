@@ -11,6 +11,7 @@ from pathlib import Path
 import pins
 import pytest
 from binding import Options, capsule_name, default_options, parameters_of
+from support.optional import IS_CI
 
 import cyloss
 from cyloss import _cpu
@@ -105,7 +106,7 @@ def test_a_library_needs_no_link_flags_and_gets_the_pinned_defaults(tmp_path):
 @pytest.mark.parametrize("language", ["-xc -std=c99", "-xc++ -std=c++11"])
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_the_header_compiles_without_warnings(compiler, language):
-    if not os.environ.get("CI") and not shutil.which(compiler):
+    if not IS_CI and not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
     warnings = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
     for source in (CONSUMER, "#include <cyloss.h>\n#include <cyloss.h>\n"):

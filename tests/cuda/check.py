@@ -1,81 +1,107 @@
-"""Runs everything that needs a real GPU, offline and in under 9 minutes, and writes one report."""
+"""Runs everything that needs a real GPU, offline and in stages, and writes a report.
+
+A stage's log grows as it runs, so a stage that is stopped still leaves its evidence.
+"""
 
 import argparse
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PYTEST = [sys.executable, "-m", "pytest", "--cuda", "-q", "--tb=short"]
-STRATEGIES = "tests/cuda/test_strategies.py"
+PYTEST = [sys.executable, "-m", "pytest", "--cuda", "--failures-at-once", "-q", "--tb=short"]
+IN_PARALLEL = [*PYTEST, f"--numprocesses={min(os.cpu_count(), 14)}"]
+STRATEGIES, HUGE = "tests/cuda/test_strategies.py", "too_large_for_the_reference"
+SANITIZED = "sce_smooth or sce_capped or softmax_focal or log_softmax_floor or distil_mixed"
 NO_TESTS = 5  # pytest's exit status
 SHOWN_LINES = 70
 
 
-def stages(toy):
-    """The title, seconds and command of each. The battery also fills the kernel cache."""
-    workers = f"--numprocesses={min(os.cpu_count(), 12)}"
-    battery = ["--ignore=tests/cuda/test_compilation.py", "--ignore=tests/cuda/test_check.py"]
-    battery += ["--ignore=tests/cuda/test_benchmark_on_gpu.py", "-k", "not too_large_for_the_ref"]
-    if toy:
-        battery = ["tests/api/test_values.py", "-k", "each_reduction and bce_hard"]
-    yield "Battery", 200, [*PYTEST, workers, "-m", "not real_gpu", *battery]
-    yield "Past 2^32 elements", 50, [*PYTEST, STRATEGIES, "-k", "too_large_for_the_ref"]
-    for library in ("PyTorch", "CuPy"):
-        yield library, 25, [*PYTEST, "tests/cuda/test_interop.py", "-m", "real_gpu", "-k", library]
-    variants = "softmax_grad" if toy else "sce_smooth or softmax_focal or log_softmax_floor"
-    for tool in ("memcheck", "racecheck"):
-        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-        tests = [STRATEGIES, "-k", f"every_strategy and ({variants})"]
-        yield f"compute-sanitizer {tool}", 40, [*sanitizer, *PYTEST, *tests]
-    size = ["--toy", "--cases", "NCHW"] if toy else ["--minutes=1.3"]
-    yield "Benchmark", 150, [sys.executable, "-m", "benchmarks.cuda", *size]
+def sanitizer(tool):
+    # cyloss asks the driver questions whose answer may be an error, such as for the current device.
+    options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    tests = [STRATEGIES, "-k", f"every_strategy and small and ({SANITIZED})"]
+    return ["compute-sanitizer", *options, *PYTEST, *tests]
 
 
-def run(command, seconds):
-    """A verdict, and what the command printed."""
-    with tempfile.TemporaryFile("w+") as log:
+def leaving_out(*paths):
+    return ["-m", "not real_gpu and not slow", *(f"--ignore=tests/{path}" for path in paths)]
+
+
+# Any stage can run alone: it compiles the kernels that the cache lacks.
+STAGES = {
+    "compile": [sys.executable, "tests/cuda/compile_all.py"],
+    "benchmark": [sys.executable, "-m", "benchmarks.cuda", "--minutes=5"],
+    "interop": [*IN_PARALLEL, "tests/cuda", "-m", "real_gpu"],
+    "strategies": [*IN_PARALLEL, STRATEGIES, "-k", f"not {HUGE}"],
+    "backend": [*IN_PARALLEL, "tests/cuda", *leaving_out("cuda/test_strategies.py")],
+    "values": [*IN_PARALLEL, "tests/api"],
+    "arguments": [*IN_PARALLEL, *leaving_out("api", "cuda", "integrations")],
+    "torch": [*IN_PARALLEL, "tests/integrations"],
+    "huge": [*PYTEST, STRATEGIES, "-k", HUGE],
+    "memcheck": sanitizer("memcheck"),
+    "racecheck": sanitizer("racecheck"),
+}
+
+
+def run(command, seconds, log):
+    """Run a command with its output in the file `log`, and return a verdict."""
+    with log.open("w") as output:
         try:
             process = subprocess.Popen(
-                command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
+                command,
+                cwd=ROOT,
+                env={**os.environ, "PYTHONUNBUFFERED": "1"},
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
-            status = process.wait(seconds)
-            verdict = {0: "passed", NO_TESTS: "not run"}.get(status, "failed")
+            return {0: "passed", NO_TESTS: "not run"}.get(process.wait(seconds), "failed")
         except FileNotFoundError:
-            return "not run", f"{command[0]} was not found"
+            print(f"{command[0]} was not found", file=output)
+            return "not run"
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            verdict = "out of time"
-        log.seek(0)
-        return verdict, log.read()
+            return "out of time"
 
 
-def main():
+def parse_arguments(words):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="a little of each, to test this script")
-    parser.add_argument("--output", type=Path, default=ROOT / "build/check-gpu.md")
-    arguments = parser.parse_args()
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    _, configuration = run([sys.executable, "-c", "import cyloss; cyloss.show_config()"], 9)
-    head = f"# cyloss on a GPU\n\n```\n{configuration}```\n\n| check | result | seconds |\n"
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="STAGE", help=f"default: {' '.join(STAGES)}")
+    add("--minutes", type=float, default=8, help="for each stage (default: %(default)s)")
+    add("--output", type=Path, default=ROOT / "build/check-gpu", help="a folder")
+    add("--toy", action="store_true", help="tiny inputs for the benchmark, for the stand-in driver")
+    arguments = parser.parse_args(words)
+    if set(arguments.stages) - set(STAGES):
+        parser.error(f"the stages are: {' '.join(STAGES)}")
+    return arguments
+
+
+def main(words):
+    arguments = parse_arguments(words)
+    folder = arguments.output
+    folder.mkdir(parents=True, exist_ok=True)
+    report = folder / "report.md"
+    run([sys.executable, "-c", "import cyloss; cyloss.show_config()"], 60, report)
+    head = f"# cyloss on a GPU\n\n```\n{report.read_text()}```\n\n| stage | result | seconds |\n"
     table, details, verdicts = "|---|---|---:|\n", "", set()
-    for title, seconds, command in stages(arguments.toy):
-        start = time.monotonic()
-        # On the stand-in, the first use of a kernel takes far longer than on a GPU.
-        verdict, printed = run(command, None if arguments.toy else seconds)
-        print(f"{title}: {verdict}", flush=True)
+    for name in arguments.stages or STAGES:
+        command = STAGES[name] + ["--toy"] * (arguments.toy and name == "benchmark")
+        start, log = time.monotonic(), folder / f"{name}.log"
+        verdict = run(command, 60 * arguments.minutes, log)
+        print(f"{name}: {verdict}", flush=True)
         verdicts.add(verdict)
-        table += f"| {title} | {verdict} | {time.monotonic() - start:.0f} |\n"
-        shown = "\n".join(printed.splitlines()[-SHOWN_LINES:])
-        details += f"\n## {title}\n\n```\n{shown}\n```\n"
-        arguments.output.write_text(head + table + details)
-    print(f"Written to {arguments.output}")
+        table += f"| {name} | {verdict} | {time.monotonic() - start:.0f} |\n"
+        shown = "\n".join(log.read_text().splitlines()[-SHOWN_LINES:])
+        details += f"\n## {name}\n\n```\n{shown}\n```\n"
+        report.write_text(head + table + details)
+    print(f"Written to {report}")
     return verdicts != {"passed"}
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -1,44 +1,77 @@
-"""`make check-gpu`, at toy size."""
+"""The script behind `make check-gpu`."""
 
-import os
 import re
 import subprocess
 import sys
 
 import check
+import compile_all
 import pytest
+from support.catalog import VARIANTS
 
-# It runs the command, and as racecheck it then reports a hazard.
-SANITIZER = """#!/bin/sh
-tool=$1; shift 2; "$@" || exit
-[ "$tool" = --tool=memcheck ] || { echo "1 hazard"; exit 1; }
-"""
+from cyloss.cuda import _compiler, _device
+from cyloss.cuda._arguments import Dtype
 
 
-@pytest.mark.standin
+def verdicts_in(folder):
+    report = (folder / "report.md").read_text()
+    return dict(re.findall(r"^\| (\w+) \| ([a-z ]+) \| \d+ \|$", report, re.M))
+
+
+def test_the_chosen_stages_run_and_are_reported(tmp_path, monkeypatch):
+    stages = {"good": ["echo", "a figure"], "bad": ["false"], "absent": ["no-such-program"]}
+    monkeypatch.setattr(check, "STAGES", stages)
+    assert not check.main(["good", f"--output={tmp_path}"])
+    assert verdicts_in(tmp_path) == {"good": "passed"}
+    assert check.main([f"--output={tmp_path}"])
+    assert verdicts_in(tmp_path) == {"good": "passed", "bad": "failed", "absent": "not run"}
+    assert all(text in (tmp_path / "report.md").read_text() for text in ("GPU: cuda:0", "a figure"))
+    with pytest.raises(SystemExit):
+        check.main(["misspelt"])
+
+
+def test_a_stage_is_ended_when_its_time_is_up(tmp_path):
+    assert check.run(["sh", "-c", "echo started; sleep 60"], 1, tmp_path / "log") == "out of time"
+    assert (tmp_path / "log").read_text() == "started\n"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_failure_is_written_before_the_run_ends(tmp_path, workers):
+    (tmp_path / "test_it.py").write_text(
+        "import os, pytest, time\n"
+        "pytestmark = pytest.mark.cuda\n"
+        "def test_first(): assert 6 * 7 == 43\n"
+        "def test_second(): time.sleep(2), os.killpg(0, 9)\n"
+    )
+    options = ["-p", "tests.conftest", "-o", "pythonpath=tests", "-c", "pyproject.toml"]
+    command = [*check.PYTEST, *options, f"--numprocesses={workers}", tmp_path / "test_it.py"]
+    assert check.run(command, 300, tmp_path / "log") == "failed"
+    assert "assert (6 * 7) == 43" in (tmp_path / "log").read_text()
+
+
 @pytest.mark.slow
-def test_each_stage_runs_and_is_reported(tmp_path):
-    (tmp_path / "compute-sanitizer").write_text(SANITIZER)
-    (tmp_path / "compute-sanitizer").chmod(0o755)
-    environment = {**os.environ, "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    command = [sys.executable, check.__file__, "--toy", f"--output={tmp_path}/report.md"]
-    assert subprocess.run(command, env=environment).returncode == 1
-    report = (tmp_path / "report.md").read_text()
-    assert dict(re.findall(r"^\| (.+) \| ([a-z ]+) \| \d+ \|$", report, re.M)) == {
-        "Battery": "passed",
-        "Past 2^32 elements": "passed",  # the small case of that test
-        "PyTorch": "not run",
-        "CuPy": "not run",
-        "compute-sanitizer memcheck": "passed",
-        "compute-sanitizer racecheck": "failed",
-        "Benchmark": "passed",
+def test_the_stages_share_out_the_tests():
+    def collected(command):
+        command = [word for word in command if not word.startswith("--numprocesses")]
+        done = subprocess.run([*command, "--collect-only"], cwd=check.ROOT, capture_output=True)
+        return [line for line in done.stdout.splitlines() if b"::" in line]
+
+    stages = [
+        each for each in check.STAGES.values() if each[:3] == [sys.executable, "-m", "pytest"]
+    ]
+    in_stages = [test for command in stages for test in collected(command)]
+    left_out = set(collected(check.PYTEST)) - set(in_stages)
+    assert len(set(in_stages)) == len(in_stages) > 5000
+    assert left_out <= set(collected([*check.PYTEST, "-m", "slow"]))
+
+
+def test_every_kernel_that_calls_load_is_compiled_beforehand(device):
+    for variant in VARIANTS:
+        variant.make((3, 6, 19), axis=1).run(device)
+    gpu = _device.device_for([], 0)
+    listed = {
+        build
+        for path in _compiler.SOURCES.rglob("*.cu")
+        for build in compile_all.builds_of(path, Dtype.FLOAT32, gpu.architecture)
     }
-    assert all(text in report for text in ("Stand-in", "1 hazard", "GB/s"))
-
-
-def test_the_stages_fit_in_9_minutes():
-    assert 9 + sum(seconds for _, seconds, _ in check.stages(toy=False)) < 9 * 60
-
-
-def test_a_stage_is_ended_when_its_time_is_up():
-    assert check.run(["sh", "-c", "echo started; sleep 60"], 0.5) == ("out of time", "started\n")
+    assert {build for build in gpu._modules if build.dtype_code == Dtype.FLOAT32} <= listed

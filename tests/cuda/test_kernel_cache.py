@@ -23,7 +23,7 @@ def compilations(cache, **options):
 @pytest.fixture(scope="module")
 def filled_once(tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
-    assert compilations(cache) == len(list(cache.iterdir())) > 0
+    assert compilations(cache) == len(list(cache.glob("*.cubin"))) > 0
     return cache
 
 
@@ -36,11 +36,27 @@ def test_a_second_process_compiles_nothing(cache):
     assert compilations(cache) == 0
 
 
-def test_concurrent_processes_leave_whole_entries(filled_once, tmp_path):
-    for process in [start("step()", CYLOSS_CACHE_DIR=tmp_path) for _ in range(3)]:
-        finish(process)
+def test_processes_that_miss_together_compile_once(filled_once, tmp_path):
+    processes = [start(COUNTING, CYLOSS_CACHE_DIR=tmp_path) for _ in range(3)]
+    assert sum(int(finish(each)) for each in processes) == len(list(filled_once.glob("*.cubin")))
     assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(filled_once))
     assert compilations(tmp_path) == 0
+
+
+def test_a_call_compiles_only_its_own_kernels(filled_once):
+    names = {entry.name.split("-")[0] for entry in filled_once.glob("*.cubin")}
+    assert names == {"softmax_rows", "totals"}
+
+
+def test_a_process_that_dies_while_compiling_blocks_no_other(tmp_path):
+    script = """
+        import os, pycuda.compiler
+        pycuda.compiler.compile = lambda *_, **__: os._exit(0)
+        step()
+    """
+    run(script, CYLOSS_CACHE_DIR=tmp_path)
+    assert any(tmp_path.glob("*.lock"))
+    assert compilations(tmp_path) == 2
 
 
 @pytest.mark.parametrize(
@@ -49,7 +65,7 @@ def test_concurrent_processes_leave_whole_entries(filled_once, tmp_path):
     ids=["empty", "truncated", "one byte"],
 )
 def test_a_corrupt_entry_is_rebuilt(cache, damage):
-    entry = min(cache.iterdir())
+    entry = min(cache.glob("*.cubin"))
     entry.write_bytes(damage(entry.read_bytes()))
     assert compilations(cache) == 1
     assert compilations(cache) == 0

@@ -77,6 +77,34 @@ def test_dlpack_makes_the_consumers_stream_wait():
         del producer, consumer, loss, tensor
 
 
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    "view_of",
+    [
+        lambda r: r[0],
+        lambda r: r[:, 1:3][1],
+        lambda r: r.reshape(3, -1),
+        lambda r: r.ravel(),
+        lambda r: r[:1].squeeze(),
+        lambda r: r.view(),
+        lambda r: r.T,
+    ],
+)
+@pytest.mark.parametrize("is_made_first", [False, True])
+def test_a_view_of_a_result_keeps_its_stream(view_of, is_made_first):
+    call = VARIANT["softmax"].make((9, 131))
+    logits = gpu.upload(call.prediction)
+    out = cyloss.log_softmax(logits)
+    with gpu.current():
+        stream, early = driver.Stream(gpu.NON_BLOCKING), view_of(out)
+        cyloss.softmax(logits, out=out[:], stream=stream)
+        view = early if is_made_first else view_of(out)
+        assert view.__cuda_array_interface__["stream"] == stream.handle
+        tensor = taken_by_pytorch(view.__dlpack__())
+        assert_between(tensor.numpy(), list(map(view_of, expected(call)[0])), "the view")
+        del tensor, out, view, early, stream
+
+
 @pytest.mark.parametrize("request_", [{"copy": True}, {"dl_device": (CPU, 0)}])
 def test_dlpack_makes_no_copy(request_):
     with pytest.raises(BufferError):

@@ -157,6 +157,29 @@ def test_calls_that_hold_the_host_up_are_counted():
     )
 
 
+@pytest.mark.parametrize(
+    "forbidden",
+    [
+        lambda memory, stream: driver.mem_alloc(8),
+        lambda memory, stream: driver.memcpy_htod(memory, bytes(8)),
+        lambda memory, stream: driver.memcpy_htod_async(memory, bytes(8), stream),
+        lambda memory, stream: driver.memcpy_dtoh(bytearray(8), memory),
+        lambda memory, stream: driver.Context.synchronize(),
+        lambda memory, stream: stream.synchronize(),
+        lambda memory, stream: driver.module_from_buffer(b"\n.target sm_90\n"),
+    ],
+)
+def test_a_capture_forbids_what_the_drivers_does(forbidden):
+    with gpu.current():
+        memory, stream = driver.mem_alloc(8), driver.Stream(gpu.NON_BLOCKING)
+        gpu.begin_capture(stream)
+        with pytest.raises(driver.Error):
+            forbidden(memory, stream)
+        with pytest.raises(RuntimeError, match="cuStreamEndCapture"):
+            gpu.end_capture(stream)
+        del memory, stream
+
+
 def test_new_memory_holds_nan():
     memory = gpu.Memory(DATA.nbytes)
     assert np.isnan(gpu.download(gpu.DeviceArray(DATA, memory.address, memory))).all()

@@ -1,6 +1,5 @@
 """Calls on the caller's stream, and what a call without one costs the host."""
 
-import ctypes
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,11 +8,13 @@ import standin
 from pycuda import driver
 from support import gpu
 from support.catalog import (
+    LOSSES,
     SCORES,
     VARIANT,
     VARIANTS,
     WITH_OUT,
     WITH_TARGETS,
+    bfloat16,
     each_variant,
     stacked,
     weights,
@@ -21,7 +22,7 @@ from support.catalog import (
 from support.checks import assert_between, assert_same_bits, expected
 
 import cyloss
-from cyloss.cuda import _driver, _memory
+from cyloss.cuda import _device, _memory
 from cyloss.cuda._streams import LendingStream
 
 CALL = VARIANT["sce"].make((9, 131))
@@ -148,12 +149,38 @@ def test_bad_input_makes_nan_of_its_own_sample_and_of_the_mean(stream, variant, 
 
 
 @pytest.mark.parametrize(
-    "options", [{"sample_weight": np.full(9, 1e-60)}, {"class_weight": np.full(131, -1.0)}], ids=str
+    "options",
+    [
+        {"class_weight": np.full(131, -1.0)},
+        *({"normalizer": np.array(value)} for value in (-1.0, np.nan, np.inf, -3)),
+    ],
+    ids=str,
 )
-def test_weights_that_need_the_host_give_nan_and_no_wrong_number(stream, options):
+def test_what_spoils_the_divisor_gives_nan_and_no_wrong_number(stream, options):
     loss, gradient = fetched(CALL.but(**options), stream)
     assert np.isnan(loss)
     assert np.isnan(gradient[CALL.target >= 0]).all()
+
+
+@each_variant([VARIANT[id] for id in ("bcel", "focal_labels", "sce", "sce_smooth", "kl")])
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(np.float32, 1e-44), (np.float32, 1e-300), (np.float64, 1e-322), (np.float64, 5e307)],
+)
+def test_extreme_weights(stream, variant, dtype, scale):
+    call = variant.make((9, 131), dtype, sample_weight=scale * weights(9))
+    assert_right(call, fetched(call, stream))
+    assert_right(call.but(normalizer=scale), fetched(call.but(normalizer=np.array(scale)), stream))
+    if variant.takes("class_weight"):
+        call = call.but(class_weight=scale * weights(131))
+        assert_right(call, fetched(call, stream))
+
+
+def test_a_tiny_class_weight_worked_by_hand(stream):
+    call = CALL.but(prediction=np.float32([[1, 0], [0, 2]]), target=np.array([0, 0]))
+    for class_weight in None, np.float32([1e-20, 1]), np.array([1e-60, 1]):
+        loss, _ = fetched(call.but(class_weight=class_weight), stream)
+        assert loss == pytest.approx(1.2200949, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -181,10 +208,60 @@ def test_a_bad_label_has_no_scores(stream, shape):
     assert_same_bits(fetched(call, stream)[0], scores)
 
 
-def test_fg_num_is_not_fetched():
-    call = on_device(VARIANT["focal"].make((4, 3), fg_num=np.array([3])))
-    with pytest.raises(ValueError, match="fg_num is on a GPU"):
-        enqueue(call, 0)
+@each_variant(LOSSES)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_normalizer_is_read_on_the_gpu(stream, variant, reduction):
+    call = variant.make((9, 131), reduction=reduction)
+    for number in 7, 0, 1e-25, 1e25:
+        held = call.but(normalizer=np.array([number]))
+        assert_right(call.but(normalizer=number), fetched(held, stream))
+
+
+@pytest.mark.parametrize("kind", ["?", "i1", "u2", "i4", "i8", "u8", "f2", bfloat16, "f4", "f8"])
+@pytest.mark.parametrize(("name", "shape"), [("normalizer", ()), ("fg_num", (1, 1, 1))])
+def test_a_divisor_of_any_dtype(stream, kind, name, shape):
+    call = VARIANT["focal"].make((4, 3))
+    for number in 0, 1 if kind == "?" else 5:
+        held = call.but(**{name: np.full(shape, number, kind)})
+        assert_right(call.but(**{name: number}), fetched(held, stream))
+
+
+def test_fg_num_is_at_least_1_and_finite(stream):
+    call = VARIANT["focal"].make((4, 3))
+    assert_right(call.but(normalizer=1), fetched(call.but(fg_num=np.array(-2.5)), stream))
+    assert np.isnan(fetched(call.but(fg_num=np.array(np.nan)), stream)[0])
+
+
+@pytest.mark.parametrize(
+    ("id", "option"),
+    [
+        *((id, name) for id in ("sce", "bcel") for name in ("normalizer", "grad_output")),
+        *(("sce_capped", name) for name in ("temperature", "softcap", "z_loss")),
+        ("sce_smooth", "label_smoothing"),
+        ("focal", "gamma"),
+    ],
+)
+def test_a_number_that_changes_keeps_its_program(stream, id, option):
+    programs = _device.device_for([], 0).programs
+    programs.clear()
+    for number in np.linspace(0.3, 0.9, 5).tolist():
+        call = VARIANT[id].make((9, 131), **{option: number})
+        assert_right(call, fetched(call, stream))
+    assert len(programs) == 1
+
+
+def test_a_number_that_needs_other_kernels_gets_them(stream):
+    for id, option, numbers in [
+        ("bcel", "normalizer", [3, 0, 1e-25, 3]),
+        ("bcel", "grad_output", [2, 0, 2]),
+        ("sce", "temperature", [2, 1, 2]),
+        ("sce_capped", "softcap", [30, 300, 30]),
+        ("sce_smooth", "label_smoothing", [0.1, 0, 0.1]),
+        ("log_softmax", "shift_floor", [None, -2, None]),
+    ]:
+        for number in numbers:
+            call = VARIANT[id].make((2, 9001), **{option: number})
+            assert_right(call, fetched(call, stream))
 
 
 def warmed_up(variant, stream, **options):
@@ -264,22 +341,56 @@ def test_a_missing_wait_would_show(stream, monkeypatch):
 
 def captured(call, stream):
     """A function that replays the call on a stream, and the call's results."""
-    handle, graph, runnable = ctypes.c_void_p(stream.handle), ctypes.c_void_p(), ctypes.c_void_p()
-    with gpu.current():
-        _driver.call("cuStreamBeginCapture_v2", handle, 0)
-        try:
-            results = enqueue(call, stream)
-        finally:
-            _driver.call("cuStreamEndCapture", handle, ctypes.byref(graph))
-        _driver.call(
-            "cuGraphInstantiateWithFlags", ctypes.byref(runnable), graph, ctypes.c_uint64()
-        )
-
-    def replay(on):
-        with gpu.current():
-            _driver.call("cuGraphLaunch", runnable, ctypes.c_void_p(on.handle))
-
+    gpu.begin_capture(stream)
+    try:
+        results = enqueue(call, stream)
+    finally:
+        replay = gpu.end_capture(stream)
     return replay, results
+
+
+@pytest.fixture
+def nothing_loaded(monkeypatch):
+    """The first GPU, as if no call had run on it yet."""
+    for name in "_modules", "_kernels", "programs":
+        monkeypatch.setattr(_device.device_for([], 0), name, {})
+    yield
+    with gpu.current():  # in which PyCUDA unloads the modules
+        monkeypatch.undo()
+
+
+@each_variant([VARIANT[id] for id in ("sce", "sce_smooth", "bcel", "softmax")])
+@pytest.mark.usefixtures("nothing_loaded")
+def test_a_warm_up_needs_no_stream(stream, variant):
+    call = variant.make((9, 131))
+    moved = on_device(call)
+    enqueue(moved, None)
+    replay, results = captured(moved, stream)
+    replay(stream)
+    wait_for(stream)
+    assert_right(call, map(gpu.download, results))
+
+
+@pytest.mark.usefixtures("nothing_loaded")
+def test_a_capture_without_a_warm_up_is_refused_and_not_spoilt(stream):
+    with pytest.raises(RuntimeError, match="make the same call once before"):
+        captured(on_device(CALL), stream)
+
+
+def test_a_replay_reads_the_normalizer_and_the_weights_again(stream):
+    call = CALL.but(normalizer=np.array([3.0]), sample_weight=weights(9))
+    moved = on_device(call)
+    enqueue(moved, None)
+    replay, results = captured(moved, stream)
+    for scale in 1, 1e-200:
+        options = {name: scale * call.options[name] for name in ("normalizer", "sample_weight")}
+        with gpu.current():
+            for name, array in options.items():
+                driver.memcpy_htod(moved.options[name].__cuda_array_interface__["data"][0], array)
+            driver.Context.synchronize()
+        replay(stream)
+        wait_for(stream)
+        assert_right(call.but(normalizer=3), map(gpu.download, results))
 
 
 @pytest.mark.parametrize("warms_up_there", [True, False])

@@ -137,7 +137,12 @@ def test_what_a_ufunc_does(name):
 @pytest.mark.parametrize("name", ["expit", "log_expit"])
 def test_it_is_a_ufunc_like_scipys(name):
     ours, theirs = getattr(special, name), getattr(scipy.special, name)
-    assert (type(ours), ours.__name__, ours.types) == (np.ufunc, name, theirs.types)
+    assert (type(ours), ours.__name__) == (np.ufunc, name)
+    # As dtypes, since on Windows `g` and `d` name the same one.
+    loops = [[(np.dtype(io[0]), np.dtype(io[-1])) for io in each.types] for each in (ours, theirs)]
+    assert loops[0] == loops[1]
+    x = np.linspace(-3, 3, 7, dtype=np.longdouble)
+    np.testing.assert_allclose(ours(x, signature="g->g"), theirs(x), rtol=1e-14)
     assert pickle.loads(pickle.dumps(ours)) is ours
     masked = np.ma.array([0.0, 9.0], mask=[0, 1])
     assert ours(masked, out=masked).mask.tolist() == [False, True]

@@ -14,6 +14,7 @@ import cyloss
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 layer = pytest.importorskip("cyloss.torch")
+pytestmark = pytest.mark.torch_layer
 
 NO_GRADIENT = "label_scores", "softmax_grad", "log_softmax_grad"
 DIFFERENTIABLE = [variant for variant in VARIANTS if variant.name not in NO_GRADIENT]
@@ -293,6 +294,10 @@ def test_a_gradient_that_it_lacks_raises():
             result.sum().backward()
 
 
-def test_bad_input_raises_as_in_cyloss():
+def test_bad_input_raises_as_in_cyloss_or_gives_nan_on_a_gpu(pytestconfig):
+    arguments = torch.zeros(2, 3), torch.tensor([0, 3])
+    if pytestconfig.getoption("cuda"):
+        assert layer.softmax_cross_entropy(*arguments).isnan()
+        return
     with pytest.raises(ValueError, match=r"labels\[1\] is 3; expected a whole number from 0 to 2"):
-        layer.softmax_cross_entropy(torch.zeros(2, 3), torch.tensor([0, 3]))
+        layer.softmax_cross_entropy(*arguments)

@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 layer, formulas = pytest.importorskip("cyloss.torch"), pytest.importorskip("torch_formulas")
 make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 CompileCounter = pytest.importorskip("torch._dynamo.testing").CompileCounterWithBackend
+pytestmark = pytest.mark.torch_layer
 
 LINEAR, NO_GRADIENT = "linear_cross_entropy", ("label_scores", "softmax_grad", "log_softmax_grad")
 SMALL, LARGE = (6, 5), (700, 50)  # the second takes threads
@@ -335,6 +336,16 @@ def test_a_compiled_step_may_log_what_has_no_gradient():
         assert gradient_of(lambda v, f=function: f(v)[0], [[0, 0]]) == [[-0.5, 0.5]]
         with pytest.raises(NotImplementedError, match="^logits requires a gradient"):
             gradient_of(lambda v, f=function: f(v)[1].sum(), [[0, 0]])
+
+
+def test_the_compiler_keeps_the_operators_out_of_its_cuda_graphs():
+    """They read their numbers on the host, which a replay would not do again."""
+    for name in layer.__all__:
+        for operator in (
+            getattr(torch.ops.cyloss, name),
+            getattr(torch.ops.cyloss, f"{name}_backward"),
+        ):
+            assert torch.Tag.cudagraph_unsafe in operator.default.tags
 
 
 def test_torch_func_is_refused_by_name():

@@ -1,12 +1,12 @@
 """The vector primitives, compiled on their own for each width, against long double arithmetic."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.optional import IS_CI
 
 from cyloss import _cpu
 
@@ -62,7 +62,7 @@ class Probe:
 def probe(request, tmp_path_factory):
     name, dtype = request.param
     vector_bytes, compiler, emulator, _ = TARGETS[name]
-    if emulator and not os.environ.get("CI") and not shutil.which(compiler.split()[0]):
+    if emulator and not IS_CI and not shutil.which(compiler.split()[0]):
         pytest.skip(f"needs {compiler.split()[0]} and {emulator[0]}")
     real_bytes, program = np.dtype(dtype).itemsize, tmp_path_factory.mktemp("probe") / "probe"
     subprocess.run(

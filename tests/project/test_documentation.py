@@ -18,7 +18,7 @@ import pytest
 from support import reference
 from support.catalog import LOSS_NAMES, methods_of
 from support.devices import HAS_GPU
-from support.optional import HAS_BOOSTERS_AND_DASK
+from support.optional import has_packages
 
 import cyloss
 import cyloss.special
@@ -31,7 +31,7 @@ BLOCK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 AVAILABLE = {None: True, "cuda": HAS_GPU, "torch": find_spec("torch") is not None}
-AVAILABLE.update(boosters=HAS_BOOSTERS_AND_DASK, dask=HAS_BOOSTERS_AND_DASK)
+AVAILABLE.update(boosters=has_packages("lightgbm", "xgboost"), dask=has_packages("dask"))
 PAGES = [
     page
     for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])

@@ -49,7 +49,7 @@ def test_type_checkers_are_told_of_every_hessian():
 
 
 def test_the_gpu_has_a_kernel_for_each_variant_and_no_other():
-    assert {*INDEX} == {
+    assert {name for name in INDEX if "small_capped" not in name} == {
         f"{variant}_{name}".removeprefix("general_")
         for name, row in OPERATIONS.items()
         for variant in row["variants"]
@@ -63,4 +63,5 @@ def test_both_devices_keep_a_formula_in_a_file_of_the_same_name():
         for path in PACKAGE.glob("_kernels/formulas/*.pxd")
         for name, variant in re.findall(r"code == (\w+) \| (\w+)", path.read_text())
     }
-    assert on_cpu == {name: Path(kernels.source).stem for name, kernels in INDEX.items()}
+    on_gpu = {re.sub(".*small_", "", name): each.source for name, each in INDEX.items()}
+    assert on_cpu == {name: Path(source).stem for name, source in on_gpu.items()}

@@ -64,6 +64,16 @@ def counting():
     made.update({name: b - a for name, a, b in zip(names, before, after) if b != a})
 
 
+@contextlib.contextmanager
+def adopting(address, size):
+    """Let host memory pass for device memory, of the context that is current on entry."""
+    _library().standin_adopt(ctypes.c_size_t(address), ctypes.c_size_t(size))
+    try:
+        yield
+    finally:
+        _library().standin_adopt(ctypes.c_size_t(address), ctypes.c_size_t(0))
+
+
 def forget_faults():
     """Make the primary contexts usable again, so that one fault fails one test."""
     _library().standin_forget_faults()

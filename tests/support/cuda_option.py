@@ -1,6 +1,6 @@
 """`pytest --cuda`: the tests that take a device, run on a GPU, and those in cuda/.
 
-Nothing may be skipped, except under `--quick`. Compiling takes most of the time, so a quick run
+CI may skip nothing, except under `--quick`. Compiling takes most of the time, so a quick run
 compiles only the float32 kernels, and skips any test that turns out to need others.
 """
 
@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import standin
+
+from support.optional import IS_CI
 
 GPU_TESTS = Path(__file__).parents[1] / "cuda"
 _NOT_FLOAT32 = "--quick compiles only the float32 kernels"
@@ -26,14 +28,14 @@ def has_real_gpu():
 class OnGpu:
     """The plugin that the option turns on."""
 
-    def __init__(self, is_quick):
+    def __init__(self, config):
         try:
             if not has_real_gpu():
                 standin.activate()
             from support import gpu
         except (ImportError, RuntimeError) as error:
             raise pytest.UsageError(f"--cuda: {error}. `make test-cuda` sets this up") from error
-        self.is_quick, self.device = is_quick, gpu.Gpu()
+        self.config, self.is_quick, self.device = config, config.getoption("quick"), gpu.Gpu()
         self.description = gpu.hardware(0).name()
         if standin.is_active():
             self.description = "no real GPU, so the kernels run on the stand-in driver"
@@ -43,16 +45,31 @@ class OnGpu:
         from cyloss.cuda import _compiler
         from cyloss.cuda._arguments import Dtype
 
-        def load_module(file, dtype_code, architecture, load=_compiler.load_module):
-            if dtype_code != Dtype.FLOAT32:
+        def load_module(build, load=_compiler.load_module):
+            if build.dtype_code != Dtype.FLOAT32:
                 pytest.skip(_NOT_FLOAT32)
-            return load(file, dtype_code, architecture)
+            return load(build)
 
         if self.is_quick:
             monkeypatch.setattr(_compiler, "load_module", load_module)
 
+    @pytest.fixture(autouse=True)
+    def torch_on_the_gpu(self, request):
+        if not request.node.get_closest_marker("torch_layer"):
+            yield
+            return
+        from support.torch_on_gpu import gpu_branch
+
+        with gpu_branch():
+            yield
+
     def pytest_terminal_summary(self, terminalreporter):
         terminalreporter.write_line(f"GPU: {self.description}")
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed and self.config.getoption("failures_at_once"):
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
 
     def pytest_runtest_teardown(self):
         if standin.is_active():
@@ -78,6 +95,8 @@ def _belongs(item):
     markers = {marker.name for marker in item.iter_markers()}
     if markers & ({"large", "real_gpu"} if standin.is_active() else {"standin"}):
         return False
+    if "torch_layer" in markers:
+        return "linear" not in item.name  # that loss has no GPU branch
     return "device" in item.fixturenames or "cuda" in markers or GPU_TESTS in item.path.parents
 
 
@@ -87,6 +106,6 @@ def _has_another_dtype(item):
 
 
 def _fail_if_skipped(report):
-    if report.skipped and _NOT_FLOAT32 not in str(report.longrepr):
+    if IS_CI and report.skipped and _NOT_FLOAT32 not in str(report.longrepr):
         report.outcome = "failed"
-        report.longrepr = f"--cuda allows no skip: {report.longrepr}"
+        report.longrepr = f"--cuda allows no skip in CI: {report.longrepr}"

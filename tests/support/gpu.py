@@ -9,6 +9,8 @@ import numpy as np
 from pycuda import driver
 from pycuda.gpuarray import GPUArray
 
+from cyloss.cuda._driver import call as call_driver
+
 VECTOR_BYTES = 16
 NON_BLOCKING = 1  # The flag of a stream that the default stream does not wait for.
 
@@ -31,6 +33,25 @@ def current(index=0):
         yield
     finally:
         driver.Context.pop()
+
+
+def begin_capture(stream):
+    with current():
+        call_driver("cuStreamBeginCapture_v2", ctypes.c_void_p(stream.handle), 0)
+
+
+def end_capture(stream):
+    """Returns a function that replays the graph on a given stream."""
+    graph, runnable = ctypes.c_void_p(), ctypes.c_void_p()
+    with current():
+        call_driver("cuStreamEndCapture", ctypes.c_void_p(stream.handle), ctypes.byref(graph))
+        call_driver("cuGraphInstantiateWithFlags", ctypes.byref(runnable), graph, ctypes.c_uint64())
+
+    def replay(on):
+        with current():
+            call_driver("cuGraphLaunch", runnable, ctypes.c_void_p(on.handle))
+
+    return replay
 
 
 class Memory:

@@ -24,40 +24,60 @@ enum Dtype {
 
 // An input other than the prediction: a dense array, broadcast so that each position reads the item
 // `position / repeat % period`. Numbers are of the prediction's dtype, `real`, bool or uint8.
-// Labels are int64, int32 or bytes, and are never broadcast.
+// Labels are int64, int32 or bytes, and are never broadcast. totals.cu reads a few more dtypes.
 struct Operand {
     const unsigned char *data;  // null if absent
     index_t repeat, period;     // a period of 0 means that the array does not wrap around
     int dtype;
 };
 
-// One block's share of a sum, and whether it met bad input.
+// One block's share of a sum, which is total * 2^exponent, and whether it met bad input.
 struct Partial {
     double total;
-    index_t bad;
+    int bad, exponent;
 };
 
 // The scale factors that follow from the divisor; see _core/scales.h.
 struct Scales {
-    real weight_scale, class_weight_scale, value_scale, gradient_scale;
+    real weight_scale, value_scale, gradient_scale;
+    real z_loss;  // scaled as the class weights are, since none of them multiplies it
     double divisor;
 };
 
-enum Status { DONE, BAD_INPUT, EXTREME_WEIGHTS };
+enum Status { DONE, BAD_INPUT };
 
 // The state of a call, which each launch leaves for the next and the last leaves for the host.
 struct CallState {
     Scales scales;
     double loss;
-    index_t status;
+    int status;
+    // For `scale_weights`; see `Rescaling` in _core/problem.pxd.
+    int weight_exponent, class_exponent, moves_class_exponent;
+};
+
+constexpr int CAP_TERMS = 8;
+
+// A soft cap, in the form that formulas/small_caps.cuh evaluates in float. _caps.py computes it.
+// A member that ends in `_low` holds the digits that were rounded off the member before it.
+struct Cap {
+    real edge, rate, series[CAP_TERMS];
+    real bound, bound_low, inverse_square_bound, decay, decay_low;
 };
 
 // The options, as the formulas use them. Members are filled by name from _core/lowering.pxd.
 struct Constants {
     real floor, positive_alpha, negative_alpha, per_class_alpha, gamma;
-    real target_share, uniform_share, label_share, z_loss, inverse_temperature;
+    real target_share, uniform_share, label_share, inverse_temperature;
     real teacher_share, student_share, lowest_sign;
     double temperature, wide_inverse_temperature, softcap, inverse_softcap;
+    Cap cap;
+};
+
+// What `set_scales` takes from the call's options.
+struct Divisor {
+    double fixed;  // times 2^fixed_exponent, the divisor if it is no sum and is not on the GPU
+    double grad_output, z_loss;
+    index_t fixed_exponent;
 };
 
 // Where contiguous rows begin, in items. Rows are `pitch` apart. If `per_slab` is not 0, they come
@@ -82,29 +102,23 @@ struct Problem {
     real ignored_target;
     int has_labels, has_ignore_index, has_ignored_target;
     int stops_on_error;  // if 0, bad input gives NaN and later kernels still run
+    // The rest follows from the numeric options, and is filled in anew for each run of a program.
     Scales scales;
+    Divisor divisor;
     Constants k;
 };
 
-// The argument of the kernel `set_scales`.
-struct Divisor {
-    const Partial *partials;  // of the weights, each of which counts `repeats` times
-    const real *class_weights;
-    CallState *state;
-    index_t partial_count, classes, positions;
-    int is_weighted, may_rescale, is_rescaled;
-    double fixed;  // the divisor, or a negative number if it is the sum of the weights
-    double repeats, grad_output, z_loss;
-};
-
-// The argument of the kernel `conclude`.
-struct Conclusion {
-    const Partial *partials;
-    const CallState *previous;  // if null, use `scales`
+// The argument of the kernels in totals.cu. Its `p` holds the weights as the caller gave them.
+struct Totals {
+    Problem p;
     CallState *state;
     double *loss;  // or null
-    index_t partial_count;
-    Scales scales;
+    real *scaled_weights, *scaled_class_weights;  // null unless `scale_weights` is launched
+    Operand normalizer;                           // if it is on the GPU
+    index_t partial_count, weight_count;          // the lengths of p.partials and scaled_weights
+    index_t repeats;  // how often each summed weight counts in the divisor; 0 if that is no sum
+    int is_weighted, is_fg_num, only_label_counts;
+    int weights_cancel;  // in the divisor, so that even those too small for `real` matter
 };
 
 // Class-axis operations. Each file of formulas names the entries of `of` and `curvatures` in enums.
@@ -118,7 +132,7 @@ constexpr int HELD_PACKS = 8;
 struct Stats {
     real label_logit;  // for an operation that ranks
     real target_top;   // the largest t, for an operation with a prepass
-    real of[3];        // the results of the prepass
+    real of[3];        // the results of the prepass, or of `prepare`
 };
 
 // What `terms` accumulates over a sample's classes.
@@ -165,16 +179,8 @@ struct ClassProblem {
 constexpr int MAX_AXES = 64;
 
 // What a copy does to each item. A conversion that knows the valid range never rounds an invalid
-// number into it. TO_POSITIVE_OR_ZERO never rounds to 0 either, so that a weight which needs
-// rescaling still shows.
-enum Conversion {
-    AS_IT_IS,
-    TO_LABEL,
-    TO_ANY_NUMBER,
-    TO_NONNEGATIVE,
-    TO_POSITIVE_OR_ZERO,
-    TO_UNIT_INTERVAL
-};
+// number into it.
+enum Conversion { AS_IT_IS, TO_LABEL, TO_ANY_NUMBER, TO_NONNEGATIVE, TO_UNIT_INTERVAL };
 
 // The argument of the kernel `copy`. Strides are in bytes.
 struct Copy {

@@ -7,7 +7,8 @@
 // Defines one kernel. At least `blocks` blocks must fit a multiprocessor, which limits registers.
 #define CLASS_AXIS_KERNEL(name, blocks, ...)                                                   \
     extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const ClassProblem c) { \
-        if (!is_stopped(c.p)) __VA_ARGS__(c.p, c.tiling);                                      \
+        if constexpr (IS_WANTED(name))                                                         \
+            if (!is_stopped(c.p)) __VA_ARGS__(c.p, c.tiling);                                  \
     }
 
 #define ROW_KERNEL(name, Op, dense) CLASS_AXIS_KERNEL(name, 2, row_loop<Op, dense>)

@@ -5,14 +5,24 @@
 #define INLINE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
+// A file of formulas has dozens of kernels, and a call needs few. If CYLOSS_ONLY names one, the
+// others are left empty, which takes no time to compile.
+#ifdef CYLOSS_ONLY
+#define QUOTED(name) #name
+#define TEXT_OF(macro) QUOTED(macro)
+__device__ constexpr bool is_same_text(const char *a, const char *b) {
+    return *a == *b && (*a == 0 || is_same_text(a + 1, b + 1));
+}
+#define IS_WANTED(name) is_same_text(#name, TEXT_OF(CYLOSS_ONLY))
+#else
+#define IS_WANTED(name) true
+#endif
+
 #define INFINITE real(INFINITY)
 #define IGNORED (-1)
 #define BAD_LABEL (-2)
 
-INLINE bool has_failed(const CallState *state) {
-    return state && (state->status == BAD_INPUT || state->status == EXTREME_WEIGHTS);
-}
-
+INLINE bool has_failed(const CallState *state) { return state && state->status == BAD_INPUT; }
 INLINE bool is_stopped(const Problem &p) { return p.stops_on_error && has_failed(p.state); }
 INLINE Scales scales_of(const Problem &p) { return p.state ? p.state->scales : p.scales; }
 
@@ -70,6 +80,7 @@ INLINE real at_most(real bound, real v) { return v > bound ? bound : v; }
 // coefficient * v, except that a zero coefficient gives 0 even if v is infinite or NaN.
 INLINE real term(real coefficient, real v) { return coefficient != 0 ? coefficient * v : 0; }
 
+// The class weights, which `scale_weights` has scaled.
 INLINE const real *class_weights_of(const Problem &p) {
     return reinterpret_cast<const real *>(p.class_weight.data);
 }
@@ -92,8 +103,7 @@ INLINE Weighting weighting_of(const Problem &p, const Scales &scales, index_t sa
     const bool ignored = is_ignored(p, w.label), in_range = is_in_range(p, w.label);
     w.weight = ignored ? 0 : w.weight, w.has_label = in_range & !ignored;
     w.bad |= !in_range & (w.weight != 0);
-    if (p.class_weight.data && w.has_label)
-        w.label_weight = class_weights_of(p)[w.label] * scales.class_weight_scale;
+    if (p.class_weight.data && w.has_label) w.label_weight = class_weights_of(p)[w.label];
     return w;
 }
 

@@ -153,12 +153,13 @@ template <class Loss, bool weighted> INLINE void run_elements(const Problem &p) 
 }
 
 // Defines a loss's two kernels. The plain one needs fewer registers, so keeps more loads in flight.
+// They are compiled together, since an array's address can decide which of them runs.
 #define ELEMENTWISE_KERNELS(name, Loss)                                                         \
     extern "C" __global__ void __launch_bounds__(THREADS, 3) name##_plain(const Problem p) {    \
-        run_elements<Loss, false>(p);                                                           \
+        if constexpr (IS_WANTED(name)) run_elements<Loss, false>(p);                            \
     }                                                                                           \
     extern "C" __global__ void __launch_bounds__(THREADS, 2) name##_weighted(const Problem p) { \
-        run_elements<Loss, true>(p);                                                            \
+        if constexpr (IS_WANTED(name)) run_elements<Loss, true>(p);                             \
     }
 
 // Applies a function, such as the sigmoid, to every element.
@@ -175,4 +176,7 @@ template <real (*formula)(real)> INLINE void map_loop(const Problem &p) {
     }
 }
 
-#define MAP_KERNELS(name, formula) KERNEL name##_map(const Problem p) { map_loop<formula>(p); }
+#define MAP_KERNELS(name, formula)                           \
+    KERNEL name##_map(const Problem p) {                     \
+        if constexpr (IS_WANTED(name)) map_loop<formula>(p); \
+    }

@@ -1,5 +1,8 @@
 // The strided copy kernel. It makes inputs dense and converts their dtype, and moves results into
 // outputs that the other kernels cannot write directly.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include "common.cuh"
 
 template <class T> INLINE T as(const unsigned char *item) {
@@ -47,7 +50,6 @@ INLINE void copy_item(const Copy &c, const unsigned char *source, unsigned char 
         const double v = number_value(source, c.dtype);
         real rounded = real(v);
         if (c.conversion != TO_ANY_NUMBER && v < 0 && rounded == 0) rounded = -REAL_MIN;
-        if (c.conversion == TO_POSITIVE_OR_ZERO && v > 0 && rounded == 0) rounded = REAL_TRUE_MIN;
         if (c.conversion == TO_UNIT_INTERVAL && v > 1 && rounded == 1) rounded = 1 + 0x1p-23f;
         put(target, rounded);
     }

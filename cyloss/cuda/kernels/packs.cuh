@@ -49,27 +49,34 @@ INLINE void store_word(Stored *items, Word word) {
     unsigned short *halves = reinterpret_cast<unsigned short *>(items);
     halves[0] = word, halves[1] = word >> 16;
 }
-
-// The largest item, ignoring NaN.
-INLINE real largest_in(const Pack &pack) {
-    Pair top = same_bits<Pair>(pack.words[0]);
-#pragma unroll
-    for (int i = 1; i < WORDS; i++) top = __hmax2(top, same_bits<Pair>(pack.words[i]));
-    return fmax(low_of(same_bits<Word>(top)), high_of(same_bits<Word>(top)));
-}
 #else
 INLINE real item_in(const Pack &pack, int i) { return pack.words[i]; }
 INLINE Word word_of(const real *v) { return v[0]; }
 INLINE Word load_word(const Stored *items) { return items[0]; }
 INLINE void store_word(Stored *items, Word word) { items[0] = word; }
-
-INLINE real largest_in(const Pack &pack) {
-    real top = pack.words[0];
-#pragma unroll
-    for (int i = 1; i < WORDS; i++) top = fmax(top, pack.words[i]);
-    return top;
-}
 #endif
+
+// The largest item, ignoring NaN.
+INLINE real largest_in(const Pack &pack) {
+#if CYLOSS_DTYPE < 2 && __CUDA_ARCH__ >= 800  // older GPUs cannot compare pairs
+    Pair top = same_bits<Pair>(pack.words[0]);
+#pragma unroll
+    for (int i = 1; i < WORDS; i++) top = __hmax2(top, same_bits<Pair>(pack.words[i]));
+    return fmax(low_of(same_bits<Word>(top)), high_of(same_bits<Word>(top)));
+#else
+    real top = item_in(pack, 0);
+#pragma unroll
+    for (int i = 1; i < PACK; i++) top = fmax(top, item_in(pack, i));
+    return top;
+#endif
+}
+
+INLINE bool is_within(const Pack &pack, real limit) {
+    bool within = true;
+#pragma unroll
+    for (int i = 0; i < PACK; i++) within &= fabs(item_in(pack, i)) < limit;
+    return within;
+}
 
 INLINE bool is_aligned(const void *address, int bytes = 16) {
     return reinterpret_cast<size_t>(address) % bytes == 0;

@@ -76,7 +76,7 @@ INLINE Team whole_block() { return Team{THREADS, 1}; }
 
 INLINE Partial block_sum(double total, bool bad) {
     total = reduce(whole_block(), total, Add());
-    return Partial{total, __syncthreads_or(bad) != 0};
+    return Partial{total, __syncthreads_or(bad) != 0, 0};
 }
 
 // Sums over the block, and stores the result as this block's partial sum.

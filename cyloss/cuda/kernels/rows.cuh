@@ -14,7 +14,6 @@ template <class Op, bool dense> struct RowSlice {
     static constexpr int HELD = HELD_PACKS / (holds_fewest ? 4 : dense || Op::is_heavy ? 2 : 1);
     static constexpr bool holds_targets = dense && Op::holds_targets;
     const Problem &p;
-    real class_weight_scale;
     const Stored *x;
     index_t first, first_class;
     int team, member, head, packs, scalars;
@@ -31,8 +30,7 @@ template <class Op, bool dense> struct RowSlice {
     }
 
     INLINE Entry entry(int c) const {
-        return entry_of<dense>(p, class_weight_scale, Op::sums ? real(x[c]) : 0, first + c,
-                               first_class + c, c < label);
+        return entry_of<dense>(p, Op::sums ? real(x[c]) : 0, first + c, first_class + c, c < label);
     }
 
     template <class Visit> INLINE void each_scalar(Visit visit) const {
@@ -69,14 +67,18 @@ template <class Op, bool dense> struct RowSlice {
 #pragma unroll
         for (int j = 0; j < PACK; j++) t[j] = holds_targets ? targets[i][j] : 0, w[j] = 1;
         if (dense && !holds_targets && !p.has_labels) load_numbers(p.target, first + c, t);
-        if (dense && Op::has_class_weights && p.class_weight.data) {
+        if (dense && Op::has_class_weights && p.class_weight.data)
             load_others(class_weights_of(p) + first_class + c, w);
-#pragma unroll
-            for (int j = 0; j < PACK; j++) w[j] *= class_weight_scale;
-        }
 #pragma unroll
         for (int j = 0; j < PACK; j++)
             e[j] = Entry{Op::sums ? item_in(held[i], j) : 0, t[j], w[j], j < label - c};
+    }
+
+    // Calls visit(operation) with the operation's shortcut if that suits held pack i.
+    template <class Pass, class Visit> INLINE void with_best(int i, Visit visit) const {
+        if constexpr (!std::is_void_v<typename Pass::Shortcut>)
+            if (is_within(held[i], p.k.cap.edge)) return visit(typename Pass::Shortcut());
+        visit(Pass());
     }
 
     INLINE real top_of_all() const {
@@ -131,12 +133,14 @@ template <class Op, bool dense> struct RowSlice {
                 if (chunk) rebase_all<Pass>(p.k, sums.of, sums, top, target_top);
                 sums.top = top, sums.stats.target_top = target_top;
             }
-            Sums part = empty_sums(sums);
+            Sums part = empty_sums<Pass>(p.k, sums);
             each_pack(chunk, [&](int i, int c) {
                 Entry e[PACK];
                 entries(i, c, e);
+                with_best<Pass>(i, [&](auto best) {
 #pragma unroll
-                for (int j = 0; j < PACK; j++) Pass::terms(p.k, e[j], part, bad);
+                    for (int j = 0; j < PACK; j++) best.terms(p.k, e[j], part, bad);
+                });
             });
             if (is_last) each_scalar([&](int c) { Pass::terms(p.k, entry(c), part, bad); });
 #pragma unroll
@@ -173,8 +177,10 @@ template <class Op, bool dense> struct RowSlice {
                     for (int j = 0; j < PACK; j++) v[j] = Op::hessian(p.k, e[j].x, f);
                     store_pack(hessian + c, is_aligned(hessian + c), v);
                 }
+                with_best<Op>(i, [&](auto best) {
 #pragma unroll
-                for (int j = 0; j < PACK; j++) v[j] = Op::emit(p.k, e[j], f);
+                    for (int j = 0; j < PACK; j++) v[j] = best.emit(p.k, e[j], f);
+                });
                 store_pack(result + c, aligned, v);
             });
         }
@@ -208,8 +214,8 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
         const int head = smaller(int(-task.first & (PACK - 1)), classes);
         const int packs = unsigned(classes - head) / PACK;
         const int scalars = classes - packs * PACK;
-        RowSlice<Op, dense> slice{p, scales_of(p).class_weight_scale, x + first_class, task.first,
-                                  first_class, team, member, head, packs, scalars};
+        RowSlice<Op, dense> slice{p, x + first_class, task.first, first_class,
+                                  team, member, head, packs, scalars};
         // The weighting is read again at each use, so that it takes no registers in between.
         auto weighting = [&] {
             return task.exists ? weighting_of(p, scales_of(p), task.sample) : Weighting{};

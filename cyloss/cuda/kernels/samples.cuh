@@ -28,7 +28,7 @@ struct Entry {
 struct Sample {
     Sums sums;
     real picked, label_weight;  // x and w at the label
-    real class_weight_scale;    // for a cost that has no class weight to carry it, such as z_loss
+    real z_loss;                // scaled as w is
     bool wants_hessian;
     real value, second;
     index_t last_sum;  // the last sum as an exact integer: the rank, for an operation that ranks
@@ -39,6 +39,8 @@ struct Sample {
 // The base of class-axis operations, with the default of each trait and formula.
 struct Operation {
     using Prepass = void;
+    // A version of the operation for packs of logits that are all smaller than `k.cap.edge`.
+    using Shortcut = void;
     // A prepass also finds the top of t, and the second half of its sums is relative to that top.
     static constexpr bool is_prepass = false;
     static constexpr bool ranks = false;        // computes the label's rank
@@ -53,6 +55,8 @@ struct Operation {
     static constexpr bool has_hessian = false;
     static constexpr bool is_heavy = sizeof(real) == 8;  // its formulas need many registers
     static INLINE real height(Entry e) { return e.x; }
+    // Stores in the stats whatever `terms` needs to know of the top.
+    static INLINE void prepare(const Constants &, Sums &) {}
     static INLINE real terms(const Constants &, Entry e, Sums &, bool &) { return e.x; }
     static INLINE real emit(const Constants &, Entry, const Factors &) { return 0; }
     static INLINE real hessian(const Constants &, real, const Factors &) { return 0; }
@@ -84,9 +88,10 @@ INLINE index_t row_start(const Rows &rows, index_t sample) {
 INLINE real finite_top(real top) { return at_least(-REAL_MAX, top); }
 
 // Zeroed sums for `terms` to add to, with the tops and stats of `known`.
-INLINE Sums empty_sums(const Sums &known) {
+template <class Op> INLINE Sums empty_sums(const Constants &k, const Sums &known) {
     Sums sums{finite_top(known.top), {}, 0, known.stats};
     sums.stats.target_top = finite_top(known.stats.target_top);
+    Op::prepare(k, sums);
     return sums;
 }
 
@@ -100,11 +105,10 @@ INLINE void rebase_all(const Constants &k, T *sums, const Sums &own, real top, r
 }
 
 template <bool dense>
-INLINE Entry entry_of(const Problem &p, real class_weight_scale, real x, index_t element,
-                      index_t column, bool precedes) {
+INLINE Entry entry_of(const Problem &p, real x, index_t element, index_t column, bool precedes) {
     const real *weights = class_weights_of(p);
     return Entry{x, dense && !p.has_labels ? number_at(p.target.data, p.target.dtype, element) : 0,
-                 dense && weights ? weights[column] * class_weight_scale : 1, precedes};
+                 dense && weights ? weights[column] : 1, precedes};
 }
 
 // The entry as `emit` expects it: with x replaced by what `terms` returns, if `transforms_x`.
@@ -141,7 +145,7 @@ INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &ta
     f.top = s.sums.top;
     if (Op::is_prepass || has_prepass<Op>) f.stats = s.sums.stats;
     if (Op::is_prepass) return;
-    s.label_weight = w.label_weight, s.class_weight_scale = scales.class_weight_scale;
+    s.label_weight = w.label_weight, s.z_loss = scales.z_loss;
     s.wants_hessian = p.hessian;
     f.scale = term(w.weight, scales.gradient_scale * number_or_one(p.grad_output, task.sample));
     if (Op::needs_top && s.sums.top == -INFINITE) Op::all_masked(s.sums);

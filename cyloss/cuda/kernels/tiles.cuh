@@ -74,7 +74,6 @@ template <class Op> struct TileSlice {
     static constexpr bool caches_terms = Op::transforms_x && sizeof(Stored) == sizeof(real);
 
     const Problem &p;
-    real class_weight_scale;
     Stored *items;  // the sample's first class
     index_t first, first_class, inner;
     int pitch, member, team, count;
@@ -96,8 +95,8 @@ template <class Op> struct TileSlice {
     }
 
     INLINE Entry entry(int c, const Stored &x) const {
-        return entry_of<Op::dense>(p, class_weight_scale, Op::sums ? real(x) : 0, first + c * inner,
-                                   first_class + c, c < label);
+        return entry_of<Op::dense>(p, Op::sums ? real(x) : 0, first + c * inner, first_class + c,
+                                   c < label);
     }
 
     INLINE Entry emit_input(int c, const Stored &x, const Factors &f) const {
@@ -116,7 +115,7 @@ template <class Op> struct TileSlice {
 
     template <class Pass>  // the operation, or its prepass
     INLINE void add_terms(Sums &sums, bool &bad) const {
-        Sums part = empty_sums(sums);
+        Sums part = empty_sums<Pass>(p.k, sums);
         each_class([&](int c, Stored &x) {
             const real new_x = Pass::terms(p.k, entry(c, x), part, bad);
             if (caches_terms && !Pass::is_prepass) x = Stored(new_x);
@@ -191,8 +190,8 @@ template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Til
                             exists && member == 0};
             const int count = exists ? (classes - member + team.size - 1) >> team_shift : 0;
             const int label = any ? label_among(w, first_class, classes) : w.label;
-            const TileSlice<Op> slice{p, scales.class_weight_scale, tile + offset, task.first,
-                                      first_class, inner, pitch, member, team.size, count, label};
+            const TileSlice<Op> slice{p, tile + offset, task.first, first_class, inner,
+                                      pitch, member, team.size, count, label};
             bool bad = false;
             if (phase >= SEGMENT_SUMS_FROM_TOP && exists) {
                 s.factors = g.factors[task.sample];

@@ -1,13 +1,34 @@
 // The kernels that run around a loss: they compute its divisor before it and its sum after it.
 // Their results stay on the GPU, so the host need not wait between launches.
-#include "reduce.cuh"
+//
+// _core/scales.pxd explains why weights are scaled. A loss's kernels multiply each weight by one
+// power of two. Where that might not be enough, `scale_weights` first writes them a scaled copy.
 #include "../../_core/scales.h"
+#include "wide_sums.cuh"
+
+constexpr bool IN_DOUBLE = sizeof(real) == 8;
+
+// An operand's value, without rounding it to `real`. It may also be float64, int64 or int32.
+INLINE double exact_number(const Operand &operand, index_t item) {
+    if (operand.dtype == FLOAT64) return reinterpret_cast<const double *>(operand.data)[item];
+    if (operand.dtype == INT64) return reinterpret_cast<const index_t *>(operand.data)[item];
+    if (operand.dtype == INT32) return reinterpret_cast<const int *>(operand.data)[item];
+    return number_at(operand.data, operand.dtype, item);
+}
+
+// A position's weight: 1 if there are no weights, and NaN if it is invalid.
+INLINE double weight_at(const Totals &t, const Operand &weights, index_t position) {
+    const double weight = weights.data ? exact_number(weights, item_of(weights, position)) : 1;
+    if (!(weight >= 0 && real(weight) <= REAL_MAX)) return NAN;
+    return t.weights_cancel ? weight : real(weight);
+}
 
 // The next three kernels sum the mean's divisor, leaving one partial sum for each block. They leave
 // out bad weights and labels, so that those spoil only their own samples.
 
 // Counts the labels that are not ignored, for a call without weights.
-KERNEL count_labels(const Problem p) {
+KERNEL count_labels(const Totals t) {
+    const Problem &p = t.p;
     unsigned counted = 0;
     bool bad = false;
     for (index_t sample = first_position(); sample < p.count; sample += position_step()) {
@@ -19,89 +40,156 @@ KERNEL count_labels(const Problem p) {
 }
 
 // Sums the samples' weights, each times its label's class weight.
-KERNEL sum_sample_weights(const Problem p) {
-    double total = 0;
-    bool bad = false;
+KERNEL sum_sample_weights(const Totals t) {
+    const Problem &p = t.p;
+    Partial sum{};
     for (index_t sample = first_position(); sample < p.count; sample += position_step()) {
-        const Weighting w = weighting_of(p, Scales{1, 1, 0, 0, 0}, sample);
-        double product = double(w.weight) * w.label_weight;
-        if (sizeof(real) == 8 && w.weight > 0 && w.label_weight > 0)
-            product = fmax(product, double(REAL_TRUE_MIN));  // an underflow must trigger rescaling
-        if (!w.bad) total += product;
-        bad |= w.bad;
+        const double weight = weight_at(t, p.weight, sample);
+        const index_t label = p.has_labels ? label_of(p, sample) : 0;
+        if (isnan(weight) || (label == BAD_LABEL && weight != 0))
+            sum.bad = true;
+        else if (label >= 0)
+            add_product(sum, weight, p.has_labels ? weight_at(t, p.class_weight, label) : 1);
     }
-    write_partial(p.partials, total, bad);
+    write_wide_partial(p.partials, sum);
 }
 
-// Sums the weights of the elements that are not ignored, for focal labels or dense targets. The
+// Sums the weights of the positions that are not ignored, for focal labels or dense targets. The
 // loss's own kernel validates those labels and targets.
-KERNEL sum_element_weights(const Problem p) {
-    double total = 0;
-    bool bad = false;
+KERNEL sum_element_weights(const Totals t) {
+    const Problem &p = t.p;
+    Partial sum{};
     for (index_t element = first_position(); element < p.count; element += position_step()) {
-        const real weight = number_or_one(p.weight, element);
-        if (outside(weight, 0, REAL_MAX))
-            bad = true;
-        else if (p.has_labels ? label_of(p, sample_of(p, element)) != IGNORED
-                              : !is_ignored_target(p, number_or_one(p.target, element)))
-            total += weight;
+        bool counts = !p.has_labels || label_of(p, sample_of(p, element)) != IGNORED;
+        if (p.has_ignored_target) counts = !is_ignored_target(p, number_or_one(p.target, element));
+        if (t.scaled_weights) {
+            const double weight = weight_at(t, p.weight, element);
+            sum.bad |= isnan(weight);
+            if (counts && !isnan(weight)) add_product(sum, weight, 1);
+        } else {  // the same with less arithmetic in double, which most GPUs are slow at
+            const real weight = number_or_one(p.weight, element);
+            sum.bad |= outside(weight, 0, REAL_MAX);
+            if (counts && !outside(weight, 0, REAL_MAX)) sum.total += weight;
+        }
     }
-    write_partial(p.partials, total, bad);
+    write_wide_partial(p.partials, sum);
 }
 
-INLINE Partial sum_of(const Partial *partials, index_t count) {
-    double total = 0;
-    bool bad = false;
-    for (index_t i = threadIdx.x; i < count; i += THREADS)
-        total += partials[i].total, bad |= partials[i].bad != 0;
-    return block_sum(total, bad);
+// The sum of the weights, or else the normalizer or the count. A bad normalizer gives NaN.
+INLINE Partial divisor_of(const Totals &t) {
+    Partial sum{};
+    for (index_t i = threadIdx.x; i < t.partial_count; i += THREADS) {
+        const Partial part = t.p.partials[i];
+        add_wide(sum, part.total * t.repeats, part.exponent), sum.bad |= part.bad;
+    }
+    sum = wide_block_sum(sum);
+    if (t.repeats) return sum;
+    if (!t.normalizer.data) return {t.p.divisor.fixed, sum.bad, int(t.p.divisor.fixed_exponent)};
+    const double given = exact_number(t.normalizer, 0);
+    const double normalizer = t.is_fg_num ? fmax(given, 1.0) : given;
+    return {isfinite(given) && normalizer >= 0 ? normalizer : NAN, sum.bad, 0};
 }
 
-constexpr bool IN_DOUBLE = sizeof(real) == 8;
+struct ClassWeights {
+    double largest;
+    bool has_tiny, has_bad;
+};
+
+INLINE ClassWeights survey_class_weights(const Totals &t) {
+    if (!t.p.class_weight.data) return {};
+    double largest = 0;
+    bool has_tiny = false, has_bad = false;
+    for (index_t i = threadIdx.x; i < t.p.classes; i += THREADS) {
+        const double weight = weight_at(t, t.p.class_weight, i);
+        largest = fmax(largest, weight);
+        has_tiny |= 0 < weight && weight < tiny_weight(IN_DOUBLE), has_bad |= isnan(weight);
+    }
+    largest = reduce(whole_block(), largest, [](double a, double b) { return fmax(a, b); });
+    has_tiny = __syncthreads_or(has_tiny);
+    return {largest, has_tiny, __syncthreads_or(has_bad) != 0};
+}
+
+// Chooses the powers of two for `scale_weights`, and returns the scales that go with them.
+INLINE LossScales choose_exponents(const Totals &t, const Partial &divisor,
+                                   const ClassWeights &classes, CallState &state) {
+    const Divisor &given = t.p.divisor;
+    const double class_scale = class_weight_scale_for(classes.largest, given.z_loss, IN_DOUBLE);
+    // The GPU keeps subnormals, so it can work with a smaller divisor than the CPU.
+    state.moves_class_exponent =
+        t.p.class_weight.data && t.weights_cancel && t.only_label_counts &&
+        has_extreme_weights(ldexp(divisor.total, divisor.exponent), tiny_weight(IN_DOUBLE),
+                            class_scale, classes.has_tiny, classes.largest, IN_DOUBLE);
+    if (!state.moves_class_exponent)
+        state.class_exponent = class_weight_exponent(classes.largest, given.z_loss, IN_DOUBLE);
+    // The part of the divisor's exponent that `loss_scales` cannot take goes to the weights too.
+    int exponent;
+    const double fraction = frexp(divisor.total, &exponent);
+    exponent += divisor.exponent + state.class_exponent;
+    const int taken = max(-500, min(exponent, 500));
+    LossScales scales =
+        loss_scales(ldexp(fraction, taken), t.p.count, true, given.grad_output, true);
+    // The loss's kernels apply the last factor of 2, so that a valid weight overflows only there.
+    state.weight_exponent = ilogb(scales.weight_scale) - (exponent - taken) - 1;
+    scales.weight_scale = 2;
+    return scales;
+}
 
 // Validates the class weights and turns the divisor into the call's scales. Runs as one block.
-KERNEL set_scales(const Divisor d) {
-    const Partial weights = sum_of(d.partials, d.partial_count);
-    real largest = 0;
-    bool has_tiny = false, has_bad = false;
-    for (index_t i = threadIdx.x; i < (d.class_weights ? d.classes : 0); i += THREADS) {
-        const real weight = d.class_weights[i];
-        largest = fmax(largest, weight);
-        has_tiny |= 0 < weight && weight < real(tiny_weight(IN_DOUBLE));
-        has_bad |= outside(weight, 0, REAL_MAX);
-    }
-    largest = reduce(whole_block(), largest, Larger());
-    has_tiny = __syncthreads_or(has_tiny);
-    has_bad = __syncthreads_or(has_bad);
+KERNEL set_scales(const Totals t) {
+    const Partial divisor = divisor_of(t);
+    const ClassWeights classes = survey_class_weights(t);
     if (threadIdx.x != 0) return;
-    const double divisor = d.fixed < 0 ? weights.total * d.repeats : d.fixed;
-    const bool scales_classes = d.class_weights && !d.is_rescaled && !has_bad;
-    const double class_scale =
-        scales_classes ? class_weight_scale_for(largest, d.z_loss, IN_DOUBLE) : 1;
-    // The GPU keeps subnormals, so it can sum a smaller divisor than the CPU, and 0 is exact.
-    const bool is_extreme = d.may_rescale && divisor != 0 &&
-                            has_extreme_weights(divisor, tiny_weight(IN_DOUBLE), class_scale,
-                                                has_tiny, largest, IN_DOUBLE);
-    const int status = weights.bad || has_bad ? BAD_INPUT : is_extreme ? EXTREME_WEIGHTS : DONE;
-    Scales scales{1, 1, NAN, NAN, NAN};
-    if (!has_bad && !is_extreme) {
-        const LossScales s = loss_scales(divisor * class_scale, d.positions, d.is_weighted,
-                                         d.grad_output, IN_DOUBLE);
-        scales = {real(s.weight_scale), real(class_scale), real(s.value_scale),
-                  real(s.gradient_scale), s.divisor};
+    CallState state{Scales{1, NAN, NAN, NAN, NAN}, 0, BAD_INPUT};
+    if (!classes.has_bad && !isnan(divisor.total)) {
+        const LossScales s =
+            t.scaled_weights ? choose_exponents(t, divisor, classes, state)
+                             : loss_scales(divisor.total, t.p.count, t.is_weighted,
+                                           t.p.divisor.grad_output, IN_DOUBLE);
+        state.scales = {real(s.weight_scale), real(s.value_scale), real(s.gradient_scale),
+                        real(ldexp(t.p.divisor.z_loss, state.class_exponent)), s.divisor};
+        state.status = divisor.bad ? BAD_INPUT : DONE;
     }
-    *d.state = CallState{scales, 0, status};
+    *t.state = state;
+}
+
+// Scales the weights and the class weights, and only then rounds them to `real`.
+KERNEL scale_weights(const Totals t) {
+    const Problem &p = t.p;
+    const CallState state = *t.state;
+    for (index_t i = first_position(); i < t.weight_count; i += position_step()) {
+        const index_t label = p.has_labels ? label_of(p, i) : 0;
+        int moved = 1;
+        if (state.moves_class_exponent && label >= 0)
+            frexp(weight_at(t, p.class_weight, label), &moved);
+        const double weight = weight_at(t, p.weight, i);
+        const real scaled = ldexp(weight, state.weight_exponent + moved - 1);
+        // A bad label is an error if its weight is not 0, however small it is.
+        const bool hides_error = label == BAD_LABEL && weight > 0;
+        t.scaled_weights[i] = hides_error ? 1 : scaled > REAL_MAX ? REAL_MAX : scaled;
+    }
+    if (!t.scaled_class_weights) return;
+    for (index_t i = first_position(); i < p.classes; i += position_step()) {
+        const double weight = weight_at(t, p.class_weight, i);
+        int moved;
+        t.scaled_class_weights[i] = state.moves_class_exponent
+                                        ? 2 * frexp(weight, &moved)
+                                        : ldexp(weight, state.class_exponent);
+    }
 }
 
 // Adds up the loss's partial sums and divides by the divisor. Runs as one block.
-KERNEL conclude(const Conclusion c) {
-    const bool failed = has_failed(c.previous);
-    CallState state = c.previous ? *c.previous : CallState{c.scales, 0, DONE};
-    const Partial sum = sum_of(c.partials, failed ? 0 : c.partial_count);
+KERNEL conclude(const Totals t) {
+    CallState state = t.p.state ? *t.p.state : CallState{t.p.scales};
+    double total = 0;
+    bool bad = has_failed(&state);
+    const index_t count = bad ? 0 : t.partial_count;
+    for (index_t i = threadIdx.x; i < count; i += THREADS)
+        total += t.p.partials[i].total, bad |= t.p.partials[i].bad != 0;
+    const Partial sum = block_sum(total, bad);
     if (threadIdx.x != 0) return;
-    if (sum.bad) state.status = BAD_INPUT;
     const double divisor = state.scales.divisor;
-    state.loss = failed || sum.bad ? NAN : divisor != 0 ? sum.total / divisor : 0;
-    *c.state = state;
-    if (c.loss) *c.loss = state.loss;
+    state.status = sum.bad ? BAD_INPUT : DONE;
+    state.loss = sum.bad ? NAN : divisor != 0 ? sum.total / divisor : 0;
+    *t.state = state;
+    if (t.loss) *t.loss = state.loss;
 }

@@ -180,7 +180,7 @@ class Decoder {
                 end = ptx.find(" " + name, end + 1);
                 expect(end != ABSENT);
                 start = ptx.rfind('\n', end);
-                line = ptx.substr(start, ptx.find(';', end) - start);
+                line = ptx.substr(start, ptx.find_first_of(";\n", end) - start);
             } while (line.find(".shared ") == ABSENT);
             shared_arrays[name] = line.find(".extern") != ABSENT
                                       ? DYNAMIC_SHARED_START

@@ -66,6 +66,13 @@ CUresult cuMemFree(CUdeviceptr address) {
     return CUDA_SUCCESS;
 }
 
+// Lets host memory pass for the current context's, or stops that if `bytes` is 0.
+EXPORT void standin_adopt(uintptr_t address, size_t bytes) {
+    std::lock_guard lock(driver_mutex);
+    allocations.erase(address);
+    if (bytes) allocations[address] = {{address, bytes}, current_context()};
+}
+
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     ENTER_CONTEXT();
     const Device &device = devices[current_context()->device];
@@ -109,6 +116,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
     ENTER_CONTEXT();
     REQUIRE(on_device(to, bytes));
+    TRY(capture_status());
     counts.copies_to_device++;
     return enqueue(nullptr, [=] { memcpy(host_pointer(to), from, bytes); });
 }
@@ -116,6 +124,7 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
     ENTER_CONTEXT();
     REQUIRE(on_device(from, bytes));
+    TRY(capture_status());
     counts.copies_to_host++;
     return enqueue(nullptr, [=] { memcpy(to, host_pointer(from), bytes); });
 }

@@ -3,9 +3,11 @@
 
 #include "contexts.h"
 #include "devices.h"
+#include "streams.h"
 
 CUresult cuModuleLoadData(CUmodule *loaded, const void *image) {
     ENTER_CONTEXT();
+    TRY(capture_status());
     const std::string_view ptx = static_cast<const char *>(image);
     if (ptx.find("\n.target sm_") == ptx.npos) return CUDA_ERROR_INVALID_IMAGE;
     // Like the cubin that it stands for, a module runs on one architecture only.
@@ -44,7 +46,9 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     ENTER_CONTEXT();
     switch (attribute) {
         case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: *value = function->kernel.max_threads; break;
-        case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: *value = function->kernel.static_shared_bytes; break;
+        case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES:
+            *value = function->kernel.static_shared_bytes;
+            break;
         default: return CUDA_ERROR_NOT_SUPPORTED;
     }
     return CUDA_SUCCESS;
@@ -55,7 +59,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
     REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
     const Device &device = devices[function->module->context->device];
-    REQUIRE(0 <= value && value + function->kernel.static_shared_bytes <= device.shared_bytes_per_block);
+    const int total = value + function->kernel.static_shared_bytes;
+    REQUIRE(0 <= value && total <= device.shared_bytes_per_block);
     function->max_dynamic_shared_bytes = value;
     return CUDA_SUCCESS;
 }

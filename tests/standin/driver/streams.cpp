@@ -13,6 +13,7 @@ using Clock = std::chrono::steady_clock;
 
 struct CUgraph_st {
     std::vector<std::function<CUresult(CUstream)>> nodes;
+    bool is_spoilt = false;
 };
 
 struct CUstream_st {
@@ -43,10 +44,13 @@ static bool is_default(CUstream stream) {
 CUresult enqueue(CUstream stream, std::function<void()> work) {
     if (is_default(stream)) {
         for (CUstream other : streams)
-            if (other->context == current_context() && other->blocks_default_stream)
+            if (other->context == current_context() && other->blocks_default_stream) {
+                TRY(capture_status(other));
                 other->finish();
+            }
         work();
     } else if (streams.contains(stream)) {
+        TRY(capture_status(stream));  // A graph here holds only launches.
         stream->pending.push_back(std::move(work));
     } else {
         return CUDA_ERROR_INVALID_HANDLE;
@@ -61,6 +65,7 @@ void finish_streams_of(CUcontext context) {
 
 CUresult cuCtxSynchronize() {
     ENTER_CONTEXT();
+    for (CUstream stream : streams) TRY(capture_status(stream));
     counts.waits++;
     finish_streams_of(current_context());
     return context_status();
@@ -83,6 +88,8 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     ENTER_DRIVER();
+    TRY(capture_status());
+    TRY(capture_status(stream));
     counts.waits++;
     if (is_default(stream)) {
         TRY(context_status());
@@ -122,6 +129,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventSynchronize(CUevent event) {
     ENTER_CONTEXT();
+    TRY(capture_status());
     counts.waits++;
     return reach(event);
 }
@@ -138,10 +146,15 @@ bool capture(CUstream stream, std::function<CUresult(CUstream)> submit) {
     return true;
 }
 
+CUresult capture_status(CUstream stream) {
+    if (!streams.contains(stream) || !stream->graph) return CUDA_SUCCESS;
+    stream->graph->is_spoilt = true;
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
 CUresult capture_status() {
-    for (CUstream stream : streams)
-        if (stream->graph && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
-            return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+        for (CUstream stream : streams) TRY(capture_status(stream));
     return CUDA_SUCCESS;
 }
 
@@ -166,7 +179,7 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
     ENTER_CONTEXT();
     *graph = std::exchange(stream->graph, nullptr);
-    return CUDA_SUCCESS;
+    return (*graph)->is_spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *runnable, CUgraph graph, unsigned long long) {

@@ -16,23 +16,26 @@ template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
     static INLINE real gradient(real e, real target, const Factors &f) {
         return (f.of[WHOLE_MASS] * e - target) * f.of[SCALE_OVER_TOTAL] + target * f.of[PER_TARGET];
     }
+    static INLINE void prepare(const Constants &k, Sums &s) { Logits::prepare(k, s); }
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &bad) {
         const real target = weighted_target(k, e);
         s.of[MASS] += target;
-        s.of[HALF_DISTANCE] += term(target, Logits::half_distance(k, e.x, s.top));
+        s.of[HALF_DISTANCE] += term(target, Logits::half_distance(k, e.x, Logits::top_of(s)));
         bad |= outside(e.t, 0, REAL_MAX);
-        return add_power(Logits::exponent(k, e.x, s.top), s);
+        const real y = Logits::exponent(k, e.x, Logits::top_of(s));
+        return add_to_denominator(y >= 0, Logits::power(y), s.of);
     }
     template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
         if (own_top == top) return;
         const T half = Logits::half_distance(k, T(finite_top(own_top)), T(top));
-        rebase_exponentials(s, -2 * half);
+        rebase_exponentials(s, Logits::shrinkage(k, finite_top(own_top), top, half));
         if (s[MASS] != 0) s[HALF_DISTANCE] += s[MASS] * half;
     }
     static INLINE void finish(const Constants &k, Sample &s) {
         Factors &f = s.factors;
-        const real z = -2 * Logits::half_distance(k, s.picked, s.sums.top);
-        const real e = power_of(Logits::exponent(k, s.picked, s.sums.top));
+        prepare(k, s.sums);
+        const real z = -2 * Logits::half_distance(k, s.picked, Logits::top_of(s.sums));
+        const real e = Logits::power(Logits::exponent(k, s.picked, Logits::top_of(s.sums)));
         const real rest = rest_of(s.sums), log_total = log1p_nonnegative(rest);
         const real scale = f.scale * k.inverse_temperature;
         const real at_label = s.label_weight * k.label_share;
@@ -42,11 +45,10 @@ template <class Logits> struct DenseSoftmaxLoss : SoftmaxLoss {
             set_curvatures(s, scale * mass, 0, 0);
             f.label_hessian = hessian(k, e, f);
         }
-        if (k.z_loss != 0) {
+        if (s.z_loss != 0) {
             const real logsumexp = real(Logits::transform(k, s.sums.top)) + log_total;
-            const real cost = k.z_loss * s.class_weight_scale;
-            s.value += cost * logsumexp * logsumexp;
-            mass += 2 * cost * logsumexp;
+            s.value += s.z_loss * logsumexp * logsumexp;
+            mass += 2 * s.z_loss * logsumexp;
         } else if (mass == 0) {
             f.scale = 0;
         }

@@ -2,22 +2,26 @@
 // log of the denominator plus the mean distance below the top. Neither is negative, so they do not
 // cancel.
 #include "formulas/exponentials.cuh"
+#include "formulas/small_caps.cuh"
 
 template <class Logits> struct EntropySums : Exponentials {
     static constexpr bool transforms_x = false;
     static constexpr int sums = 3;
     enum { HALF_MOMENT = TIES + 1 };  // the sum of each half distance times its exponential
 
+    static INLINE void prepare(const Constants &k, Sums &s) { Logits::prepare(k, s); }
     static INLINE real terms(const Constants &k, Entry e, Sums &s, bool &) {
-        const real half = Logits::half_distance(k, e.x, s.top), odds = Logits::odds(k, e.x, s.top);
+        const real half = Logits::half_distance(k, e.x, Logits::top_of(s));
+        const real odds = Logits::odds(k, e.x, Logits::top_of(s));
         return s.of[HALF_MOMENT] += term(add_to_denominator(half <= 0, odds, s.of), half);
     }
     template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
         if (own_top == top) return;
         const T half = Logits::half_distance(k, T(finite_top(own_top)), T(top));
-        const T total = s[BELOW_TOP] + s[TIES], shrink = exp(-2 * half);
-        s[HALF_MOMENT] = shrink != 0 ? (s[HALF_MOMENT] + total * half) * shrink : 0;
-        rebase_exponentials(s, -2 * half);
+        const T total = s[BELOW_TOP] + s[TIES];
+        const T shrinkage = Logits::shrinkage(k, finite_top(own_top), top, half);
+        s[HALF_MOMENT] = shrinkage != 0 ? (s[HALF_MOMENT] + total * half) * shrinkage : 0;
+        rebase_exponentials(s, shrinkage);
     }
     static INLINE real half_mean_of(const Sums &s) { return s.of[HALF_MOMENT] / (1 + rest_of(s)); }
     static INLINE real entropy_of(const Sums &s) {
@@ -61,6 +65,13 @@ struct CappedLabelScores : LabelScores<CappedLogits> {
     static constexpr bool is_heavy = true;
 };
 
+struct SmallCapLabelScores : LabelScores<SmallCapLogits<false>> {
+    using Shortcut = LabelScores<SmallCapLogits<true>>;
+};
+
 CLASS_AXIS_KERNELS(softmax_entropy, Entropy)
 CLASS_AXIS_KERNELS(label_scores, LabelScores<TemperedLogits>)
 CLASS_AXIS_KERNELS(capped_label_scores, CappedLabelScores)
+#if CYLOSS_DTYPE != 3
+CLASS_AXIS_KERNELS(small_capped_label_scores, SmallCapLabelScores)
+#endif

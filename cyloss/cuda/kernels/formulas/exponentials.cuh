@@ -25,9 +25,9 @@ INLINE real add_exponential(real z, Sums &s) { return add_power(z * real(EXPONEN
 INLINE real rest_in(const real *sums) { return sums[BELOW_TOP] + at_least(0, sums[TIES] - 1); }
 INLINE real rest_of(const Sums &sums) { return rest_in(sums.of); }
 
-// Makes the sums relative to a higher top. `z` is the old top minus the new.
-template <class T> INLINE void rebase_exponentials(T *sums, T z) {
-    sums[BELOW_TOP] = (sums[BELOW_TOP] + sums[TIES]) * exp(z);
+// Makes the sums relative to a higher top. `shrinkage` is exp(the old top - the new).
+template <class T> INLINE void rebase_exponentials(T *sums, T shrinkage) {
+    sums[BELOW_TOP] = (sums[BELOW_TOP] + sums[TIES]) * shrinkage;
     sums[TIES] = 0;
 }
 
@@ -41,7 +41,7 @@ struct Exponentials : Operation {
         return e.x * f.of[PER_EXPONENTIAL];
     }
     template <class T> static INLINE void rebase(const Constants &, T *s, real own_top, real top) {
-        if (own_top != top) rebase_exponentials(s, T(own_top) - top);
+        if (own_top != top) rebase_exponentials(s, exp(T(own_top) - top));
     }
     static INLINE void all_masked(Sums &s) { s.of[BELOW_TOP] = NAN; }  // no softmax exists
 };
@@ -52,8 +52,9 @@ template <class Logits> struct ExponentialsOf : Exponentials {
         return add_power(Logits::exponent(k, e.x, s.top), s);
     }
     template <class T> static INLINE void rebase(const Constants &k, T *s, real own_top, real top) {
-        if (own_top != top)
-            rebase_exponentials(s, -2 * Logits::half_distance(k, T(finite_top(own_top)), T(top)));
+        if (own_top == top) return;
+        const T half = Logits::half_distance(k, T(finite_top(own_top)), T(top));
+        rebase_exponentials(s, exp(-2 * half));
     }
 };
 

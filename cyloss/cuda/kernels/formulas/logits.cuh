@@ -2,14 +2,26 @@
 // The last two need more than a float's digits, because exp magnifies a rounding error by up to 87.
 //   transform      a logit after the temperature and the cap
 //   half_distance  half its distance below the transformed top; the whole distance can overflow
-//   exponent       -2 EXPONENT_SCALE times that, with as few roundings as possible
+//   exponent       the argument for which `power` gives the odds, with as few roundings as possible
 //   odds           its probability divided by the top's
 #pragma once
 #include "elementary.cuh"
 
 template <class T> INLINE T half_below(T x, T top) { return top / 2 - x / 2; }
 
-struct PlainLogits {
+// The defaults, which only small_caps.cuh replaces.
+struct AnyLogits {
+    static INLINE real power(real exponent) { return power_of(exponent); }
+    static INLINE void prepare(const Constants &, Sums &) {}
+    // The top, as the functions above take it, from a sample's prepared `Sums` or its `Factors`.
+    template <class Known> static INLINE real top_of(const Known &known) { return known.top; }
+    // The odds of a former top, from its half distance.
+    template <class T> static INLINE T shrinkage(const Constants &, real, real, T half) {
+        return exp(-2 * half);
+    }
+};
+
+struct PlainLogits : AnyLogits {
     static INLINE real transform(const Constants &, real x) { return x; }
     template <class T> static INLINE T half_distance(const Constants &, T x, T top) {
         return half_below(x, top);
@@ -23,7 +35,7 @@ INLINE double tempered(const Constants &k, double x) {
     return CYLOSS_DTYPE == FLOAT64 ? x / k.temperature : x * k.wide_inverse_temperature;
 }
 
-struct TemperedLogits {
+struct TemperedLogits : AnyLogits {
     static INLINE double transform(const Constants &k, real x) { return tempered(k, x); }
     static INLINE double half_distance(const Constants &k, double x, double top) {
         return tempered(k, half_below(x, top));
@@ -56,7 +68,8 @@ static __device__ __noinline__ __attribute__((const)) double outlined_tanh(doubl
     return tanh(x);
 }
 
-struct CappedLogits {
+// Any cap, in double.
+struct CappedLogits : AnyLogits {
     // An infinite logit stays infinite, so that -inf still masks its class.
     static INLINE double transform(const Constants &k, double x) {
         const double capped = k.softcap * outlined_tanh(tempered(k, x) * k.inverse_softcap);
@@ -71,5 +84,10 @@ struct CappedLogits {
     }
     static INLINE real odds(const Constants &k, real x, real top) {
         return power_of(exponent(k, x, top));
+    }
+    // v times the cap's derivative, 1 - tanh^2, in a form that does not cancel.
+    static INLINE real times_slope(const Constants &k, real x, real, real v) {
+        const real e = exp(real(-2 * fabs(tempered(k, x)) * k.inverse_softcap));
+        return v * quotient(4 * e, (1 + e) * (1 + e));
     }
 };

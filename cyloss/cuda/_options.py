@@ -1,0 +1,83 @@
+"""Splits a call's options into choices, which shape its program, and numbers, which do not.
+
+So a normalizer or a temperature that changes at every step still finds the same program.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from cyloss.cuda import _caps
+from cyloss.cuda._arguments import Dtype, fill, structs
+from cyloss.cuda._kernel_index import Kernels, kernels_for
+
+if TYPE_CHECKING:
+    from cyloss._plan.plan import Plan
+
+KEPT_OPTIONS = 256
+_NUMBERS = "numbers", "grad_output", "normalizer_exponent"  # of the plan's settings
+
+
+class Choices(NamedTuple):
+    """All that a program may know of the numeric options."""
+
+    kernels: Kernels
+    weight_sum: str | None  # this and the next two are the plan's
+    only_label_counts: bool
+    weights_cancel: bool
+    has_floor: bool
+    is_oddly_scaled: bool  # the weights' scale is not 1, or the gradient's is 0
+
+
+class Options(NamedTuple):
+    choices: Choices
+    key: object  # equal for calls that can share a program, if their arrays are alike
+    numbers: list[int]  # the last members of `Problem`, from `scales` on, as 8-byte words
+
+
+_kept: dict[object, Options] = {}
+
+
+def options_of(plan: Plan) -> Options:
+    in_double = plan.prediction.code >= Dtype.FLOAT64
+    key = plan.fingerprint, in_double, plan.class_weight is None  # all that `_split` depends on
+    options = _kept.get(key)
+    if options is None:
+        if len(_kept) >= KEPT_OPTIONS:
+            _kept.clear()
+        options = _kept[key] = _split(plan, in_double)
+    return options
+
+
+def _split(plan: Plan, in_double: bool) -> Options:
+    settings = plan.settings
+    softcap, temperature = settings["numbers"]["softcap"], settings["numbers"]["temperature"]
+    has_small_cap = not in_double and _caps.is_small(softcap, temperature)
+    p = _with_numbers(plan, settings, in_double)
+    if has_small_cap:
+        fill(p.k.cap, _caps.cap_fields(softcap, temperature))
+    choices = Choices(
+        kernels=kernels_for(plan, has_small_cap),
+        weight_sum=plan.weight_sum,
+        only_label_counts=plan.only_label_counts,
+        weights_cancel=plan.may_rescale,
+        has_floor=p.k.floor > -math.inf,
+        is_oddly_scaled=p.scales.weight_scale != 1 or p.scales.gradient_scale == 0,
+    )
+    # As text, because an ignored target may be NaN, which equals nothing.
+    others = repr([value for name, value in settings.items() if name not in _NUMBERS])
+    numbers = np.frombuffer(p, np.int64, offset=type(p).scales.offset).tolist()
+    return Options(choices, (choices, others, plan.fingerprint[1:]), numbers)
+
+
+def _with_numbers(plan: Plan, settings: dict[str, Any], in_double: bool) -> Any:
+    """Return a `Problem` in which only the numbers are set."""
+    p, z_loss = structs(in_double).Problem(), settings["numbers"]["z_loss"]
+    fill(p.scales, {**plan.unweighted_scales, "z_loss": z_loss})
+    fill(p.k, {**plan.constants, "cap": p.k.cap})
+    p.divisor.fixed, p.divisor.grad_output = plan.fixed_divisor, settings["grad_output"]
+    p.divisor.z_loss, p.divisor.fixed_exponent = z_loss, settings["normalizer_exponent"]
+    return p
