@@ -17,7 +17,7 @@ _TANH = (
 
 
 def is_small(softcap: float, temperature: float) -> bool:
-    """Whether float can hold the cap's constants, and is accurate enough: errors grow with it."""
+    """Whether the cap can be applied in float. A larger cap has a larger error."""
     return 1 <= softcap <= 64 and 1 / 256 <= softcap * temperature <= 256
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from cyloss.cuda._context import Context, pycuda
 from cyloss.cuda._streams import PER_THREAD_STREAM, Stream, relaxed_capture_mode
@@ -28,7 +28,7 @@ class BlockKey(NamedTuple):
 
     size: int
     owner: object  # a stream, a graph, or None for calls that wait
-    is_reserved: bool  # only `empty` frees it: a graph needs it, or freeing would stall a stream
+    is_reserved: bool  # beyond the limits: a graph needs it, or freeing would stall a stream
 
 
 class Block(NamedTuple):
@@ -58,7 +58,7 @@ class Pool:
         key = _key_for(size, stream, False)
         if stream is not None and size <= SMALLEST_BLOCK and not self._free.get(key):
             # Allocate a spare, so that the next call need not allocate while this loss is held.
-            self.give_back([self._allocate(key), self._allocate(key)])
+            self._keep([self._allocate(key), self._allocate(key)])
         return Buffer(self, self._take(key, stream))
 
     def take_scratch(self, sizes: list[int], stream: Stream | None) -> list[Block]:
@@ -72,18 +72,24 @@ class Pool:
             raise
         return blocks
 
-    def give_back(self, blocks: Iterable[Block]) -> None:
+    def _keep(self, blocks: Iterable[Block]) -> None:
         with self._lock:
             for block in blocks:
                 kept = self._free[block.key] = self._free.pop(block.key, [])
                 kept.append(block)
                 self._count(block.key, 1)
-            if self._blocks > KEPT_BLOCKS or self._bytes > self._limit:
-                self._release(KEPT_BLOCKS, self._limit)
+
+    def give_back(self, blocks: list[Block]) -> None:
+        with self._lock:
+            self._keep(blocks)
+            # Freeing waits for the GPU, so a stream's scratch memory must not set it off.
+            is_over = self._blocks > KEPT_BLOCKS or self._bytes > self._limit
+            if is_over and not all(block.key.is_reserved for block in blocks):
+                self._release(KEPT_BLOCKS, self._limit, lambda key: not key.is_reserved)
 
     def empty(self) -> None:
         with self._lock:
-            self._release(-1, 0, reserved_too=True)
+            self._release(-1, 0, lambda key: True)
 
     def _count(self, key: BlockKey, change: int) -> None:
         if not key.is_reserved:
@@ -110,20 +116,19 @@ class Pool:
                 except pycuda.MemoryError:
                     if not is_last_try:
                         with self._lock:
-                            self._release(0, 0)
+                            self._release(-1, 0, lambda key: key.owner != _GRAPH)
         raise MemoryError(
             f"cuda:{self.context.index} is out of memory: could not allocate {key.size:,} "
             "bytes. Free other arrays, pass out=, or use a smaller batch"
         )
 
-    def _release(self, blocks: int, size: float, reserved_too: bool = False) -> None:
+    def _release(self, blocks: int, size: float, may_free: Callable[[BlockKey], bool]) -> None:
         """Free the oldest blocks until at most `blocks` blocks and `size` bytes are kept."""
         # The driver must not be called at exit, in a forked child or for a destroyed context.
         if sys.is_finalizing() or os.getpid() != self._process or not self.context.is_known_alive():
             return
         for key, kept in list(self._free.items()):
-            may_free = reserved_too or not key.is_reserved
-            while may_free and kept and (self._blocks > blocks or self._bytes > size):
+            while may_free(key) and kept and (self._blocks > blocks or self._bytes > size):
                 self._count(key, -1)
                 block = kept.pop()
                 with self.context, relaxed_capture_mode():

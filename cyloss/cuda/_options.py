@@ -25,9 +25,9 @@ class Choices(NamedTuple):
     """All that a program may know of the numeric options."""
 
     kernels: Kernels
-    weight_sum: str | None  # this and the next two are the plan's
-    only_label_counts: bool
-    weights_cancel: bool
+    weight_sum: str | None  # as in the plan
+    only_label_counts: bool  # as in the plan
+    weights_cancel: bool  # the plan's `may_rescale`
     has_floor: bool
     is_oddly_scaled: bool  # the weights' scale is not 1, or the gradient's is 0
 

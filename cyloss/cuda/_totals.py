@@ -26,8 +26,9 @@ class Totals:
     def __init__(self, plan: Plan, choices: Choices, builder: ProgramBuilder, p: Any) -> None:
         self.plan, self.choices, self.builder, self.p = plan, choices, builder, p
         self.state = builder.scratch(ctypes.sizeof(builder.structs.CallState))
-        # The kernels here need no copy of the weights. A loss's kernels need a scaled one, unless
-        # rounding loses nothing and one power of two keeps every product in range.
+        # The kernels of totals.cu read the caller's weights. The loss's kernels need a scaled copy
+        # if there are class weights, or if sample weights can cancel in the divisor and are either
+        # float64 or divided by a normalizer.
         is_wide = plan.weight and plan.weight.code in (Dtype.FLOAT64, Dtype.LONGDOUBLE)
         self.copies_weights = bool(
             plan.class_weight or choices.weights_cancel and (is_wide or not choices.weight_sum)
@@ -108,7 +109,10 @@ class Totals:
         p.class_weight.data = t.scaled_class_weights
 
     def conclude(self, partial_count: int, loss: int) -> None:
-        """Launch the kernel that adds the partial sums, and stores the loss, at `loss` too."""
+        """Launch the kernel that adds the partial sums, and stores the loss in the `CallState`.
+
+        It also stores the loss at the address `loss`, unless that is 0.
+        """
         self._launch("conclude", self._argument(loss=loss, partial_count=partial_count))
         self.p.state = self.state
 

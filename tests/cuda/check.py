@@ -33,7 +33,7 @@ def leaving_out(*paths):
 
 # Any stage can run alone: it compiles the kernels that the cache lacks.
 STAGES = {
-    "compile": [sys.executable, "tests/cuda/compile_all.py"],
+    "compile": [sys.executable, "-m", "tests.cuda.compile_all"],
     "benchmark": [sys.executable, "-m", "benchmarks.cuda", "--minutes=5"],
     "interop": [*IN_PARALLEL, "tests/cuda", "-m", "real_gpu"],
     "strategies": [*IN_PARALLEL, STRATEGIES, "-k", f"not {HUGE}"],

@@ -155,5 +155,29 @@ def test_empty_cache_gives_back_all_but_what_is_in_use(stream):
     assert (gpu.download(kept) == 1 / 8).all()
 
 
+@pytest.mark.standin
+def test_a_call_on_a_stream_frees_nothing_even_if_the_pool_is_full():
+    logits, labels = gpu.upload(np.zeros((40, 100), np.float32)), gpu.upload(np.zeros(40, int))
+    cyloss.cuda.empty_cache()
+    held = [cyloss.softmax(logits) for _ in range(40)]
+    held.clear()
+    gc.collect()
+    with standin.counting() as counts:
+        loss = cyloss.softmax_cross_entropy(logits, labels, stream=0)
+    assert "frees" not in counts
+    assert gpu.download(loss) == pytest.approx(np.log(100))
+
+
+@pytest.mark.standin
+def test_the_scratch_of_streams_is_freed_when_memory_runs_out():
+    strided = [gpu.upload(np.zeros((rows, 200), np.float32)[:, ::2]) for rows in (400, 500, 600)]
+    cyloss.softmax(strided[0])
+    gc.collect()
+    cyloss.cuda.empty_cache()
+    with standin.free_memory(500_000):  # the last call's copy and result, and little more
+        for logits in strided:
+            assert gpu.download(cyloss.softmax(logits, stream=0))[0, 0] == pytest.approx(0.01)
+
+
 def test_empty_cache_before_any_call_starts_nothing():
     assert run("import sys; cyloss.cuda.empty_cache(); print('pycuda' in sys.modules)") == "False"

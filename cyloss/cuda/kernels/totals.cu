@@ -121,14 +121,15 @@ INLINE LossScales choose_exponents(const Totals &t, const Partial &divisor,
                             class_scale, classes.has_tiny, classes.largest, IN_DOUBLE);
     if (!state.moves_class_exponent)
         state.class_exponent = class_weight_exponent(classes.largest, given.z_loss, IN_DOUBLE);
-    // The part of the divisor's exponent that `loss_scales` cannot take goes to the weights too.
+    // `loss_scales` gets at most 2^500 of the divisor. The rest of its exponent scales the weights.
     int exponent;
     const double fraction = frexp(divisor.total, &exponent);
     exponent += divisor.exponent + state.class_exponent;
     const int taken = max(-500, min(exponent, 500));
     LossScales scales =
         loss_scales(ldexp(fraction, taken), t.p.count, true, given.grad_output, true);
-    // The loss's kernels apply the last factor of 2, so that a valid weight overflows only there.
+    // Store the weights at half their scale, so that a valid one stays finite and passes the loss's
+    // check. The loss's kernels then double it.
     state.weight_exponent = ilogb(scales.weight_scale) - (exponent - taken) - 1;
     scales.weight_scale = 2;
     return scales;

@@ -9,7 +9,7 @@
 EXPORT size_t standin_set_free_memory(int device, size_t bytes) {
     std::lock_guard lock(driver_mutex);
     size_t used = devices[device].used_bytes;
-    return std::exchange(devices[device].memory_bytes, used + bytes) - used;
+    return std::exchange(devices[device].usable_bytes, used + bytes) - used;
 }
 
 EXPORT void standin_run_backwards(bool backwards) {

@@ -14,6 +14,7 @@ struct Device {
     int shared_bytes_per_block;
     size_t memory_bytes;
     size_t used_bytes = 0;
+    size_t usable_bytes = memory_bytes;  // less while a test plays a full device
 };
 
 constexpr int DEVICE_COUNT = 2;

@@ -44,7 +44,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     counts.allocations++;
     Device &device = devices[current_context()->device];
     void *memory;
-    if (bytes > device.memory_bytes - device.used_bytes ||
+    if (bytes > device.usable_bytes - device.used_bytes ||
         posix_memalign(&memory, ALIGNMENT, bytes + GAP_BYTES))
         return CUDA_ERROR_OUT_OF_MEMORY;
     memset(memory, 0xff, bytes);  // NaN in every format, which shows up what is never written.
@@ -76,7 +76,7 @@ EXPORT void standin_adopt(uintptr_t address, size_t bytes) {
 CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     ENTER_CONTEXT();
     const Device &device = devices[current_context()->device];
-    *free_bytes = device.memory_bytes - device.used_bytes;
+    *free_bytes = device.usable_bytes - device.used_bytes;
     *total_bytes = device.memory_bytes;
     return CUDA_SUCCESS;
 }

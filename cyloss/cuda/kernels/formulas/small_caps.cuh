@@ -1,8 +1,10 @@
 // A soft cap in float, for caps up to 64. Most GPUs compute in double at 1/64 of the rate.
 //
-// The capped logit is kept in base 2, as the sum of two floats, of which only the smaller has an
-// error. Below `edge`, a little over the cap, that is x * rate + x * series(x^2). Beyond it, it is
-// bound - 2 bound e / (1 + e), with the sign of x, where e = exp(-2 |x| / cap).
+// The capped logit, times log2(e), is kept as `high + low`, of which only `low` has an error.
+// - For |x| < edge, a little over the cap, it is x * rate + x * series(x^2). The series' first term
+//   holds what was rounded off `rate`.
+// - Otherwise it is bound * (1 - 2 e / (1 + e)) with the sign of x, where
+//   e = exp(-2 |x| / (softcap * temperature)).
 #pragma once
 #include "formulas/logits.cuh"
 
@@ -65,7 +67,7 @@ template <bool is_mild> struct SmallCapLogits {
     template <class T> static INLINE T half_distance(const Constants &k, T x, T top) {
         return half_distance(k, x, capped(k, top));
     }
-    // The half distance has been rounded once more, which exp would magnify.
+    // Ignores the half distance that it is given, since exp would magnify its extra rounding.
     template <class T> static INLINE T shrinkage(const Constants &k, float x, float top, T) {
         return odds(k, x, capped(k, top));
     }
