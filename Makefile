@@ -13,6 +13,7 @@ needs_pycuda = $(1)/has-pycuda
 WINDOWS_PYTHON ?= $(if $(shell command -v micromamba),.venv-windows)
 endif
 
+PREFIX ?= /usr/local
 LIBGOMP_LICENSE ?= /usr/share/doc/libgomp1/copyright /usr/share/common-licenses/GPL-3
 integration_tests = $(wildcard tests/integrations/test_dask*.py tests/integrations/test_torch*.py)
 mingw = x86_64-w64-mingw32-gcc-posix
@@ -21,6 +22,7 @@ python_tag = $(subst .,,$(python_version))
 
 .PHONY: build demo dist test test-wide test-dist test-cuda check-gpu sanitize torch lint bench
 .PHONY: test-integrations test-all dist-windows test-platforms test-models bench-cuda clean
+.PHONY: lib install-lib test-lib
 .PRECIOUS: %/bin/python
 
 # The tests start hundreds of interpreters, which should not each compile NumPy again.
@@ -28,6 +30,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 build: $(call needs,build)
 	$(python) setup.py --quiet build_ext --inplace
+
+lib: $(call needs,build)
+	$(python) -m libcyloss.build
+
+install-lib: $(call needs,build)
+	$(python) -m libcyloss.install "$(PREFIX)" "$(DESTDIR)"
 
 demo: build $(call needs,demo)
 	$(python) -m examples.digits
@@ -73,6 +81,12 @@ test-integrations: build $(call needs,test) $(call needs,torch)
 test-all: build $(call needs,test) $(call needs,torch)
 	$(python) -m pytest -n 2 $(ARGS)
 
+# With LIBCYLOSS set, the tests of the C-level API call the library that is installed there.
+test-lib: build $(call needs,test)
+	$(MAKE) install-lib PREFIX=build/installed DESTDIR=
+	LIBCYLOSS=$(abspath build/installed) $(python) -m pytest -n 2 tests/library \
+		$(patsubst %,tests/c_api/test_c_%.py,memory options statuses values) $(ARGS)
+
 test-wide: build $(call needs,test)
 	$(python) -m tests.builds.wide_kernels
 	$(python) -m pytest -n 2 --wide $(ARGS)
@@ -102,7 +116,7 @@ torch: $(call needs,torch)
 lint: $(call needs,lint)
 	$(python) -m ruff check
 	$(python) -m ruff format --check
-	PATH="$(dir $(python)):$$PATH" cython-lint $$(find cyloss examples tests -name '*.pyx' -o -name '*.px[di]')
+	PATH="$(dir $(python)):$$PATH" cython-lint $$(find cyloss examples libcyloss tests -name '*.pyx' -o -name '*.px[di]')
 	$(python) -m mypy
 
 bench: build $(needs_peers)

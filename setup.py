@@ -26,14 +26,17 @@ INSTRUCTION_SETS = {"baseline": (16, []), "avx2": (32, AVX2), "avx512": (64, AVX
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
 # GCC must unroll the loops over the vectors in flight, even for the longest formula. Clang does.
 KERNEL_FLAGS += ["--param=max-completely-peeled-insns=600", "-Wno-unused-command-line-argument"]
+# These let the linker drop the module's own set-up, when the same objects go into libcyloss.
+SEPARABLE = ["-ffunction-sections", "-fdata-sections"]
 # The modules and functions that must be inlined. Elsewhere the compiler's choice builds sooner.
 FORCED_INLINE = [
     # Formulas reach the innermost loops as constant function pointers.
-    *("_kernels.formulas", "_kernels.loops", "_kernels.vector"),
+    *("cyloss._kernels.formulas", "cyloss._kernels.loops", "cyloss._kernels.vector"),
     # A C function's operation is a constant, and so most of its checks fold away.
-    *("_core.operations", "_core.lowering", "_host.from_pointers", "_cpu"),
+    *("cyloss._core.operations", "cyloss._core.lowering", "cyloss._host.from_pointers"),
+    "cyloss._cpu",
     # A short call passes through these many times.
-    *("_kernels.io.conversion:block_at", "_kernels.tiling.tasks"),
+    *("cyloss._kernels.io.conversion:block_at", "cyloss._kernels.tiling.tasks"),
 ]
 ALWAYS_INLINE = "static inline __attribute__((always_inline))"
 DIRECTIVES = {
@@ -43,6 +46,12 @@ DIRECTIVES = {
     "auto_pickle": False,
     "freethreading_compatible": True,
 }
+# One build of the kernels, with its own names for the module and for its entry point.
+VARIANT = """\
+#define PyInit_kernels PyInit_{name}
+#define cyloss_kernels cyloss_kernels_{name}
+#include "kernels.c"
+"""
 UNSUPPORTED_COMPILER = (
     "cyloss needs GCC or Clang, for their vector types; MSVC cannot build it. "
     "On Windows, install MinGW-w64 and put its gcc on PATH. See docs/platforms.md"
@@ -58,8 +67,11 @@ def chosen_instruction_sets() -> dict[str, tuple[int, list[str]]]:
     return {name: INSTRUCTION_SETS[name] for name in chosen or INSTRUCTION_SETS}
 
 
-def translate(name: str) -> Extension:
-    """Runs Cython on a module, and returns the extension that compiles its C."""
+def translate(name: str, *, inlines_own: bool = False) -> Extension:
+    """Runs Cython on a module, and returns the extension that compiles its C.
+
+    `inlines_own` forces the module's own inline functions to be inlined, as well as FORCED_INLINE.
+    """
     extension = Extension(
         name,
         [name.replace(".", "/") + ".pyx"],
@@ -74,24 +86,24 @@ def translate(name: str) -> Extension:
         compiler_directives=DIRECTIVES,
         cache=os.environ.get("CYTHON_CACHE_DIR"),  # lets several builds share one translation
     )
-    force_inlining(Path(extension.sources[0]))
+    force_inlining(Path(extension.sources[0]), [*FORCED_INLINE, *[name] * inlines_own])
     return extension
 
 
 def declaring(name: str) -> str:
     """A pattern that looks ahead to a declaration in C of an entry of FORCED_INLINE."""
     module, _, function = name.partition(":")
-    mangled = "".join(f"{len(part)}{part}_" for part in f"cyloss.{module}".split("."))
+    mangled = "".join(f"{len(part)}{part}_" for part in module.split("."))
     return rf"(?= [^(]*_{mangled}{function})"
 
 
-def force_inlining(source: Path) -> None:
-    """Rewrites Cython's C so that FORCED_INLINE is inlined, and the rest is not even hinted.
+def force_inlining(source: Path, names: list[str]) -> None:
+    """Rewrites Cython's C so that what `names` lists is inlined, and the rest is not even hinted.
 
     Cython marks every function in a .pxd as inline, and has no way to say which must be.
     """
     text = source.read_text("utf-8")
-    forced = "|".join(map(declaring, FORCED_INLINE))
+    forced = "|".join(map(declaring, names))
     edited = re.sub(f"static CYTHON_INLINE(?:{forced})", ALWAYS_INLINE, text)
     edited = re.sub(
         r"static CYTHON_INLINE(?= [^(]*_6cyloss_)", "static __attribute__((unused))", edited
@@ -100,9 +112,13 @@ def force_inlining(source: Path) -> None:
         source.write_text(edited, "utf-8")
 
 
+def write_c_functions() -> None:
+    runpy.run_path("cyloss/_host/c_functions.py")["write_sources"](Path("cyloss"), GENERATED)
+
+
 def extensions(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Extension]:
     """Every extension module, with its C written."""
-    runpy.run_path("cyloss/_host/c_functions.py")["write_sources"](Path("cyloss"), GENERATED)
+    write_c_functions()
     modules = map(translate, ["cyloss._cpu", "cyloss._plan.plan", "cyloss._plan.view"])
     found = [*kernel_variants(instruction_sets), *modules]
     sources = GENERATED / "cyloss/_cpu.c", GENERATED / "cyloss/_kernels/kernels.c"
@@ -121,8 +137,9 @@ def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[
         for real_bytes in (4, 8):
             name = f"{level}_f{8 * real_bytes}"
             wrapper = source.with_name(f"{name}.c")
-            if not wrapper.exists():
-                wrapper.write_text(f'#define PyInit_kernels PyInit_{name}\n#include "kernels.c"\n')
+            text = VARIANT.format(name=name)
+            if not wrapper.exists() or wrapper.read_text() != text:
+                wrapper.write_text(text)
             variants.append(
                 Extension(
                     f"cyloss._kernels.{name}",
@@ -133,7 +150,7 @@ def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[
                         ("CYLOSS_VECTOR_BYTES", str(vector_bytes)),
                         ("CYLOSS_REAL_BYTES", str(real_bytes)),
                     ],
-                    extra_compile_args=[*KERNEL_FLAGS, "-g0", *flags],
+                    extra_compile_args=[*KERNEL_FLAGS, *SEPARABLE, "-g0", *flags],
                 )
             )
     return variants
@@ -151,6 +168,8 @@ def openmp_spellings() -> Iterator[tuple[list[str], list[str]]]:
 class BuildForCompiler(build_ext):
     """Adapts the extensions to the compiler's target, which the platform's name may not tell."""
 
+    threaded = "cyloss._cpu"  # the extension that holds the parallel loop
+
     def build_extensions(self) -> None:
         if not self.defines("__GNUC__"):
             raise PlatformError(UNSUPPORTED_COMPILER)
@@ -159,6 +178,9 @@ class BuildForCompiler(build_ext):
         if self.defines("_WIN64"):
             self.adapt_to_mingw()
         self.add_openmp()
+        for extension in self.extensions:
+            # Overrides any -Ofast, which links in code that changes the host's floating-point mode.
+            extension.extra_link_args.append("-O2")
         super().build_extensions()
 
     def defines(self, macro: str) -> bool:
@@ -189,8 +211,8 @@ class BuildForCompiler(build_ext):
         """Adds the flags for OpenMP, if the compiler has it. Otherwise `prange` is a plain loop."""
         for compile_flags, link_flags in openmp_spellings():
             if self.builds_openmp(compile_flags, link_flags):
-                self.ext_map["cyloss._cpu"].extra_compile_args += compile_flags
-                self.ext_map["cyloss._cpu"].extra_link_args += link_flags
+                self.ext_map[self.threaded].extra_compile_args += compile_flags
+                self.ext_map[self.threaded].extra_link_args += link_flags
                 return
         self.warn(
             "this compiler has no OpenMP, so cyloss will use one thread. "

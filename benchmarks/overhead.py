@@ -33,18 +33,16 @@ print(time.perf_counter() - start)
 """
 
 
-def load_row_loops() -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    flags = (
-        "-O2",
-        "-shared",
-        "-fPIC",
-        f"-I{cyloss.get_include()}",
-        f"-I{sysconfig.get_path('include')}",
-    )
+def load_row_loops(prefix: Path | None) -> ctypes.CDLL:
+    """Builds one_row.c against the libcyloss that is installed in `prefix`, or else cyloss.h."""
+    compiler = [*shlex.split(os.environ.get("CC", "cc")), "-O2", "-shared", "-fPIC"]
+    flags = [f"-I{cyloss.get_include()}", f"-I{sysconfig.get_path('include')}"]
+    if prefix:
+        flags = ["-DLIBCYLOSS", f"-I{prefix}/include", f"-L{prefix}/lib", "-lcyloss"]
+        flags.append(f"-Wl,-rpath,{prefix.resolve()}/lib")
     with TemporaryDirectory() as folder:
         path = f"{folder}/one_row.so"
-        subprocess.run([*compiler, *flags, HERE / "one_row.c", "-o", path], check=True)
+        subprocess.run([*compiler, HERE / "one_row.c", "-o", path, *flags], check=True)
         library = ctypes.PyDLL(path)
     library.bind_cyloss()
     return library
@@ -79,13 +77,17 @@ def main() -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--toy", action="store_true", help="one sample of each, to test the benchmark itself")
     add("--publish", action="store_true", help="also write the results into docs/")
+    parser.add_argument("--library", type=Path, help="the prefix of a libcyloss to time as well")
     arguments = parser.parse_args()
     seconds, processes = (0, 1) if arguments.toy else (1, 21)
 
-    library = load_row_loops()
+    routes = {"": load_row_loops(None)}
+    if arguments.library:
+        routes[", libcyloss"] = load_row_loops(arguments.library)
     results = [
-        (f"one row, float{bits}", row_nanoseconds(library, bits, seconds), ROW_TARGET_NS, "ns")
+        (f"one row, float{bits}{route}", row_nanoseconds(loops, bits, seconds), ROW_TARGET_NS, "ns")
         for bits in (32, 64)
+        for route, loops in routes.items()
     ]
     results.append(("import", import_milliseconds(processes), IMPORT_TARGET_MS, "ms"))
     lines = [[case, f"{figure(time)} {unit}"] for case, time, _, unit in results]

@@ -26,7 +26,7 @@ cdef enum:
 # Its arrays have the precision of the function that it is passed to.
 ctypedef struct Options:
     size_t size  # of this struct, as the caller was compiled
-    int threads  # 0: as Python's get_num_threads()
+    int threads  # 0: the default number
     int reduction
     double normalizer  # 0: none
     double grad_output

@@ -1,20 +1,18 @@
 """The CPU backend, which picks the kernels for this processor and runs them on threads.
 
-Python calls enter at `_execute`. The included files add threads, the C-level API and two ufuncs.
+Python calls enter at `_execute`. The included files add the choice of kernels, threads, the
+C-level API and two ufuncs.
 """
 from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from cyloss._core.lowering cimport works_in_double
 from cyloss._core.operations cimport Operation
-from cyloss._core.platform cimport (
-    HAS_OPENMP, FloatMode, enter_kernel_mode, leave_kernel_mode, runs_avx2, runs_avx512,
-)
+from cyloss._core.platform cimport HAS_OPENMP, FloatMode, enter_kernel_mode, leave_kernel_mode
 from cyloss._core.problem cimport (
     BAD_INPUT, DONE, EXTREME_WEIGHTS, NO_KERNEL, NO_MEMORY, Axis, Dtype, Kernels, Problem,
     Resources, Status,
 )
-from cyloss._core.rescaling cimport rescale
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.to_problem cimport set_problem
 
@@ -24,41 +22,21 @@ import os
 
 import numpy as np
 
-from cyloss._host.cgroup import cpu_quota
-
+include "_host/dispatch.pxi"
 include "_host/threads.pxi"
+include "_host/thread_count.pxi"
 include "_host/c_api.pxi"
+include "c_functions.pxi"  # the exported functions, which _host/c_functions.py writes
 include "_host/ufuncs.pxi"
 
 cdef enum:
     GIL_ELEMENTS = 2048  # a smaller call keeps the GIL, for releasing it would take longer
 
 cdef object host_empty = np.empty
-cdef tuple LEVELS = ("baseline", "avx2", "avx512")  # the instruction sets, narrowest first
-cdef Kernels[2] kernels  # for float32 and float64
+cdef list LEVELS = [name_of_level(level).decode() for level in range(AVX512 + 1)]
 _has_openmp = HAS_OPENMP
 # Overrides the number of threads for a caller that keeps every core busy, as Dask does. 0 is unset.
 _threads_of_task = contextvars.ContextVar("threads_of_task", default=0)
-
-
-cdef Status run_rescaled(
-    const Problem* given, const Resources* resources, double* loss
-) noexcept nogil:
-    cdef Problem problem = given[0]
-    rescale(&problem)
-    return kernels[works_in_double(&problem)](&problem, resources, loss)
-
-
-cdef inline Status run(
-    const Problem* problem, const Resources* resources, double* loss
-) noexcept nogil:
-    """Runs a problem on the kernels of its precision, and again if its weights prove extreme."""
-    cdef FloatMode mode = enter_kernel_mode()
-    cdef Status status = kernels[works_in_double(problem)](problem, resources, loss)
-    if status == EXTREME_WEIGHTS:
-        status = run_rescaled(problem, resources, loss)
-    leave_kernel_mode(mode)
-    return status
 
 
 cdef inline raise_unless_done(Plan plan, Status status):
@@ -119,7 +97,7 @@ def _mean_divisor(Plan plan not None):
 
 def _instruction_sets():
     """Lists the instruction sets that were built and that this processor runs, narrowest first."""
-    runnable = LEVELS[:3 if runs_avx512() else 2 if runs_avx2() else 1]
+    runnable = LEVELS[:widest_level(NULL) + 1]
     return [name for name in runnable if importlib.util.find_spec(f"cyloss._kernels.{name}_f32")]
 
 
@@ -132,10 +110,11 @@ def _use_instruction_set(name):
 
 
 cdef str best_instruction_set():
-    limit = os.environ.get("CYLOSS_SIMD") or LEVELS[len(LEVELS) - 1]
-    if limit not in LEVELS:
+    limit = os.environ.get("CYLOSS_SIMD", "")
+    cdef int widest = widest_level(limit.encode(errors="replace"))
+    if widest < 0:
         raise ValueError(f"CYLOSS_SIMD is {limit!r}; expected one of {', '.join(LEVELS)}")
-    allowed = [name for name in _instruction_sets() if LEVELS.index(name) <= LEVELS.index(limit)]
+    allowed = [name for name in _instruction_sets() if LEVELS.index(name) <= widest]
     if not allowed:
         raise ImportError(
             "cyloss was built without kernels that this processor and CYLOSS_SIMD allow; "
@@ -144,4 +123,12 @@ cdef str best_instruction_set():
     return allowed[len(allowed) - 1]
 
 
+def _default_options():
+    """Returns the bytes of the C-level API's default options."""
+    cdef Options options = default_options()
+    return (<char*>&options)[:sizeof(options)]
+
+
+if not start_threads():
+    raise MemoryError("cyloss could not set up its threads")
 _use_instruction_set(best_instruction_set())

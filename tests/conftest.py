@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("support.checks", "support.contents", "support.environments")
+pytest.register_assert_rewrite(
+    "support.checks", "support.contents", "support.environments", "support.library"
+)
 
 settings.register_profile(
     "seeded",

@@ -5,6 +5,10 @@
 #include <pthread.h>
 #include <time.h>
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__)
+#error "cyloss needs exact IEEE arithmetic: remove -ffast-math and the like from CFLAGS"
+#endif
+
 #ifdef _OPENMP
 #include <omp.h>
 #define HAS_OPENMP 1
@@ -29,16 +33,30 @@ static inline double seconds_now(void) {
 #ifdef _WIN32
 #define call_around_fork(before, in_child) 0
 
-/* OpenMP deletes its key as the process ends, when Windows has already killed the other threads.
- * It would wait for ever if one of them held a lock, so setup.py links this in its place. */
+/* At exit, OpenMP calls pthread_key_delete after Windows has killed the other threads. That would
+ * hang if one of them held a lock, so setup.py replaces it with this, which does nothing. */
 int __wrap_pthread_key_delete(pthread_key_t key) { return 0; }
 #else
 #define call_around_fork(before, in_child) pthread_atfork(before, NULL, in_child)
 #endif
 
 #ifdef __linux__
+#include <link.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#define IS_LINUX 1
+
+extern const char __ehdr_start[] __attribute__((visibility("hidden"))); /* where this library is */
+
+static inline int find_gnu_openmp(struct dl_phdr_info *library, size_t size, void *unused) {
+    if (library->dlpi_addr == (size_t)__ehdr_start) return -1;
+    return strstr(library->dlpi_name, "/libgomp") != NULL;
+}
+
+/* Whether GNU OpenMP was loaded before this library. Libraries are listed in the order loaded. */
+#define openmp_came_first() (dl_iterate_phdr(find_gnu_openmp, NULL) == 1)
 
 /* Returns the bytes of stack that this thread has left. Each thread looks up its bounds only once,
  * because the main thread's are read from /proc, which is slow. */
@@ -61,6 +79,8 @@ static inline int is_resident(const char *address) {
     return state & 1;
 }
 #else
+#define IS_LINUX 0
+#define openmp_came_first() 0
 #define stack_left() PY_SSIZE_T_MAX
 #define is_resident(address) 0
 #endif

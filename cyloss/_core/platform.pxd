@@ -1,6 +1,6 @@
 # Declares platform.h, which hides what differs between processors, compilers and systems.
 cdef extern from "_core/platform.h" nogil:
-    const bint HAS_OPENMP
+    const bint HAS_OPENMP, IS_LINUX
     ctypedef struct FloatMode:
         pass
     bint runs_avx2()
@@ -10,6 +10,7 @@ cdef extern from "_core/platform.h" nogil:
     int omp_get_thread_limit()
     double seconds_now()
     bint end_helpers()
+    bint openmp_came_first()
     int call_around_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
     Py_ssize_t stack_left()
     bint is_resident(const char* address)

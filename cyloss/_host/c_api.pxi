@@ -1,11 +1,16 @@
-# Implements the C-level API. _cpu.pyx includes it, as a module exports only its own functions.
+# Implements the C-level API. Each exported function only calls `call`. _cpu.pyx and the C library
+# include this file, as a module exports only its own functions.
 from libc.stdint cimport int64_t
 
+from cyloss._core.operations cimport Operation
+from cyloss._core.problem cimport BAD_INPUT, DONE, NO_MEMORY, Dtype, Resources, Status
 from cyloss._host.from_pointers cimport Call, Pointers, read_call, report_fault
 
 
 cdef enum:
     STACK_WORKSPACE = 48 << 10  # bytes; enough that a C call on one thread never allocates
+
+cdef int start_status  # every call returns this if libcyloss could not set itself up
 
 
 cdef inline int call(
@@ -17,7 +22,7 @@ cdef inline int call(
     cdef Status status
     cdef double loss
     cdef Call checked
-    cdef int refusal = read_call(&checked, operation, dtype, options, &pointers)
+    cdef int refusal = read_call(&checked, operation, dtype, options, &pointers) or start_status
     if refusal != STATUS_OK:
         return refusal
     choose_threads(&resources, checked.elements, checked.threads)
@@ -40,7 +45,7 @@ cdef const char* status_message(int status) noexcept nogil:
         return "a size is negative, or the sizes' product is too large"
     if status == STATUS_BAD_OPTION:
         return (
-            "an option is out of range or not for this function, "
+            "an option (or CYLOSS_SIMD) is out of range or not for this function, "
             "or an output does not suit the reduction"
         )
     if status == STATUS_OVERLAP:
@@ -60,7 +65,3 @@ cdef const char* status_message(int status) noexcept nogil:
     if status == STATUS_NOT_IMPORTED:
         return "cyloss_import() has not been called in this source file"
     return "unknown status"
-
-
-# The exported functions, each of which only calls `call`. c_functions.py writes them.
-include "c_functions.pxi"

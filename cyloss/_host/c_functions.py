@@ -1,8 +1,10 @@
 """The table of the C-level functions, from which the build writes each form of their signatures.
 
 `write_sources` refreshes the lists of functions in `_cpu.pxd` and `include/cyloss.h`, and writes
-the definitions that `_cpu.pyx` includes. Compiled callers depend on every row: add rows at the end,
-and never change one. setup.py runs this file before anything is built, so it imports no cyloss.
+the definitions that `_cpu.pyx` and the C library include. Compiled callers depend on every row: add
+rows at the end, and never change one.
+
+setup.py runs this file before anything is built, so it imports no cyloss.
 """
 
 from __future__ import annotations
@@ -15,8 +17,9 @@ _LOSS = "options loss losses grad bad_index"
 _HESSIAN = "options grad hess bad_index"
 _AXES = "outer classes inner"
 
-# Each function's parameters. A key is `name` or `name:operation`; by default the operation is the
-# name less "_grad_and_hess". A parameter is `name` or `name:field`; PARAMETERS has the usual field.
+# Maps each function to its parameters.
+# - A key is `name`, or `name:operation` if the operation is not the name without "_grad_and_hess".
+# - A parameter is `name`, or `name:field` to override its field in PARAMETERS.
 FUNCTIONS = {
     "binary_cross_entropy": f"probabilities targets size {_LOSS}",
     "binary_cross_entropy_with_logits": f"logits targets size {_LOSS}",
@@ -83,8 +86,8 @@ def _wrapped(items: list[str], indent: int, width: int) -> list[str]:
     return [" " * indent + line.replace("~", " ") for line in textwrap.wrap(text, width - indent)]
 
 
-def _cython_functions() -> Iterator[tuple[str, str]]:
-    """Yields the declaration and the body of each function, in each precision."""
+def functions() -> Iterator[tuple[str, list[str], str]]:
+    """Yields each function in each precision: its name, its parameters, and the call it makes."""
     for name, operation, parameters in _rows():
         fields = {field: "NULL" for _, field in PARAMETERS.values()}
         fields.update(classes="1", inner="1")
@@ -93,17 +96,30 @@ def _cython_functions() -> Iterator[tuple[str, str]]:
         pointers = ", ".join(f"{field}={value}" for field, value in fields.items())
         for bits, real in (32, "float"), (64, "double"):
             typed = [f"{kind.replace('real', real)} {each}" for kind, each, _ in parameters]
-            lines = [f"cdef int {name}_f{bits}(", *_wrapped(typed, 4, 100), ") noexcept nogil"]
             call = f"call(Operation.{operation}, Dtype.FLOAT{bits}, options, Pointers({pointers}))"
-            yield "\n".join(lines), f"return {call}"
+            yield f"{name}_f{bits}", typed, call
+
+
+def _cython_head(start: str, parameters: list[str]) -> str:
+    return "\n".join([f"cdef {start}(", *_wrapped(parameters, 4, 100), ") noexcept nogil"])
+
+
+def _in_c(parameter: str) -> str:
+    return parameter.replace("* ", " *").replace("Options", "cyloss_options")
 
 
 def _header_lines() -> Iterator[str]:
     yield "#define CYLOSS_FUNCTIONS(X, real, suffix)"
     for name, _, parameters in _rows():
-        typed = [f"{kind} {each}".replace("* ", " *") for kind, each, _ in parameters]
-        lines = _wrapped([each.replace("Options", "cyloss_options") for each in typed], 8, 96)
+        lines = _wrapped([_in_c(f"{kind} {each}") for kind, each, _ in parameters], 8, 96)
         yield from [f"    X({name}##suffix, (", *lines[:-1], lines[-1] + "))"]
+
+
+def library_prototypes() -> Iterator[str]:
+    """Yields the declarations for libcyloss.h."""
+    for name, parameters, _ in functions():
+        typed = [_in_c(each).replace("Py_ssize_t", "ptrdiff_t") for each in parameters]
+        yield "\n".join([f"int cyloss_{name}(", *_wrapped(typed, 4, 98)]) + ");"
 
 
 def _write_if_changed(path: Path, text: str) -> None:
@@ -121,9 +137,15 @@ def _replace_list(path: Path, text: str, end: str | None = None) -> None:
 
 
 def write_sources(package: Path, generated: Path) -> None:
-    """Updates `_cpu.pxd` and `cyloss.h` in `package`, and writes the .pxi to `generated`."""
-    functions = list(_cython_functions())
-    _replace_list(package / "_cpu.pxd", "".join(f"\n{head}\n" for head, _ in functions))
+    """Updates `_cpu.pxd` and `cyloss.h` in `package`, and writes two .pxi files to `generated`."""
+    declarations = in_module = in_library = ""
+    for name, parameters, call in functions():
+        head = _cython_head(f"int {name}", parameters)
+        declarations += f"\n{head}\n"
+        in_module += f"{head}:\n    return {call}\n\n"
+        head = _cython_head(f"public int cyloss_{name}", parameters)
+        in_library += f"{head}:\n    return {call}\n\n"
+    _replace_list(package / "_cpu.pxd", declarations)
     _replace_list(package / "include/cyloss.h", " \\\n".join(_header_lines()), "\n\n")
-    definitions = "".join(f"{head}:\n    {body}\n\n" for head, body in functions)
-    _write_if_changed(generated / "c_functions.pxi", definitions)
+    _write_if_changed(generated / "c_functions.pxi", in_module)
+    _write_if_changed(generated / "library_functions.pxi", in_library)

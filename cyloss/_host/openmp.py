@@ -18,20 +18,6 @@ import sys
 from types import FrameType
 
 _SPINS = "2000"  # about 50 microseconds: threads stay awake through a loop of calls
-_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
-
-
-def _has_inherited_openmp() -> bool:
-    """Whether this may be the forked child of a process that ran OpenMP, but not cyloss."""
-    try:
-        with open("/proc/self/stat", "rb") as status:
-            flags = int(status.read().rpartition(b")")[2].split()[6])
-        if not flags & _FORKED_WITHOUT_EXEC:
-            return False
-        with open("/proc/self/maps", "rb") as mapped_files:
-            return b"/libgomp" in mapped_files.read()
-    except OSError:
-        return False
 
 
 def _is_being_imported(name: str) -> bool:
@@ -62,16 +48,13 @@ def _share_settings_with_msvcrt() -> None:
 
 if sys.platform == "win32":
     _share_settings_with_msvcrt()
-_missed_a_fork = sys.platform == "linux" and _has_inherited_openmp()
 if _is_being_imported("cyloss.torch"):
     importlib.import_module("torch")  # one set of threads for both is faster than two
 _is_ours_to_set = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
 if _is_ours_to_set:
     os.environ["GOMP_SPINCOUNT"] = _SPINS
 try:
-    _backend = importlib.import_module("cyloss._cpu")
+    importlib.import_module("cyloss._cpu")
 finally:
     if _is_ours_to_set:
         del os.environ["GOMP_SPINCOUNT"]
-if _missed_a_fork:
-    _backend._note_fork()

@@ -1,18 +1,18 @@
-# Holds the library's one parallel loop, and decides how many threads a call gets. _cpu.pyx includes
-# this file, because a .pxd cannot hold variables.
+# Holds the library's one parallel loop, and decides how many threads a call gets. A .pxd cannot
+# hold variables, so _cpu.pyx and libcyloss include this file. Each calls `start_threads` first.
 #
 # A helper is a thread that OpenMP starts, and keeps, to work beside a calling thread.
 from cython.parallel cimport parallel, prange, threadid
-from libc.limits cimport INT_MAX
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free, getenv, malloc
 
 from cyloss._core.platform cimport (
     FloatMode, call_around_fork, end_helpers, enter_kernel_mode, leave_kernel_mode,
-    omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit, seconds_now, stack_left,
+    omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit, openmp_came_first, seconds_now,
+    stack_left,
 )
 from cyloss._core.problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
 from cyloss._host.crowding cimport CallerWork, ThreadSavings, add_task, update_savings
-from cyloss._plan.scalars cimport as_integer
+from cyloss._host.process cimport is_forked_child, own_cpu_quota
 
 
 ctypedef void (*Destructor)(void* value) noexcept nogil
@@ -38,19 +38,20 @@ cdef extern from "<pthread.h>" nogil:
 ctypedef struct Team:
     int most_helpers  # how many the system has been found to allow
     int last_size  # the threads in the latest parallel loop, with the caller
-    bint ended_for_fork  # whether the latest fork found no helpers left
+    bint ended_for_fork  # whether `before_fork` ended this thread's helpers
     ThreadSavings savings
 
 cdef enum:
-    FEW_THREADS = 32  # so many can be started from the smallest stack that a call needs
+    FEW_THREADS = 32  # this many can start from any stack that is large enough for a call
     STACK_FOR_EACH_THREAD = 512  # bytes; OpenMP takes under a third of it
 
-cdef int requested_threads = 0  # from set_num_threads; 0 for the default
-cdef int quota_threads = cpu_quota() or INT_MAX
-cdef bint environment_decides = bool(os.environ.get("OMP_NUM_THREADS"))
-cdef bint is_forked = False
-cdef bint may_have_lost_helpers = False  # in a fork, while OpenMP still counts on them
-cdef int thread_ceiling = MAX_THREADS  # lower once the system has refused a thread
+# The C library runs no module-level statement, so these have no initial value but 0.
+cdef int requested_threads  # from set_num_threads; 0 for the default
+cdef int quota_threads  # what the container's CPU quota allows
+cdef bint environment_decides  # OMP_NUM_THREADS was set
+cdef bint is_forked
+cdef bint may_have_lost_helpers  # a forked child's OpenMP may count on the parent's helpers
+cdef int thread_ceiling  # MAX_THREADS, or lower once the system has refused a thread
 cdef pthread_key_t teams  # finds each calling thread's Team
 
 
@@ -74,12 +75,17 @@ cdef void note_fork() noexcept nogil:
         team.most_helpers = team.last_size = 0
 
 
-def _note_fork():
-    note_fork()
-
-
-if pthread_key_create(&teams, free) or call_around_fork(before_fork, note_fork):
-    raise MemoryError("cyloss could not set up its threads")
+cdef bint start_threads() noexcept nogil:
+    """Sets this file's variables and the handlers for forks. Returns False if that fails."""
+    global environment_decides, quota_threads, thread_ceiling
+    cdef const char* count = getenv("OMP_NUM_THREADS")
+    environment_decides = count != NULL and count[0] != 0
+    quota_threads, thread_ceiling = own_cpu_quota(), MAX_THREADS
+    if pthread_key_create(&teams, free) or call_around_fork(before_fork, note_fork):
+        return False
+    if is_forked_child() and openmp_came_first():  # the parent may have had helpers
+        note_fork()
+    return True
 
 
 cdef int available_threads(int requested) noexcept nogil:
@@ -217,48 +223,3 @@ cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept n
 cdef void spread_if_it_pays(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
     """Runs tasks on the default number of threads, and records whether the helpers saved time."""
     run_tasks(task, job, tasks, threads, True)
-
-
-def set_num_threads(n):
-    """Set how many threads cyloss may use.
-
-    The setting holds for the whole process, and changes no other library's count. Results do not
-    depend on it. A forked child starts again from its own default, which is 1.
-
-    Parameters
-    ----------
-    n
-        A number of threads from 1 to 1024, or None to restore the default, which
-        `get_num_threads` describes.
-
-    Examples
-    --------
-    >>> cyloss.set_num_threads(1)
-    >>> cyloss.get_num_threads()
-    1
-    >>> cyloss.set_num_threads(None)
-    """
-    global requested_threads, thread_ceiling
-    if isinstance(n, bool):
-        raise TypeError(f"n is {n!r}; expected an integer or None")
-    n = None if n is None else as_integer("n", n, "an integer or None")
-    if n is not None and not 1 <= n <= MAX_THREADS:
-        raise ValueError(f"n is {n}; expected a number of threads from 1 to {MAX_THREADS}, or None")
-    requested_threads, thread_ceiling = n or 0, MAX_THREADS
-
-
-def get_num_threads():
-    """Return how many threads a large call from this thread would use.
-
-    Returns
-    -------
-    The number given to `set_num_threads`, or else the default. The default is OpenMP's count,
-    which the CPU affinity and a container's CPU quota limit unless `OMP_NUM_THREADS` is set.
-    Small calls use fewer threads, and so does the default while the machine is busy.
-
-    Examples
-    --------
-    >>> cyloss.get_num_threads() >= 1
-    True
-    """
-    return available_threads(0)

@@ -155,4 +155,9 @@ cdef Status run(const Problem* problem, const Resources* resources, double* loss
     return run_tiled(&job, resources, loss)
 
 
-entry_point = PyCapsule_New(<void*>run, NULL, NULL)
+cdef public void* cyloss_kernels() noexcept nogil:
+    """Returns `run`. setup.py adds each build's name to this one, so that libcyloss links all."""
+    return <void*>run
+
+
+entry_point = PyCapsule_New(cyloss_kernels(), NULL, NULL)

@@ -18,7 +18,7 @@ RAW_BFLOAT16 = np.dtype([("bfloat16", "u2")])
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
 
@@ -67,7 +67,7 @@ def _from_dlpack(source: Any) -> np.ndarray:
         capsule = source.__dlpack__(max_version=(1, 0), copy=False)
     except TypeError:  # an older exporter lacks those keywords
         capsule = source.__dlpack__()
-    name = _capsule_name(capsule)
+    name = capsule_name(capsule)
     if name == b"dltensor":
         tensor, is_read_only = Tensor.from_address(capsule_pointer(capsule, name)), False
     else:

@@ -11,6 +11,7 @@
 #include <stdint.h>
 #include <string.h>
 
+/* libcyloss.h shares what follows. */
 enum {
     CYLOSS_STATUS_OK = 0,
     CYLOSS_STATUS_NULL_ARGUMENT = 1,
@@ -31,7 +32,7 @@ enum { CYLOSS_REDUCTION_MEAN = 0, CYLOSS_REDUCTION_SUM = 1, CYLOSS_REDUCTION_NON
 /* Its arrays have the precision of the function that it is passed to. */
 typedef struct {
     size_t size; /* of this struct, as the caller was compiled */
-    int threads; /* 0: as Python's get_num_threads() */
+    int threads; /* 0: the default number */
     int reduction;
     double normalizer; /* 0: none */
     double grad_output;
@@ -82,6 +83,7 @@ static inline cyloss_options cyloss_default_options(void) {
     options.reserved = 1;
     return options;
 }
+/* The shared part ends here. */
 
 /* Each of these is cyloss_<name>_f32 with float for `real`, and cyloss_<name>_f64 with double.
  * The build writes this list from _host/c_functions.py. */

@@ -1,7 +1,15 @@
-"""The C-level API through ctypes, built from the pins alone, and the catalog's calls made on it."""
+"""The C-level API through ctypes, built from the pins alone, and the catalog's calls made on it.
+
+If the variable LIBCYLOSS names an installed library's prefix, the calls go to that library.
+"""
 
 import ctypes
+import functools
 import math
+import os
+import shutil
+import tempfile
+from unittest import mock
 
 import numpy as np
 import pins
@@ -43,10 +51,22 @@ def parameters_of(name):
     return [parameter.rsplit(" ", 1) for parameter in pins.FUNCTIONS[name][1].split(", ")]
 
 
+@functools.cache
+def library_for(instruction_set):
+    """A copy of its own, since the library chooses its instruction set once, as it loads."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = shutil.copy(f"{os.environ['LIBCYLOSS']}/lib/libcyloss.so", folder)
+        with mock.patch.dict(os.environ, CYLOSS_SIMD=instruction_set):
+            return ctypes.CDLL(path)
+
+
 def bind(name):
-    capsule = _cpu.__pyx_capi__[name]
     types = [pins.FUNCTIONS[name][0], *(spelling for spelling, _ in parameters_of(name))]
-    return ctypes.CFUNCTYPE(*map(c_type, types))(capsule_pointer(capsule, capsule_name(capsule)))
+    prototype = ctypes.CFUNCTYPE(*map(c_type, types))
+    if "LIBCYLOSS" in os.environ:
+        return prototype((f"cyloss_{name}", library_for(_cpu._instruction_set)))
+    capsule = _cpu.__pyx_capi__[name]
+    return prototype(capsule_pointer(capsule, capsule_name(capsule)))
 
 
 class Options(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""The consumers in examples/, built against the installed wheel as their own comments say."""
+"""Compiled consumers, built against the installed wheel as their own comments say."""
 
 import json
 import shutil
@@ -68,7 +68,7 @@ def embedded(installed):
     flags = installed.run(config, "--includes", "--ldflags", "--embed").split()
     include = installed.printed_by("import cyloss; print(cyloss.get_include())")
     flags += [f"-I{include}", f"-Wl,-rpath,{variables['LIBDIR']}", "-std=c99", "-Wall", "-Werror"]
-    installed.run("cc", "examples/embedded.c", "-o", "embedded", *flags)
+    installed.run("cc", "tests/distribution/embedded.c", "-o", "embedded", *flags)
     return lambda *arguments, **variables: subprocess.run(
         [installed.folder / "embedded", *map(str, arguments)],
         env={"PATH": str(installed.python.parent), **variables},
@@ -123,3 +123,8 @@ from examples.with_ctypes import value_and_grad
 print(pytest.raises(ValueError, value_and_grad, [0, 0, 0], [0, 1, 2]).value)
 """
     assert installed.printed_by(code).startswith("index 2: a target is")
+
+
+def test_the_recipe_for_numba_needs_only_the_wheel(installed):
+    installed.install("numba")
+    installed.run_tests("tests/c_api/test_ctypes.py")

@@ -10,21 +10,13 @@ from pathlib import Path
 import pytest
 from isolation import run_script
 from neighbour import build_neighbour
+from support.container import half_a_processor
 
-from cyloss._host.cgroup import cpu_quota
+from cyloss._cpu import _cpu_quota
 
 PROCESSORS = len(os.sched_getaffinity(0))
-DEFAULT = min(PROCESSORS, cpu_quota() or PROCESSORS)
+DEFAULT = min(PROCESSORS, _cpu_quota(b"/sys/fs/cgroup", b"/proc/self/cgroup") or PROCESSORS)
 ONE_PROCESSOR = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
-# Shows cyloss a container with half a processor, leaving the machine's own control groups alone.
-HALF_A_PROCESSOR = """
-import builtins, io
-def open_in_container(path, mode="r", *rest, real=open, **keywords):
-    if os.path.normpath(path) != "/sys/fs/cgroup/cpu.max":
-        return real(path, mode, *rest, **keywords)
-    return io.BytesIO(b"50000 100000") if "b" in mode else io.StringIO("50000 100000")
-builtins.open = open_in_container
-"""
 REPORT = """
 import os, numpy as np
 {before}
@@ -52,8 +44,6 @@ CASES = {
     "OMP_THREAD_LIMIT": (3, {"after": "cyloss.set_num_threads(5)", "OMP_THREAD_LIMIT": "3"}),
     "affinity before import": (1, {"before": ONE_PROCESSOR}),
     "affinity after import": (1, {"after": ONE_PROCESSOR}),
-    "quota": (1, {"before": HALF_A_PROCESSOR}),
-    "OMP_NUM_THREADS beats the quota": (3, {"before": HALF_A_PROCESSOR, "OMP_NUM_THREADS": "3"}),
     "threadpoolctl": (1, {"after": limited_to(1)}),
     "threadpoolctl beats OMP_NUM_THREADS": (3, {"after": limited_to(3), "OMP_NUM_THREADS": "5"}),
     "threadpoolctl undone": (
@@ -71,6 +61,12 @@ CASES = {
 def test_the_count_that_is_reported_and_used(case):
     count, setting = CASES[case]
     assert reported_and_used(**setting) == (count, count)
+
+
+def test_a_quota_limits_the_count_unless_the_environment_sets_it(tmp_path):
+    container = half_a_processor(tmp_path)
+    assert reported_and_used(**container) == (1, 1)
+    assert reported_and_used(**container, OMP_NUM_THREADS="3") == (3, 3)
 
 
 def test_a_small_call_starts_no_thread():
@@ -181,4 +177,4 @@ def test_quotas(tmp_path, membership, files, quota):
         if text is not None:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(os.fsencode(text + "\n"))
-    assert cpu_quota(str(tmp_path), str(tmp_path / "membership")) == quota
+    assert _cpu_quota(bytes(tmp_path), bytes(tmp_path / "membership")) == quota

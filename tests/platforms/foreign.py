@@ -43,9 +43,9 @@ def unpack_debian(folder, architecture, packages):
     return root
 
 
-def run_with_our_reference(python, *arguments):
-    with lending(expected_of_pickled) as variables:
-        python.run_tests(*arguments, **variables)
+def run_with_our_reference(python, *arguments, **variables):
+    with lending(expected_of_pickled) as lent:
+        python.run_tests(*arguments, **lent, **variables)
 
 
 class Emulated(Installation):

@@ -1,11 +1,14 @@
 """The whole package, cross-compiled, on Debian's arm64 Python and NumPy's wheel under qemu."""
 
 import re
+import shutil
+import sys
 
 import pytest
 from foreign import Emulated, install_wheels, run_with_our_reference
 from support.contents import extension_modules, files_under
 from support.environments import SHOW_THREADS, TEST_TOOLS, copy_files, run, source_files
+from support.library import assert_classifier_learns, build_classifier
 
 pytestmark = pytest.mark.xdist_group("aarch64")
 COMPILER = "aarch64-linux-gnu-gcc"
@@ -54,3 +57,13 @@ def test_every_formula_fuses_whole_neon_vectors(arm, precision, lanes):
 
 def test_the_kernels(arm):
     run_with_our_reference(arm, "--thin", "-m", "not large", "-k", NOT_HUGE, *TESTS)
+
+
+def test_the_c_library(arm):
+    source, prefix = arm.folder.parent / "source", arm.folder.parent / "prefix"
+    make = ["make", f"PYTHON={sys.executable}", f"CC={COMPILER}", f"PREFIX={prefix}"]
+    run(*make, "install-lib", cwd=source)
+    program = build_classifier(prefix, prefix / "classifier", COMPILER)
+    assert_classifier_learns(shutil.which("qemu-aarch64"), "-L", arm.root, program)
+    tests = ["tests/c_api/test_c_values.py", "tests/c_api/test_c_statuses.py"]
+    run_with_our_reference(arm, "--thin", "-k", NOT_HUGE, *tests, LIBCYLOSS=prefix)

@@ -60,6 +60,7 @@ def test_a_gcc_that_speaks_c23_on_x86_by_another_name(source, tmp_path):
     ("variables", "message"),
     [
         ({"CC": "cc -U__GNUC__"}, "cyloss needs GCC or Clang"),
+        ({"CC": "cc -ffast-math", "CYLOSS_INSTRUCTION_SETS": "baseline"}, "remove -ffast-math"),
         ({"CC": "aarch64-linux-gnu-gcc", "CYLOSS_INSTRUCTION_SETS": "avx2"}, "must name baseline"),
     ],
 )

@@ -1,5 +1,6 @@
 """The wheel that MinGW-w64 cross-builds, installed and tested under Wine."""
 
+import os
 import re
 import sys
 import sysconfig
@@ -8,6 +9,7 @@ import zipfile
 import pytest
 from foreign import UnderWine, install_wheels, run_with_our_reference
 from support.environments import SHOW_THREADS, TEST_TOOLS, copy_files, run, source_files
+from support.library import assert_classifier_learns, build_classifier
 
 from cyloss import _cpu
 
@@ -91,6 +93,19 @@ def test_a_build_without_gcc_says_what_it_needs(checkout, windows):
         translated.touch()  # Cython is slow under Wine
     with pytest.raises(AssertionError, match="error: cyloss needs GCC or Clang.*MinGW-w64"):
         run(windows.python, "setup.py", "build_ext", cwd=checkout / "build/windows")
+
+
+def test_the_c_library(checkout, windows):
+    prefix, compiler = windows.folder / "prefix", "x86_64-w64-mingw32-gcc-posix"
+    headers = f"CFLAGS=-I{checkout}/.venv-windows/include"
+    run(*MAKE, "install-lib", f"PREFIX={prefix}", f"CC={compiler}", headers, cwd=checkout)
+    listed = run(OBJDUMP, "--private-headers", "bin/libcyloss.dll", cwd=prefix)
+    assert {*re.findall(r"DLL Name: (\S+)", listed)} == {"KERNEL32.dll", "msvcrt.dll"}
+    exported = re.findall(r"^\t\[ *\d+\] (\w+)$", listed, re.M)
+    assert {*exported} == {f"cyloss_{name}" for name in [*_cpu.__pyx_capi__, "version"]}
+    program = build_classifier(prefix, prefix / "bin/classifier.exe", compiler)
+    variables = {"WINEPREFIX": windows.prefix, "WINEDEBUG": "-all", "PATH": os.environ["PATH"]}
+    assert_classifier_learns("wine", program, **variables)
 
 
 def test_the_suite(windows):

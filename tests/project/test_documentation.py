@@ -2,7 +2,7 @@
 
 The blocks of one page share a namespace. A block that holds `>>>` is a doctest. One that follows
 the line `<!-- needs: cuda -->` runs only with a GPU. `boosters` likewise stands for LightGBM
-and XGBoost, and `dask` and `torch` for themselves.
+and XGBoost, and `dask`, `numba` and `torch` for themselves.
 """
 
 import doctest
@@ -32,6 +32,7 @@ BLOCK = re.compile(
 )
 AVAILABLE = {None: True, "cuda": HAS_GPU, "torch": find_spec("torch") is not None}
 AVAILABLE.update(boosters=has_packages("lightgbm", "xgboost"), dask=has_packages("dask"))
+AVAILABLE.update(numba=has_packages("numba"))
 PAGES = [
     page
     for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])

@@ -19,7 +19,7 @@ LAYERS = [
     ["_host", "cuda"],
     ["_cpu.pyx", "_cpu.pyi"],
     ["_api"],
-    ["_interface.py", "boosting", "special.py"],
+    ["_interface.py", "boosting", "ctypes.py", "special.py"],
     ["_linear", "dask", "torch"],
     ["__init__.py", "__init__.pxd"],
 ]
