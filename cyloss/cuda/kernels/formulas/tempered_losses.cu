@@ -43,8 +43,15 @@ template <bool is_mild> struct LabelledSmallCap : CappedCrossEntropy<SmallCapLog
     }
     static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
         const real scale = f.of[Base::WHOLE_MASS] * f.of[Base::SCALE_OVER_TOTAL];
-        return Logits::power(Logits::rough_exponent(k, e.x, Logits::top_of(f))) *
-               Logits::times_slope(k, e.x, Logits::top_of(f), scale);
+        const Capped top = Logits::top_of(f);
+        const real y = Logits::rough_exponent(k, e.x, top);
+        if (!(is_mild && sizeof(Stored) == 2))
+            return Logits::power(y) * Logits::times_slope(k, e.x, top, scale);
+        // The slope as a polynomial in y saves an instruction. It cancels by a few ULP of float.
+        const real peak = top.high + top.low;
+        const real bend = fminf(fmaxf(scale, -REAL_MAX), REAL_MAX) * -k.cap.inverse_square_bound;
+        const real at_peak = fmaf(peak * bend, peak, scale);
+        return Logits::power(y) * fmaf(fmaf(bend, y, 2 * peak * bend), y, at_peak);
     }
 };
 
