@@ -33,20 +33,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--cases", nargs="+", metavar="TEXT", help="those whose name holds a TEXT; * is a wildcard")
     add("--peers", nargs="*", metavar="PEER", help="only these; with no PEER, cyloss alone")
     add("--rounds", type=int, default=15, help="turns for each contender (default: %(default)s)")
-    add("--default-allocator", action="store_true", help="let results fault their pages in")
+    add("--tuned-allocator", action="store_true", help="make glibc keep and reuse freed memory")
     add("--toy", action="store_true", help="tiny inputs, to test the benchmark itself")
     add("--publish", action="store_true", help="also write the results into docs/")
     arguments = parser.parse_args()
 
     suite = SUITES[arguments.suite]
-    is_narrowed = (
-        arguments.default_allocator
-        or arguments.toy
-        or arguments.cases
-        or arguments.peers is not None
-    )
+    is_narrowed = arguments.toy or arguments.cases or arguments.peers is not None
     if arguments.publish and (is_narrowed or arguments.suite != CHARTED_SUITE):
-        parser.error(f"--publish needs the whole suite {CHARTED_SUITE}: no option but --rounds")
+        parser.error(f"--publish needs the whole suite {CHARTED_SUITE}, at its full size")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.peers is None:
@@ -89,7 +84,7 @@ def run(
 def main() -> None:
     arguments = parse_arguments()
     name, cases, suite = arguments.suite, arguments.cases, SUITES[arguments.suite]
-    if not arguments.default_allocator:
+    if arguments.tuned_allocator:
         os.environ.update(worker.ALLOCATOR)
     measurements = run(cases, [suite.subject, *arguments.peers], arguments.rounds, arguments.toy)
     timings = {case: measurement.seconds for case, measurement in measurements.items()}
@@ -111,7 +106,11 @@ def main() -> None:
     ]
     if disagreements:
         sys.exit("\n".join(disagreements))
-    if arguments.publish:
+    if arguments.publish and arguments.tuned_allocator:
+        brief = suite._replace(columns=[suite.subject, "speed-up"])
+        text, _ = report.markdown(brief, cases, timings, scratch_bytes, command)
+        report.replace_section(DOCS / "performance.md", "tuned", text)
+    elif arguments.publish:
         report.replace_section(DOCS / "performance.md", name, text)
         shutil.copy(OUTPUT / "benchmark.svg", DOCS)
 

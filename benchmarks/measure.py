@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from benchmarks.case import Case
-from benchmarks.contenders import FLOOR, NEIGHBOUR
+from benchmarks.contenders import FLOOR, FLOORS, NEIGHBOUR
 from benchmarks.inputs import generate
 from benchmarks.worker import Bench, Worker
 
@@ -47,13 +47,20 @@ def measure(case: Case, workers: Sequence[Worker], rounds: int, turn_seconds: fl
 def _load(case: Case, workers: Sequence[Worker], inputs_file: Path) -> list[Worker]:
     """Return the workers that offer the case."""
     inputs_file.write_bytes(pickle.dumps(generate(case), pickle.HIGHEST_PROTOCOL))
-    for worker in workers:
+    # The memory floor times its two kinds of store as it loads, so it needs the cores to itself.
+    together = [worker for worker in workers if worker.contender != FLOOR]
+    for worker in together:
         worker.start(Bench.load, case, inputs_file)
-    return [worker for worker in workers if worker.finish()]
+    offers = {worker: worker.finish() for worker in together}
+    return [
+        worker
+        for worker in workers
+        if (offers[worker] if worker in offers else worker.run(Bench.load, case, inputs_file))
+    ]
 
 
 def _compare(case: Case, workers: Sequence[Worker], result_file: Path) -> dict[str, float]:
-    subject, *peers = (worker for worker in workers if worker.contender not in (FLOOR, NEIGHBOUR))
+    subject, *peers = (each for each in workers if each.contender not in (*FLOORS, NEIGHBOUR))
     if peers:
         subject.run(Bench.save_result, result_file)
     differences = {peer.contender: peer.run(Bench.difference_from, result_file) for peer in peers}

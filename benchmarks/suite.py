@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Callable, NamedTuple
 
 from benchmarks.case import Case
-from benchmarks.contenders import CYLOSS, FLOOR, NEIGHBOUR
+from benchmarks.contenders import CYLOSS, FLOORS, NEIGHBOUR
 
 Timings = Mapping[str, Mapping[str, float]]
 """Seconds per call, by the name of the case and then of the contender."""
@@ -30,7 +30,7 @@ class Suite(NamedTuple):
 
 
 def best_peer(seconds: Mapping[str, float]) -> str | None:
-    peers = [contender for contender in seconds if contender not in (CYLOSS, FLOOR, NEIGHBOUR)]
+    peers = [contender for contender in seconds if contender not in (CYLOSS, *FLOORS, NEIGHBOUR)]
     return min(peers, key=seconds.__getitem__, default=None)
 
 

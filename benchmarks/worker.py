@@ -18,8 +18,8 @@ from benchmarks import contenders, timing
 from benchmarks.case import Case
 from benchmarks.inputs import lay_out
 
-# glibc keeps and reuses freed memory. Page faults would cost the peers, which make more
-# temporaries, more than their kernels do.
+# With these, glibc keeps and reuses freed memory. That spares the peers, which make more
+# temporaries, page faults that can cost more than their kernels do.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),

@@ -13,6 +13,8 @@ Call = Callable[[], tuple[Any, ...]]
 
 CYLOSS = "cyloss"
 FLOOR = "floor"
+ARITHMETIC = "arithmetic"
+FLOORS = FLOOR, ARITHMETIC
 NEIGHBOUR = "neighbour"
 
 _PREPARERS = {
@@ -21,6 +23,7 @@ _PREPARERS = {
     "one-thread": ("with_cyloss", "prepare_one_thread"),
     "unfused": ("with_cyloss", "prepare_unfused"),
     FLOOR: ("floor", "prepare"),
+    ARITHMETIC: ("arithmetic", "prepare"),
     "numpy": ("with_numpy", "prepare"),
     "sklearn": ("with_sklearn", "prepare"),
     "torch": ("with_torch", "prepare_eager"),

@@ -17,21 +17,20 @@ from benchmarks.contenders import Call
 from benchmarks.inputs import Inputs
 from benchmarks.timing import seconds_per_call
 
-SOURCE = Path(__file__).with_suffix(".c")
-FLAGS = "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"
+FLAGS = "-O3", "-fopenmp", "-shared", "-fPIC"
 TRIALS, TRIAL_SECONDS = 5, 0.02
 
 
 def prepare(case: Case, inputs: Inputs) -> Call:
     """With ordinary or non-temporal stores, whichever are faster here."""
-    one_pass = _library()["pass"]
+    one_pass = compiled("floor.c", "-march=native")["pass"]
     prediction = inputs.arrays[0]
     targets = np.empty(0) if case.targets == "none" else inputs.arrays[1]
     is_dense = targets.nbytes == prediction.nbytes
     dense, labels = (targets.ctypes, np.empty(0)) if is_dense else (None, targets)
+    out = np.empty_like(prediction)  # a floor pays for no fresh pages
 
     def call(bypasses_caches: bool) -> tuple[None, None]:
-        out = np.empty_like(prediction)
         arrays = prediction.ctypes, dense, out.ctypes, _words(prediction)
         one_pass(*arrays, labels.ctypes, _words(labels), bypasses_caches)
         return None, None
@@ -46,9 +45,11 @@ def _words(array: np.ndarray) -> ctypes.c_ssize_t:
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def compiled(name: str, *flags: str) -> ctypes.CDLL:
+    """Build and load a C file of this folder."""
     compiler = shlex.split(os.environ.get("CC", "cc"))
     with TemporaryDirectory() as directory:
         library = f"{directory}/floor.so"
-        subprocess.run([*compiler, *FLAGS, str(SOURCE), "-o", library], check=True)
+        source = Path(__file__).with_name(name)
+        subprocess.run([*compiler, *FLAGS, source, "-o", library, *flags], check=True)
         return ctypes.CDLL(library)

@@ -24,16 +24,7 @@ def prepare(case: Case, inputs: Inputs) -> Call | None:
     session = onnxruntime.InferenceSession(_model(case), options, ["CPUExecutionProvider"])
 
     (x,) = inputs.arrays
-    y = np.empty_like(x)
-    binding = session.io_binding()
-    binding.bind_cpu_input("x", x)
-    binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
-
-    def call() -> tuple[None, np.ndarray]:
-        session.run_with_iobinding(binding)
-        return None, y
-
-    return call
+    return lambda: (None, *session.run(None, {"x": x}))
 
 
 def _model(case: Case) -> bytes:

@@ -7,6 +7,7 @@ from benchmarks.contenders import CYLOSS, NEIGHBOUR
 from benchmarks.suite import Row, Suite, Timings, best_peer, figure, milliseconds, ratio
 
 WIDE = Case("softmax CE", "softmax_cross_entropy", (16384, 1000))
+WITH_OUT = Case("softmax CE with out", "softmax_cross_entropy", WIDE.shape, out_order="C")
 NARROW = Case("narrow softmax CE", "softmax_cross_entropy", (2**20, 10))
 SOFT = Case("soft-label CE", "softmax_cross_entropy", (16384, 1000), "soft")
 BINARY = Case("BCE logits", "binary_cross_entropy_with_logits", (16384, 1000), "binary")
@@ -24,7 +25,8 @@ OWN_LIMITS = {
     "softmax CE, NCHW": 1.8,
     "softmax CE, Fortran order": 2,
     "softmax CE, Fortran out": 4,
-    "softmax CE, softcap": 4,
+    "softmax CE, softcap": 2.5,
+    "softmax CE with out, fresh result": 1.15,
     "softmax CE, temperature": 1.4,
     "focal, gamma 1.5": 2,
 }
@@ -55,6 +57,8 @@ CASES = [
     WIDE.variant("smoothing", options={"label_smoothing": 0.1}),
     WIDE.variant("confident", logits="confident"),
     WIDE.variant("half-masked", logits="half-masked"),
+    WITH_OUT,
+    WITH_OUT.variant("fresh result", out_order=None, with_peers=False),
     NARROW,
     NARROW.variant("Fortran order", layout="Fortran"),
     NARROW.variant("[:, :-1]", layout="sliced"),

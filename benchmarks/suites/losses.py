@@ -1,9 +1,9 @@
-"""Each loss on typical shapes, beside every peer and the memory floor."""
+"""Each loss on typical shapes, beside every peer and the floors of memory and arithmetic."""
 
 from __future__ import annotations
 
 from benchmarks.case import Case
-from benchmarks.contenders import CYLOSS, FLOOR
+from benchmarks.contenders import ARITHMETIC, CYLOSS, FLOOR
 from benchmarks.suite import Row, Suite, Timings, best_peer, milliseconds, ratio
 
 SOFTMAX_CE = "softmax_cross_entropy"
@@ -22,18 +22,20 @@ CASES = [
     TINY,
     Case("cross_entropy 16384x1000, soft labels", "cross_entropy", (16384, 1000), "soft"),
     Case("log_softmax 16384x1000, forward", "log_softmax", (16384, 1000), "none"),
+    Case("log_softmax 256x1000, in cache", "log_softmax", (256, 1000), "none"),
     Case("BCE 2^24", "binary_cross_entropy", (2**24,), "binary"),
     Case("BCE logits 2^24", BCE_LOGITS, (2**24,), "binary"),
     Case("BCE logits 2^23, float64", BCE_LOGITS, (2**23,), "binary", dtype="float64"),
     Case("focal 2^24", FOCAL, (2**24,), "binary"),
     Case("focal 200000x80, labels", FOCAL, (200_000, 80), options={"background": 0}),
 ]
-PEERS = [FLOOR, "numpy", "sklearn", "torch", "torch.compile", "jax", "onnxruntime"]
+PEERS = [FLOOR, ARITHMETIC, "numpy", "sklearn", "torch", "torch.compile", "jax", "onnxruntime"]
 
 SPEED_UP = 2
 TINY_SPEED_UP = 3
 NEAR_FLOOR = 1.25
 FLOAT32_FLOOR = 2
+IN_CACHE_ARITHMETIC = 1.2
 WIDE_FLOOR = 1.5  # for wide rows and dense elementwise cases
 
 
@@ -56,6 +58,11 @@ def row(case: Case, timings: Timings) -> Row:
         allowed = WIDE_FLOOR if is_wide else FLOAT32_FLOOR
         if (is_wide or case.dtype == "float32") and over_floor > allowed:
             missed.append(f"within {allowed}x floor")
+    if ARITHMETIC in seconds:
+        over_arithmetic = seconds[CYLOSS] / seconds[ARITHMETIC]
+        cells["over arithmetic"] = ratio(over_arithmetic)
+        if case.in_cache and over_arithmetic > IN_CACHE_ARITHMETIC:
+            missed.append(f"within {IN_CACHE_ARITHMETIC}x arithmetic")
     if peer := best_peer(seconds):
         speed_up = seconds[peer] / seconds[CYLOSS]
         cells["speed-up"] = ratio(speed_up)
@@ -65,4 +72,5 @@ def row(case: Case, timings: Timings) -> Row:
     return Row(cells, missed)
 
 
-SUITE = Suite(CASES, CYLOSS, PEERS, [CYLOSS, *PEERS, "speed-up", "over floor"], row)
+COLUMNS = [CYLOSS, *PEERS, "speed-up", "over floor", "over arithmetic"]
+SUITE = Suite(CASES, CYLOSS, PEERS, COLUMNS, row)
