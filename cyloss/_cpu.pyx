@@ -1,7 +1,7 @@
 """The CPU backend, which picks the kernels for this processor and runs them on threads.
 
 Python calls enter at `_execute`. The included files add the choice of kernels, threads, the
-C-level API and two ufuncs.
+C-level API, the memory of large results, and the compiled parts of cyloss.special.
 """
 from cpython.mem cimport PyMem_Free
 from cpython.pycapsule cimport PyCapsule_GetPointer
@@ -18,6 +18,7 @@ from cyloss._plan.to_problem cimport set_problem
 
 import contextvars
 import importlib.util
+import math
 import os
 
 import numpy as np
@@ -27,12 +28,17 @@ include "_host/threads.pxi"
 include "_host/thread_count.pxi"
 include "_host/c_api.pxi"
 include "c_functions.pxi"  # the exported functions, which _host/c_functions.py writes
+include "_host/large_results.pxi"
+include "_host/special.pxi"
 include "_host/ufuncs.pxi"
 
 cdef enum:
     GIL_ELEMENTS = 2048  # a smaller call keeps the GIL, for releasing it would take longer
 
 cdef object host_empty = np.empty
+cdef object numpy_core = importlib.import_module(
+    f"numpy.{'core' if np.__version__.startswith('1.') else '_core'}._multiarray_umath"
+)
 cdef list LEVELS = [name_of_level(level).decode() for level in range(AVX512 + 1)]
 _has_openmp = HAS_OPENMP
 # Overrides the number of threads for a caller that keeps every core busy, as Dask does. 0 is unset.
@@ -48,21 +54,21 @@ cdef inline raise_unless_done(Plan plan, Status status):
         raise plan.bad_input_error(plan.checked_inputs)
 
 
-def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hessian=False, /):
-    """Runs a plan and returns its results. The flags say which results of a loss are wanted."""
+cdef object execute(Plan plan, bint* found_zero):
+    """Allocates a plan's results, runs it, and returns them. `Problem` explains `found_zero`."""
     cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Py_ssize_t elements = plan.prediction.size()
     cdef Problem problem
     cdef Status status
     cdef double loss
     cdef int requested
-    plan.request(value, gradient, hessian)
-    plan.bind_outputs(host_empty)
+    plan.bind_outputs(host_empty if elements < LARGE_BYTES // 8 else _empty_result)
     views = (
         plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
         plan.grad_output, plan.values, plan.result, plan.hessian, plan.second, plan.rank,
     )
     cdef Axis* memory = set_problem(&problem, plan, views, plan.order)
+    problem.found_zero = found_zero
     if elements < GIL_ELEMENTS:
         status = run(&problem, &resources, &loss)
     else:
@@ -73,6 +79,23 @@ def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hes
     PyMem_Free(memory)
     raise_unless_done(plan, status)
     return plan.deliver(loss)
+
+
+cdef object execute_with_all_memory(Plan plan, bint* found_zero):
+    """Runs a plan. If memory runs out, it frees the kept blocks and tries once more."""
+    try:
+        return execute(plan, found_zero)
+    except MemoryError:
+        plan.values = plan.result = plan.hessian = plan.second = plan.rank = None
+        if not _free_kept_blocks():
+            raise
+    return execute(plan, found_zero)
+
+
+def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hessian=False, /):
+    """Runs a plan and returns its results. The flags say which results of a loss are wanted."""
+    plan.request(value, gradient, hessian)
+    return execute_with_all_memory(plan, NULL)
 
 
 def _mean_divisor(Plan plan not None):
@@ -131,4 +154,5 @@ def _default_options():
 
 if not start_threads():
     raise MemoryError("cyloss could not set up its threads")
+set_up_large_results(numpy_core)
 _use_instruction_set(best_instruction_set())

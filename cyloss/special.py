@@ -12,7 +12,9 @@ import numpy as np
 
 from cyloss import _cpu
 from cyloss._api import plain_functions
+from cyloss._api.function import FUNCTIONS
 from cyloss._api.signature import with_keyword_hints
+from cyloss._plan.plan import Plan, plan_call
 from cyloss._plan.view import as_array
 
 if TYPE_CHECKING:
@@ -41,6 +43,10 @@ def _has_kernels(array: np.ndarray) -> bool:
 def _kernel_axis(x: np.ndarray, axis: Axes) -> Axes:
     """Returns `axis` as the kernels take it. Unlike them, NumPy allows 0 and -1 for a scalar."""
     return None if x.ndim == 0 and axis in (0, -1) else axis
+
+
+def _plan(name: str, **given: Any) -> Plan:
+    return plan_call(name, FUNCTIONS[name].signature.defaults, given)
 
 
 def _scalar_if_0d(result: Any) -> Any:
@@ -112,10 +118,10 @@ def softmax(x: ArrayLike, axis: Axes = None) -> Floats:
     if not _has_kernels(array):
         terms = np.exp(array - array.max(axis, keepdims=True))
         return terms / terms.sum(axis, keepdims=True)
-    result = plain_functions.softmax(array, axis=_kernel_axis(array, axis))
-    flat = result.ravel("K")  # argmin() is quicker than min() or all()
-    if flat.size and flat.itemsize > 2 and not flat[flat.argmin()] > 0:
-        _restore_subnormals(result, array, _kernel_axis(array, axis))
+    axis = _kernel_axis(array, axis)
+    result, has_zeros = _cpu._softmax_and_zeros(_plan("softmax", x=array, axis=axis))
+    if has_zeros and result.itemsize > 2:
+        _restore_subnormals(result, array, axis)
     return result.astype(dtype.type, copy=False)
 
 
@@ -239,6 +245,11 @@ def logsumexp(
     1.386294
     """
     x, weights = _real_array("a", a), None if b is None else _real_array("b", b)
+    if b is None and not return_sign and x.dtype.char in "fd" and x.ndim and x.size:
+        plan = _plan("logsumexp", x=x, axis=axis, keepdims=bool(keepdims))
+        result = _cpu._ordinary_logsumexp(plan, _TINY_LOGARITHMS[x.itemsize])
+        if result is not None:
+            return result
     dtype = _logsumexp_dtype(*([x] if b is None else [a, b]))
     if weights is not None:
         x, weights = np.broadcast_arrays(x.astype(dtype, copy=False), weights)

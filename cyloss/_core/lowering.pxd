@@ -5,6 +5,7 @@ from libc.float cimport DBL_MIN, FLT_MIN
 from libc.math cimport fma, ldexp
 from libc.stdint cimport int64_t
 
+from cyloss._core.caps cimport Cap, set_cap
 from cyloss._core.operations cimport (
     CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER, OPTION_COUNT,
     PROBABILITIES, RANKS, REVERSED, TEMPERED, WEIGHTED, Description, Numbers, Operation, Option,
@@ -49,6 +50,7 @@ ctypedef struct Constants:
     constant lowest_sign  # logsumexp is NaN for a lower sign; -1 if signs are returned, or else 0
     double softcap, cap_rate  # cap_rate is 2 / (temperature * softcap)
     double temperature, wide_inverse_temperature, inverse_softcap
+    Cap cap
 
 
 cdef inline void set_defaults(Settings* settings, Operation operation) noexcept nogil:
@@ -193,6 +195,7 @@ cdef inline Constants constants_of(
     k.softcap, k.cap_rate, k.inverse_softcap = given.softcap, 0, 0
     if given.softcap != 0:
         k.cap_rate, k.inverse_softcap = 2 / (given.temperature * given.softcap), 1 / given.softcap
+    set_cap(&k.cap, 0 if in_double else given.softcap, given.temperature)
     return k
 
 

@@ -44,6 +44,7 @@ int __wrap_pthread_key_delete(pthread_key_t key) { return 0; }
 #include <link.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define IS_LINUX 1
@@ -78,7 +79,25 @@ static inline int is_resident(const char *address) {
     mincore((void *)(address - (size_t)address % sysconf(_SC_PAGESIZE)), 1, &state);
     return state & 1;
 }
+
+#define physical_memory() ((size_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
+
+static inline int has_memory_limit(void) {
+    struct rlimit addresses, data;
+    return getrlimit(RLIMIT_AS, &addresses) || getrlimit(RLIMIT_DATA, &data) ||
+           addresses.rlim_cur != RLIM_INFINITY || data.rlim_cur != RLIM_INFINITY;
+}
+
+/* Lets the system take back the pages of a block of several megabytes, until they are next written.
+ * The ends are left out, since marking part of a huge page would split it. Returns 0 on failure. */
+static inline int mark_unused(void *block, size_t size) {
+    const size_t huge_page = 2 << 20, skipped = -(size_t)block % huge_page;
+    return !madvise((char *)block + skipped, (size - skipped) / huge_page * huge_page, MADV_FREE);
+}
 #else
+#define physical_memory() 0
+#define has_memory_limit() 0
+#define mark_unused(block, size) 0
 #define IS_LINUX 0
 #define openmp_came_first() 0
 #define stack_left() PY_SSIZE_T_MAX

@@ -14,5 +14,8 @@ cdef extern from "_core/platform.h" nogil:
     int call_around_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
     Py_ssize_t stack_left()
     bint is_resident(const char* address)
+    size_t physical_memory()
+    bint has_memory_limit()
+    bint mark_unused(void* block, size_t size)
     FloatMode enter_kernel_mode()
     void leave_kernel_mode(FloatMode before)

@@ -117,6 +117,7 @@ ctypedef struct Problem:
     Operand hessian  # in the prediction's shape, and only together with `result`
     Operand second  # one for each sample: the entropy of label_scores, or the sign of logsumexp
     Operand rank  # one for each sample, from label_scores
+    bint* found_zero  # unless NULL, a class-axis operation sets it if its result holds a 0
 
 # Does one piece of a job. `thread` numbers the thread that runs it, from 0.
 ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil

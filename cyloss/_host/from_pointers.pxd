@@ -175,7 +175,7 @@ cdef inline void set_operands(
     cdef Py_ssize_t itemsize = 4 if dtype == FLOAT32 else 8, inner = pointers.inner
     cdef Axis rows = Axis(pointers.outer, pointers.classes * inner * itemsize)
     cdef Operand whole = contiguous(pointers.prediction, dtype, &axes.each)
-    problem.classes, problem.inner = pointers.classes, inner
+    problem.classes, problem.inner, problem.found_zero = pointers.classes, inner, NULL
     problem.count = pointers.outer * (
         pointers.classes if is_elementwise(&problem.settings) else inner
     )

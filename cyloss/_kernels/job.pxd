@@ -30,6 +30,16 @@ ctypedef struct Job:
     char* task_results  # where threads leave their partial sums, or their chunks' sums and tops
 
 
+cdef inline void note_zeros(const Problem* problem, const real* x, Py_ssize_t count) noexcept nogil:
+    """Sets the problem's `found_zero` if these results hold a 0."""
+    cdef bint found = False
+    cdef Py_ssize_t i
+    for i in range(count):
+        found |= x[i] == 0
+    if found:
+        problem.found_zero[0] = True
+
+
 cdef inline bint overwrites_unchecked_input(const Problem* problem) noexcept nogil:
     """Whether a loss writes over its prediction, which bad input must leave intact."""
     cdef const char* prediction = problem.prediction.data

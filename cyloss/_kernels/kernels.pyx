@@ -19,14 +19,16 @@ from cyloss._kernels.job cimport Job, Kernel, overwrites_unchecked_input
 from cyloss._kernels.loops.class_formulas cimport MAX_SUMS
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE
 from cyloss._kernels.tiling.divisor cimport set_scales, sum_of_weights
-from cyloss._kernels.tiling.element_tiles cimport ElementBuffers, element_loop, map_loop
+from cyloss._kernels.tiling.element_tiles cimport (
+    ElementBuffers, element_loop, map_loop, run_as_lone_batch,
+)
 from cyloss._kernels.tiling.lone_row cimport run_as_lone_row
 from cyloss._kernels.tiling.sample_tiles cimport sample_loop
 from cyloss._kernels.tiling.tasks cimport MAX_TASKS, PartialSum, run_ranges, task_size_for
 from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling, should_bypass_cache
 from cyloss._kernels.vector cimport CACHE_LINE, real, round_up
 from cyloss._core.lowering cimport (
-    constants_of, has_plain_labels, labels_decide_validity, variant_of,
+    Constants, constants_of, has_plain_labels, labels_decide_validity, variant_of,
 )
 from cyloss._core.problem cimport (
     BAD_INPUT, DONE, NO_KERNEL, NO_MEMORY, Problem, Resources, Status, is_elementwise, is_loss,
@@ -40,7 +42,9 @@ cdef enum:
     THREAD_STACK = 24 << 10  # bytes of stack that a thread touches
 
 
-cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept nogil:
+cdef inline bint find_kernel(
+    const Problem* problem, const Constants* k, Kernel* kernel
+) noexcept nogil:
     """Asks each file of formulas for the problem's kernel. Returns False if none has it."""
     cdef int code = problem.settings.operation | variant_of(&problem.settings)
     kernel[0] = Kernel(NULL, NULL, NULL, NULL, NULL)
@@ -52,7 +56,7 @@ cdef inline bint find_kernel(const Problem* problem, Kernel* kernel) noexcept no
     find_probability_kernel(code, kernel)
     find_softmax_kernel(code, kernel)
     find_softmax_loss_kernel(code, kernel)
-    find_tempered_kernel(code, kernel)
+    find_tempered_kernel(code, k, kernel)
     if kernel.for_plain_labels != NULL and has_plain_labels(&problem.settings):
         kernel.run_phase = kernel.for_plain_labels
     if is_elementwise(&problem.settings):
@@ -146,12 +150,14 @@ cdef Status run_tiled(Job* job, const Resources* resources, double* loss) noexce
 cdef Status run(const Problem* problem, const Resources* resources, double* loss) noexcept nogil:
     cdef bint bad
     cdef Job job
-    if not find_kernel(problem, &job.kernel):
-        return NO_KERNEL
     job.problem = problem
     job.constants = constants_of(&problem.settings, problem.classes, sizeof(real) == 8)
+    if not find_kernel(problem, &job.constants, &job.kernel):
+        return NO_KERNEL
     if run_as_lone_row(&job, loss, &bad):
         return BAD_INPUT if bad else DONE
+    if run_as_lone_batch(&job):
+        return DONE
     return run_tiled(&job, resources, loss)
 
 

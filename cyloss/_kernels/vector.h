@@ -212,15 +212,27 @@ PRIMITIVE vec mul_add(vec a, vec b, vec c) {
 #endif
 }
 
+#if defined(X86) && defined(__FMA__) || defined(NEON)
+#define HAS_FMA 1
+#else
+#define HAS_FMA 0
+#endif
+
 typedef union {
     vec whole;
     piece pieces[PIECES];
 } split_vec;
 
 PRIMITIVE real sum_of_lanes(vec v) {
-    split_vec split = {v};
+#if PIECES == 4
+    typedef real half __attribute__((vector_size(32)));
+    const union { vec whole; half halves[2]; } outer = {v};
+    const union { half whole; piece pieces[2]; } split = {outer.halves[0] + outer.halves[1]};
+#else
+    const split_vec split = {v};
+#endif
     piece p = split.pieces[0];
-    for (int i = 1; i < PIECES; i++) p += split.pieces[i];
+    if (PIECES > 1) p += split.pieces[PIECES > 1];
     return BY_PRECISION((p[0] + p[2]) + (p[1] + p[3]), p[0] + p[1]);
 }
 

@@ -21,6 +21,7 @@ cdef extern from "vector.h" nogil:
         PIECE_LANES
     const real REAL_MAX
     const real REAL_MIN
+    const bint HAS_FMA
 
     void assume(bint fact)
     void prefetch(const void* address)
@@ -68,6 +69,8 @@ cdef extern from "vector_math.h" nogil:
     vec exp_subnormal(vec x)
     vec exp_below(vec x, vec top, vec* z)
     vec exp2_of_product(vec x, vec high, vec low)
+    vec lifted_exp2_of_product(vec x, vec high, vec low, int lift)
+    vec exp2_of_sum(vec exact, vec rest)
     vec expm1_nonpositive(vec x)
     vec exp_any(vec x)
     vec log_nonnegative(vec x)
@@ -123,6 +126,11 @@ cdef inline Py_ssize_t divide_up(Py_ssize_t count, Py_ssize_t step) noexcept nog
 
 cdef inline Py_ssize_t round_up(Py_ssize_t count, Py_ssize_t step) noexcept nogil:
     return divide_up(count, step) * step
+
+
+cdef inline Py_ssize_t items_to_boundary(const real* address) noexcept nogil:
+    """Returns how many reals lie before the next address that is aligned to a vector."""
+    return -<size_t>address % sizeof(vec) // sizeof(real)
 
 
 cdef inline void prefetch_bytes(const char* first, Py_ssize_t count) noexcept nogil:

@@ -1,7 +1,8 @@
 /* Computes the soft cap of logits, cap tanh(x / cap), on vectors.
  *
- * The work is always in double: in float, a capped logit near 50 would be off by 1e-5, and so would
- * its probability. The distance between two capped logits can then be rounded to `real`. */
+ * The work is in double: in plain float, a capped logit near 50 would be off by 1e-5, and so would
+ * its probability. The distance between two capped logits can then be rounded to `real`.
+ * formulas/small_caps.pxd has a faster way for the usual caps. */
 #ifndef CYLOSS_VECTOR_CAP_H
 #define CYLOSS_VECTOR_CAP_H
 

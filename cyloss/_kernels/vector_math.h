@@ -110,16 +110,33 @@ PRIMITIVE vec exp_below(vec x, vec top, vec *z) {
     vec r = BY_PRECISION(mul_add(n, splat(-LN_2), x) - mul_add(n_of_top, splat(-LN_2), near),
                          minus_n_ln2(x, n) - minus_n_ln2(near, n_of_top));
     return scaled_exp(r, rounded);
+#elif HAS_FMA && CYLOSS_REAL_BYTES == 4
+    /* ln 2 need not be split: its error adds at most 4 ULP to the difference's own rounding. */
+    x = maximum(splat(EXP_FLOOR), *z = x - top);
+    vec rounded = mul_add(x, splat(LOG2_E), splat(ROUNDER));
+    return scaled_exp(mul_add(rounded - splat(ROUNDER), splat(-LN_2), x), rounded);
 #else
     return exp_nonpositive(*z = x - top);
 #endif
 }
 
-/* 2^(x (high + low)), for a product from -EXPONENT_BIAS to 0. Within 4 ULP with a fused
- * multiply-add, which does not round the product; without one, that rounding adds to the error. */
+/* 2^(x (high + low) + lift), for a whole `lift` and an exponent from -EXPONENT_BIAS to `lift`.
+ * Within 4 ULP with a fused multiply-add, which does not round the product; without one, that
+ * rounding adds to the error. */
+PRIMITIVE vec lifted_exp2_of_product(vec x, vec high, vec low, int lift) {
+    vec rounded = mul_add(x, high, splat(ROUNDER + lift));
+    vec fraction = mul_add(x, low, mul_add(x, high, splat(ROUNDER + lift) - rounded));
+    return scaled_exp(fraction * splat(LN_2), rounded);
+}
+
 PRIMITIVE vec exp2_of_product(vec x, vec high, vec low) {
-    vec rounded = mul_add(x, high, splat(ROUNDER));
-    vec fraction = mul_add(x, low, mul_add(x, high, splat(ROUNDER) - rounded));
+    return lifted_exp2_of_product(x, high, low, 0);
+}
+
+/* 2^(exact + rest), for a sum up to 1, -inf included. The sum is never rounded. */
+PRIMITIVE vec exp2_of_sum(vec exact, vec rest) {
+    vec rounded = maximum(splat(-EXPONENT_BIAS), exact + rest) + splat(ROUNDER);
+    vec fraction = maximum(splat(-1), (exact - (rounded - splat(ROUNDER))) + rest);
     return scaled_exp(fraction * splat(LN_2), rounded);
 }
 
@@ -212,10 +229,7 @@ PRIMITIVE vec log_over(vec sum, vec base, vec excess) {
 PRIMITIVE vec power_unit(vec x, vec high, vec low) {
     vec inverse_power, k = binary_exponent(x, 0, &inverse_power);
     vec log_mantissa = LOG1P_SERIES(NARROW_LOG_TERMS, mul_add(x, inverse_power, splat(-1)));
-    vec exact = high * k, rest = mul_add(log_mantissa, (high + low) * splat(LOG2_E), low * k);
-    vec rounded = maximum(splat(-EXPONENT_BIAS), exact + rest) + splat(ROUNDER);
-    vec fraction = maximum(splat(-1), (exact - (rounded - splat(ROUNDER))) + rest);
-    return scaled_exp(fraction * splat(LN_2), rounded);
+    return exp2_of_sum(high * k, mul_add(log_mantissa, (high + low) * splat(LOG2_E), low * k));
 }
 
 #endif

@@ -57,7 +57,7 @@ class Plan:
     labels_decide_validity: bool
     weight_sum: str | None
     sizes: tuple[int, int, int, int]
-    constants: dict[str, float]
+    constants: dict[str, Any]
     fixed_divisor: float
     mean_count: int | None
     may_rescale: bool

@@ -79,7 +79,7 @@ cdef inline Axis* set_problem(
     ]
     if memory == NULL:
         raise MemoryError
-    problem.settings = plan.settings
+    problem.settings, problem.found_zero = plan.settings, NULL
     problem.count, problem.classes, problem.inner = sizes.count, sizes.classes, sizes.inner
     for i in range(OPERANDS):
         axes = set_operand(

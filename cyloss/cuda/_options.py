@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cyloss.cuda import _caps
 from cyloss.cuda._arguments import Dtype, fill, structs
 from cyloss.cuda._kernel_index import Kernels, kernels_for
 
@@ -54,13 +53,9 @@ def options_of(plan: Plan) -> Options:
 
 def _split(plan: Plan, in_double: bool) -> Options:
     settings = plan.settings
-    softcap, temperature = settings["numbers"]["softcap"], settings["numbers"]["temperature"]
-    has_small_cap = not in_double and _caps.is_small(softcap, temperature)
     p = _with_numbers(plan, settings, in_double)
-    if has_small_cap:
-        fill(p.k.cap, _caps.cap_fields(softcap, temperature))
     choices = Choices(
-        kernels=kernels_for(plan, has_small_cap),
+        kernels=kernels_for(plan, has_small_cap=p.k.cap.edge != 0),
         weight_sum=plan.weight_sum,
         only_label_counts=plan.only_label_counts,
         weights_cancel=plan.may_rescale,
@@ -77,7 +72,9 @@ def _with_numbers(plan: Plan, settings: dict[str, Any], in_double: bool) -> Any:
     """Return a `Problem` in which only the numbers are set."""
     p, z_loss = structs(in_double).Problem(), settings["numbers"]["z_loss"]
     fill(p.scales, {**plan.unweighted_scales, "z_loss": z_loss})
-    fill(p.k, {**plan.constants, "cap": p.k.cap})
+    constants = plan.constants
+    fill(p.k.cap, {**constants["cap"], "series": tuple(constants["cap"]["series"])})
+    fill(p.k, {**constants, "cap": p.k.cap})
     p.divisor.fixed, p.divisor.grad_output = plan.fixed_divisor, settings["grad_output"]
     p.divisor.z_loss, p.divisor.fixed_exponent = z_loss, settings["normalizer_exponent"]
     return p

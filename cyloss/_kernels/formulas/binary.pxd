@@ -118,9 +118,9 @@ ctypedef struct HardTerms:
 
 
 cdef inline HardTerms hard_terms_of(Operands v) noexcept nogil:
-    cdef vec wrong = negated_if(v.t, v.x), e = v.staged[ODDS], one = splat(1)
+    cdef vec wrong = negated_if(v.t, v.x), e = v.staged[ODDS], likely = splat(1) / (splat(1) + e)
     return HardTerms(
-        choose_by_sign(wrong, e, one) / (one + e), choose_by_sign(wrong, one, e) / (one + e),
+        choose_by_sign(wrong, e * likely, likely), choose_by_sign(wrong, likely, e * likely),
         v.staged[LOG1P_ODDS] + maximum(splat(0), wrong),
     )
 

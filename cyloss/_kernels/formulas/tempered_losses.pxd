@@ -9,6 +9,7 @@ from cyloss._kernels.formulas.exponentials cimport (
 from cyloss._kernels.formulas.logits cimport (
     capped, capped_distance, capped_distance_and_slope, tempered_distance, z_of,
 )
+from cyloss._kernels.formulas.small_caps cimport has_small_cap, small_cap_terms
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
@@ -89,6 +90,13 @@ cdef inline bint capped_label_kernel(const Sweep* sweep, Phase phase) noexcept n
     )
 
 
+cdef inline bint small_cap_label_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=True, features=0),
+        small_cap_terms, capped_label_finish, targetless_emit,
+    )
+
+
 cdef inline bint tempered_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     return run_phase(
         sweep, phase, Traits(needs_top=True, sums=5, keeps=True, dense=True, features=0),
@@ -110,7 +118,7 @@ cdef inline bint capped_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
     )
 
 
-cdef inline void find_tempered_kernel(int code, Kernel* kernel) noexcept nogil:
+cdef inline void find_tempered_kernel(int code, const Constants* k, Kernel* kernel) noexcept nogil:
     if code == SOFTMAX_CROSS_ENTROPY | TEMPERED:
         kernel.run_phase, kernel.emit_hessians = tempered_kernel, softmax_hessians
         kernel.for_plain_labels = tempered_label_kernel
@@ -119,3 +127,5 @@ cdef inline void find_tempered_kernel(int code, Kernel* kernel) noexcept nogil:
     elif code == SOFTMAX_CROSS_ENTROPY | CAPPED:
         kernel.run_phase = capped_kernel
         kernel.for_plain_labels = capped_label_kernel
+        if has_small_cap(k):
+            kernel.for_plain_labels = small_cap_label_kernel

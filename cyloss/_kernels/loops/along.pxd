@@ -14,9 +14,9 @@ from cyloss._kernels.loops.sample_state cimport (
     load_backlog, load_stats, save_backlog, state_row,
 )
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane, lane_numbers,
-    last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store, sum_in_order,
-    sum_of_lanes, vec,
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane,
+    items_to_boundary, lane_numbers, last_lanes, less, load, max_of_lanes, maximum, only, prefetch,
+    real, splat, store, sum_in_order, sum_of_lanes, vec,
 )
 from cyloss._core.lowering cimport Constants
 from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
@@ -24,6 +24,9 @@ from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
 
 cdef enum:
     BLOCK_VECTORS = 32  # vectors summed as one block; adding up the blocks' sums limits rounding
+    # From this length, it pays to start at an aligned address, so that no vector straddles two
+    # cache lines. Sums never do so, since their rounding must not depend on an array's address.
+    LONG_ROW = 4 * LANES
 
 
 cdef inline vec splat_state(const Sweep* sweep, int row, Py_ssize_t sample) noexcept nogil:
@@ -74,7 +77,8 @@ cdef inline vec top_of(const real* x, Py_ssize_t length) noexcept nogil:
     cdef Py_ssize_t at = 0
     cdef vec[4] tops
     cdef int i
-    if length >= 8 * LANES:
+    if length >= LONG_ROW:
+        top, at = maximum(load(x), top), items_to_boundary(x)
         for i in range(4):
             tops[i] = top
         while at + 4 * LANES <= length:
@@ -235,16 +239,19 @@ cdef inline void emit_vectors(
 cdef inline void emit_row(
     const Constants* k, Row row, bint active, const vec* factors, Traits traits, Emit formula
 ) noexcept nogil:
-    """Writes a row's results. The overlapping last vector is read first, as `out` may be `x`."""
+    """Writes a row's results. Vectors that overlap others are read first, as `out` may be `x`."""
     cdef const real* x = <const real*>row.out if traits.keeps or not traits.sums else row.x
     cdef Py_ssize_t at = 0, last = row.length - LANES
     cdef Entry entry
-    cdef vec tail
+    cdef vec tail, head = splat(0)
     if not active:
         memset(row.out, 0, row.length * sizeof(real))
         return
     load_entries(k, &row, x, last, 1, &entry)
     tail = formula(k, entry, factors)
+    if row.length >= LONG_ROW:
+        load_entries(k, &row, x, 0, 1, &entry)
+        head, at = formula(k, entry, factors), items_to_boundary(row.out)
     while at + BATCH - LANES < last:
         emit_vectors(k, &row, x, at, IN_FLIGHT, factors, formula)
         at += BATCH
@@ -252,6 +259,8 @@ cdef inline void emit_row(
         emit_vectors(k, &row, x, at, 1, factors, formula)
         at += LANES
     store(row.out + last, tail)
+    if row.length >= LONG_ROW:
+        store(row.out, head)
 
 
 cdef inline void emit_along(const Sweep* sweep, Traits traits, Emit formula) noexcept nogil:

@@ -1,10 +1,10 @@
 # Copies a tile's finished result to the output a little at a time, bypassing the cache.
 #
 # Non-temporal stores wait on memory, so a tile's result is not written out at once. It stays in a
-# buffer, and the part still to be copied is the backlog. The loop that adds up the next tile's
-# terms copies a few vectors in each iteration, so that the stores and the arithmetic overlap.
+# buffer, and the part still to be copied is the backlog. The loops that compute the next tile
+# copy a few vectors in each iteration, so that the stores and the arithmetic overlap.
 from cyloss._kernels.vector cimport (
-    LANES, NONTEMPORAL_PAYS, copy_nontemporal, copy_vector_nontemporal, real, vec,
+    LANES, NONTEMPORAL_PAYS, copy_nontemporal, copy_vector_nontemporal, items_to_boundary, real,
 )
 
 
@@ -35,7 +35,7 @@ cdef inline void start_backlog(
     Backlog* backlog, real* target, const real* source, Py_ssize_t count
 ) noexcept nogil:
     """Flushes the backlog, and starts a new one. `source` must not change until the next flush."""
-    cdef Py_ssize_t head = min(<Py_ssize_t>(-<size_t>target % sizeof(vec) // sizeof(real)), count)
+    cdef Py_ssize_t head = min(items_to_boundary(target), count)
     flush_backlog(backlog)
     copy_nontemporal(target, source, head)
     backlog[0] = Backlog(source + head, target + head, count - head)

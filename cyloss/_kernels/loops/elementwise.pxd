@@ -3,6 +3,7 @@
 # A stage computes one intermediate result, such as an exp or a log, for the whole tile. The formula
 # combines those results with the target. Several short loops over a tile keep the core busier than
 # one long chain of dependent instructions does.
+from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, any_lane, divide_up, equal, less, load,
     magnitude, mask, max_of_lanes, maximum, minimum, no_lanes, nonzero, only, outside, prefetch,
@@ -42,6 +43,7 @@ ctypedef struct ElementTile:
     real* hessian  # or NULL
     real gradient_scale
     const char* upcoming[4]  # a later tile of x, t, the gradient and the Hessian, to prefetch
+    Backlog* backlog  # the previous tile's result, if it is still to be copied out
 
 # Runs a kernel on a tile. `hard` promises that all targets are 0 or 1. Returns True on bad input.
 ctypedef bint (*EvaluateTile)(const Constants* k, const ElementTile* tile, bint hard) noexcept nogil
@@ -61,13 +63,17 @@ cdef inline vec clipped_target(vec t) noexcept nogil:
     return minimum(splat(1), maximum(splat(0), t))
 
 
-cdef inline void fetch_upcoming(
-    const ElementTile* tile, int operands, int half, Py_ssize_t at
+cdef inline void move_memory(
+    const ElementTile* tile, Backlog* backlog, int half, Py_ssize_t at
 ) noexcept nogil:
-    """Prefetches part of a later tile: half 0 in the first stage, and half 1 in the formula."""
+    """Prefetches half a batch of a later tile, and sends half a batch of the backlog.
+
+    The first stage moves half 0 of each tile, and the formula moves half 1.
+    """
     cdef Py_ssize_t offset = (half * ELEMENT_TILE + at) * (sizeof(real) // 2)
     cdef int operand, line
-    for operand in range(operands):
+    send_vectors(backlog, IN_FLIGHT // 2)
+    for operand in range(3):
         for line in range(divide_up(BATCH * sizeof(real) // 2, CACHE_LINE)):
             prefetch(tile.upcoming[operand] + offset + line * CACHE_LINE)
 
@@ -75,20 +81,22 @@ cdef inline void fetch_upcoming(
 cdef inline void apply_stage(
     const Constants* constants, const ElementTile* given, real* target, Stage stage, int half
 ) noexcept nogil:
-    """Writes a stage's results to `target`, and prefetches `half` unless that is negative."""
+    """Writes a stage's results to `target`, and moves `half` unless that is negative."""
     cdef Constants k = constants[0]  # copies stay in registers
     cdef ElementTile tile = given[0]
+    cdef Backlog backlog = tile.backlog[0]
     cdef vec[IN_FLIGHT] results
     cdef Py_ssize_t at = 0
     cdef int i
     while at < tile.length:
         if half >= 0:
-            fetch_upcoming(&tile, 3, half, at)
+            move_memory(&tile, &backlog, half, at)
         for i in range(IN_FLIGHT):
             results[i] = stage(&k, operands_at(&tile, at + i * LANES))
         for i in range(IN_FLIGHT):
             store(target + at + i * LANES, results[i])
         at += BATCH
+    tile.backlog[0] = backlog
 
 
 cdef inline void run_stage(
@@ -116,7 +124,6 @@ cdef inline mask evaluate_batch(
     cdef Py_ssize_t at
     cdef Operands v
     cdef int i
-    fetch_upcoming(tile, 3, 1, first)
     if derivatives == 2:
         prefetch_batch(tile.upcoming[3] + first * sizeof(real))
     for i in range(IN_FLIGHT):
@@ -152,10 +159,13 @@ cdef inline bint evaluate_batches(
     Constants k, ElementTile tile, ElementFormula formula, bint hard, int derivatives
 ) noexcept nogil:
     cdef mask bad = no_lanes()
+    cdef Backlog backlog = tile.backlog[0]
     cdef Py_ssize_t at = 0
     while at < tile.length:
+        move_memory(&tile, &backlog, 1, at)
         bad |= evaluate_batch(&k, &tile, at, formula, hard, derivatives)
         at += BATCH
+    tile.backlog[0] = backlog
     return any_lane(bad)
 
 

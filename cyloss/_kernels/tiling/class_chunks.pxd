@@ -2,8 +2,8 @@
 from libc.math cimport INFINITY
 
 from cyloss._kernels.io.conversion cimport fill
-from cyloss._kernels.io.panels cimport Panel, Window
-from cyloss._kernels.job cimport Job
+from cyloss._kernels.io.panels cimport Panel, Window, line_of
+from cyloss._kernels.job cimport Job, note_zeros
 from cyloss._kernels.loops.across cimport find_tops_across
 from cyloss._kernels.loops.along cimport find_tops_along
 from cyloss._kernels.loops.class_formulas cimport MAX_SUMS
@@ -49,12 +49,16 @@ cdef inline void find_tops(const Tile* tile, const Sweep* sweep) noexcept nogil:
 
 
 cdef inline void run_sweep(const Tile* tile, const Sweep* sweep, Phase phase) noexcept nogil:
+    cdef Py_ssize_t line, length = sweep.samples if sweep.across else sweep.classes
     if phase == FIND_TOP:
         find_tops(tile, sweep)
     else:
         if phase == EMIT and sweep.with_hessian:
             tile.job.kernel.emit_hessians(sweep)
         tile.run_phase(sweep, phase)
+    if phase == EMIT and tile.job.problem.found_zero != NULL:
+        for line in range(sweep.classes if sweep.across else sweep.samples):
+            note_zeros(tile.job.problem, line_of(sweep.out, line), length)
 
 
 cdef inline void sweep_chunk(

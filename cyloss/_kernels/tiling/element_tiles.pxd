@@ -1,6 +1,5 @@
 # Takes a task's elements through an elementwise kernel, a tile at a time.
 from libc.math cimport isinf
-from libc.string cimport memcpy
 
 from cyloss._kernels.io.conversion cimport (
     ANY_NUMBER, NONNEGATIVE, UNIT_INTERVAL, fill, in_place, view_positions, write_positions,
@@ -10,26 +9,24 @@ from cyloss._kernels.io.weights cimport (
     gradient_scales, leave_out_ignored, read_factors, read_weights, rescale_weights, write_values,
 )
 from cyloss._kernels.job cimport Job
+from cyloss._kernels.loops.backlog cimport Backlog, flush_backlog, start_backlog
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE, STAGES, ElementTile, has_hard_targets
 from cyloss._kernels.tiling.tasks cimport PartialSum, accumulate
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PAGE_REALS, copy_nontemporal, load, real, round_up, vec,
-    wide_add, wide_clear, wide_sum, wide_total,
+    BATCH, IN_FLIGHT, LANES, load, real, round_up, vec, wide_add, wide_clear, wide_sum, wide_total,
 )
+from cyloss._core.operations cimport ELEMENTWISE_MAP
 from cyloss._core.problem cimport Operand, Problem, address_of
 
 
 cdef enum:
     ELEMENT_BUFFER = ELEMENT_TILE + 2 * LANES
     TILES_AHEAD = 4  # the prefetch distance
-    LINE_REALS = CACHE_LINE * PAGE_REALS // 4096  # reals in a cache line
 
 ctypedef struct ElementBuffers:
     real[ELEMENT_BUFFER] x, t, pos_weights, weights, scales
     real[STAGES][ELEMENT_BUFFER] staged
-    # For non-temporal stores: a cache line that ends the previous tile's result, then this tile's.
-    real[LINE_REALS + ELEMENT_BUFFER] result_buffer
-    Py_ssize_t held_back  # items at the end of that line that are not yet written
+    real[2][ELEMENT_BUFFER] results  # for non-temporal stores; tiles take turns with these
 
 
 cdef inline double sum_of_batches(const real* terms, Py_ssize_t length) noexcept nogil:
@@ -59,6 +56,10 @@ cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noex
     return address_of(operand, first) + TILES_AHEAD * ELEMENT_TILE * operand.axes[0].stride
 
 
+cdef inline bint uses_backlog(const Job* job) noexcept nogil:
+    return job.nontemporal and job.problem.result.ndim == 1
+
+
 cdef inline void place_result(
     const Job* job, Py_ssize_t first, Py_ssize_t count, ElementBuffers* buffers, ElementTile* tile
 ) noexcept nogil:
@@ -66,31 +67,23 @@ cdef inline void place_result(
 
     Ordinary stores reuse the buffer of x, since the loop reads each element before writing it.
     """
-    if job.nontemporal and job.problem.result.ndim == 1:
-        tile.gradient = &buffers.result_buffer[LINE_REALS]
+    if uses_backlog(job):
+        tile.gradient = buffers.results[first // ELEMENT_TILE % 2]
     else:
         tile.gradient = in_place(&job.problem.result, first, count, buffers.x)
         tile.upcoming[2] = next_tile(&job.problem.result, first)
 
 
 cdef inline void deliver_result(
-    const Job* job, Py_ssize_t first, Py_ssize_t count, bint is_last, ElementBuffers* buffers,
-    const real* result,
+    const Job* job, Py_ssize_t first, Py_ssize_t count, const ElementBuffers* buffers,
+    const ElementTile* tile,
 ) noexcept nogil:
-    """Copies a tile's result to the output, if it was computed in a buffer.
-
-    Non-temporal stores are slow if they fill a cache line in two parts, so a tile's last, partial
-    line is held back and written with the next tile.
-    """
-    cdef Py_ssize_t before = buffers.held_back
-    cdef real* target
-    if result == buffers.x:
-        write_positions(&job.problem.result, first, count, result)
-    elif result == &buffers.result_buffer[LINE_REALS]:
-        target = <real*>address_of(&job.problem.result, first)
-        buffers.held_back = 0 if is_last else <size_t>(target + count) % CACHE_LINE // sizeof(real)
-        copy_nontemporal(target - before, result - before, before + count - buffers.held_back)
-        memcpy(buffers.result_buffer, &buffers.result_buffer[ELEMENT_TILE], CACHE_LINE)
+    """Copies a tile's result from its buffer, if it has one, or makes it the backlog."""
+    cdef const Operand* result = &job.problem.result
+    if tile.gradient == buffers.x:
+        write_positions(result, first, count, tile.gradient)
+    elif uses_backlog(job):
+        start_backlog(tile.backlog, <real*>address_of(result, first), tile.gradient, count)
 
 
 cdef inline void element_loop(
@@ -103,12 +96,13 @@ cdef inline void element_loop(
         problem.weight.data != NULL or problem.grad_output.data != NULL
         or job.weight_scale != 1 or job.gradient_scale == 0 or problem.settings.has_ignored_target
     )
+    cdef Backlog backlog = Backlog(NULL, NULL, 0)
     cdef ElementTile tile
     cdef bint hard
     cdef Py_ssize_t i, count
     tile.gradient_scale, tile.scales = job.gradient_scale, buffers.scales
     tile.pos_weights, tile.pos_weight_mask = buffers.pos_weights, -(problem.pos_weight.data != NULL)
-    buffers.held_back = 0
+    tile.backlog = &backlog
     for i in range(STAGES):
         tile.staged[i] = buffers.staged[i]
     fill(buffers.pos_weights, LANES, 1)
@@ -156,7 +150,7 @@ cdef inline void element_loop(
             tile.upcoming[3] = next_tile(&problem.hessian, first)
         hard = hard or has_hard_targets(&tile)
         partial_sum.bad |= job.kernel.evaluate_tile(&job.constants, &tile, hard)
-        deliver_result(job, first, count, first + count == last, buffers, tile.gradient)
+        deliver_result(job, first, count, buffers, &tile)
         if tile.hessian == buffers.staged[1]:
             write_positions(&problem.hessian, first, count, tile.hessian)
         elif problem.values.data != NULL:
@@ -164,6 +158,7 @@ cdef inline void element_loop(
         elif tile.hessian == NULL:
             accumulate(partial_sum, sum_of_batches(tile.staged[0], tile.length))
         first += count
+    flush_backlog(&backlog)
 
 
 cdef inline void map_loop(
@@ -172,10 +167,11 @@ cdef inline void map_loop(
     """Runs a plain elementwise function, such as the sigmoid, on the positions in [first, last)."""
     cdef const Problem* problem = job.problem
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
+    cdef Backlog backlog = Backlog(NULL, NULL, 0)
     cdef ElementTile tile
     cdef Py_ssize_t i, count
     tile.pos_weight_mask = 0
-    buffers.held_back = 0
+    tile.backlog = &backlog
     for i in range(STAGES):
         tile.staged[i] = buffers.staged[i]
     while first < last and problem.result.data != NULL:
@@ -187,5 +183,29 @@ cdef inline void map_loop(
         tile.t = tile.pos_weights = tile.x  # never used
         place_result(job, first, count, buffers, &tile)
         job.kernel.evaluate_tile(&job.constants, &tile, False)
-        deliver_result(job, first, count, first + count == last, buffers, tile.gradient)
+        deliver_result(job, first, count, buffers, &tile)
         first += count
+    flush_backlog(&backlog)
+
+
+cdef inline bint run_as_lone_batch(const Job* job) noexcept nogil:
+    """Runs a plain function of a few elements without a workspace. Returns whether it did."""
+    cdef const Problem* problem = job.problem
+    cdef real[BATCH + 2 * LANES] x, staged
+    cdef Backlog backlog = Backlog(NULL, NULL, 0)
+    cdef ElementTile tile
+    cdef int i
+    if not (
+        problem.settings.kind == ELEMENTWISE_MAP and 0 < problem.count <= BATCH
+        and problem.result.data != NULL
+    ):
+        return False
+    tile.length, tile.pos_weight_mask, tile.gradient, tile.backlog = BATCH, 0, x, &backlog
+    for i in range(STAGES):
+        tile.staged[i], tile.upcoming[i] = staged, <char*>x
+    tile.x = tile.t = tile.pos_weights = view_positions(
+        &problem.prediction, 0, problem.count, ANY_NUMBER, x
+    )
+    job.kernel.evaluate_tile(&job.constants, &tile, False)
+    write_positions(&problem.result, 0, problem.count, x)
+    return True

@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t
 
 from cyloss._kernels.io.panels cimport has_plain_rows, needs_row_buffer
-from cyloss._kernels.job cimport Job, overwrites_unchecked_input
+from cyloss._kernels.job cimport Job, note_zeros, overwrites_unchecked_input
 from cyloss._kernels.loops.sample_state cimport LONE_ROW, LoneRow, Row, Sweep
 from cyloss._kernels.vector cimport LANES, PAGE_REALS, load, load_last, real, store, store_last
 from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
@@ -70,6 +70,8 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
     bad[0] = job.kernel.run_phase(&sweep, LONE_ROW)
     if classes < LANES and lone.row.out != NULL:
         store_last(<real*>problem.result.data, classes, load(padded[2]))
+    if problem.found_zero != NULL:
+        note_zeros(problem, lone.row.out, classes)
     loss[0] = lone.value
     if problem.values.data != NULL:
         (<real*>problem.values.data)[0] = lone.value

@@ -30,11 +30,12 @@ cdef enum:
     ACROSS_SPARE = 8  # further classes that the last chunk may take
     TILE_BYTES = 8192  # of each operand, so that its buffer stays in the first-level cache
     PLAIN_TILE_BYTES = 24576  # for rows that need no buffer
-    HUGE_TILE_BYTES = 16384
+    HUGE_TILE_BYTES = 16384  # for rows of a huge problem
     LONG_ROW_BYTES = 1 << 19  # a longer row, if prefetched whole, would be evicted before its use
     MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals, which must be exact
     HUGE_BYTES = 32 << 20  # so large a result would not stay in any cache
     NONTEMPORAL_RUN_BYTES = 256  # at least; the cache lines at the ends of a run are slow
+    NONTEMPORAL_ROW_VECTORS = 8  # at least; a shorter row's loop is too brief to hide the stores
     MIN_TRANSPOSED_SAMPLES = 64  # from here on, rows are transposed for an `out` in columns
     ROW_TILE = 512  # samples, at most
     SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
@@ -164,15 +165,17 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
     )
     if not (tiling.across or needs_row_buffer(&problem.prediction)):
         tile_bytes = PLAIN_TILE_BYTES
-    if is_huge(problem):
+    if is_huge(problem) and not tiling.across:
         tile_bytes = HUGE_TILE_BYTES
+    if not tiling.across and classes < NONTEMPORAL_ROW_VECTORS * LANES:
+        job.nontemporal = False
     if count > 1:
         fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
     if tiling.across:
         tiling.chunk, tiling.wave = ACROSS_CHUNK, 256
         tiling.chunks = max(divide_up(classes - ACROSS_SPARE, ACROSS_CHUNK), min(classes, 1))
-        # Long columns read fastest, and few classes leave room for them.
-        step = 1024 if columns and classes <= 64 else 256 if classes <= 256 else 64
+        # Long columns read fastest, as long as the tile stays in the first-level cache.
+        step = 1024 if columns and classes <= 6 else 256 if classes <= 256 else 64
         tiling.samples = step if columns else min(fitting, <Py_ssize_t>ROW_TILE)
         tiling.samples = round_up(max(1, min(tiling.samples, count)), BATCH)
     else:

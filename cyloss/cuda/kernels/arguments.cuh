@@ -57,7 +57,7 @@ struct CallState {
 
 constexpr int CAP_TERMS = 8;
 
-// A soft cap, in the form that formulas/small_caps.cuh evaluates in float. _caps.py computes it.
+// A soft cap, in the form that formulas/small_caps.cuh evaluates in float. See _core/caps.pxd.
 // A member that ends in `_low` holds the digits that were rounded off the member before it.
 struct Cap {
     real edge, rate, series[CAP_TERMS];
