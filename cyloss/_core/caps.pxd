@@ -11,7 +11,7 @@ cdef enum:
 ctypedef struct Cap:
     float edge  # where the two formulas meet; 0 if there is no cap, or if it needs double
     float rate
-    float[CAP_TERMS] series
+    float[CAP_TERMS] series  # the first term holds what was rounded off `rate`
     float bound, bound_low, inverse_square_bound, decay, decay_low
 
 
@@ -30,7 +30,7 @@ cdef inline void set_cap(Cap* cap, double softcap, double temperature) noexcept 
     cdef double rate = M_LOG2E / temperature, bound = M_LOG2E * softcap
     cdef double decay = -2 * M_LOG2E / reach, factor = rate
     cdef int i
-    # Just past 1, the other formula's exponential falls below 1/8, which halves its error.
+    # From here on, the outer formula's exponential is below 1/8, which halves its rounding error.
     cap.edge = 1.0625 * reach
     cap.rate, cap.bound, cap.decay = rate, bound, decay
     cap.series[0], cap.bound_low = rate - cap.rate, bound - cap.bound

@@ -5,8 +5,8 @@
 # which lets the system take their pages back whenever it is short of memory.
 #
 # The blocks come from NumPy's default allocator, through an allocator of ours that is active only
-# while a large result is made. Such a result owns its memory like any array, so NumPy frees it only
-# after its last view has gone.
+# while a large result, or a ufunc's result for a large array, is made. NumPy frees such a result
+# like any other, after its last view has gone.
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uint8_t

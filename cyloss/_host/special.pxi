@@ -1,5 +1,6 @@
-# Runs a softmax or a logsumexp for cyloss.special, and tells whether SciPy's result could differ.
-# Searching the result with NumPy would take longer than computing it. _cpu.pyx includes this file.
+# Runs a softmax or a logsumexp for cyloss.special, and reports whether the result holds a value
+# that special.py must recompute. Searching the result with NumPy would take longer than computing
+# it. _cpu.pyx includes this file.
 from libc.math cimport INFINITY, fabs
 
 from cyloss._core.problem cimport read_scalar

@@ -167,7 +167,11 @@ cdef void longdouble_loop(
 cdef object call_reusing(ufunc, PyObject** arguments, size_t count, PyObject* keywords):
     """Calls a ufunc as NumPy does, but lets the result for a large array have a kept block."""
     cdef ArraySize size_of = <ArraySize>numpy_api[<int>ARRAY_SIZE]
-    if PyVectorcall_NARGS(count) == 0 or size_of(arguments[0]) < LARGE_BYTES // 8:
+    # A call with more arguments may write in place, and so could not be tried again.
+    if (
+        PyVectorcall_NARGS(count) != 1 or keywords != NULL
+        or size_of(arguments[0]) < LARGE_BYTES // 8
+    ):
         return numpy_call(ufunc, arguments, count, keywords)
     before = start_reusing()
     try:

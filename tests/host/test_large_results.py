@@ -163,3 +163,23 @@ def results_around_a_fork():
 
 def test_a_child_reuses_its_own_copy_of_a_block():
     assert run_function(results_around_a_fork) == (0, True)
+
+
+def test_a_hessian_in_place_beside_a_gradient_that_bypasses_the_cache(cpu):
+    """The input is then checked in a dry run, which has no result."""
+    x = zeros()
+    out = np.ones_like(x), x
+    gradient, hessian = cyloss.binary_cross_entropy_with_logits.grad_and_hess(
+        x, np.ones_like(x), reduction="sum", out=out
+    )
+    assert (gradient == -0.5).all() and (hessian == 0.25).all()
+
+
+def test_a_class_axis_hessian_in_place_beside_such_a_gradient(cpu):
+    x = zeros()
+    out, targets = (np.ones_like(x), x), np.full_like(x, 1 / CLASSES)
+    gradient, hessian = cyloss.softmax_cross_entropy.grad_and_hess(
+        x, targets, reduction="sum", out=out
+    )
+    assert not gradient.any()
+    np.testing.assert_allclose(hessian[::7], (CLASSES - 1) / CLASSES**2, rtol=1e-5)

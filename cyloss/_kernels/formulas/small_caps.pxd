@@ -18,7 +18,7 @@ from cyloss._core.lowering cimport Constants
 
 
 cdef enum:
-    # e is computed times 2^this. A low temperature can bring a slope back from below float's range.
+    # e is computed times 2^this, so that it is not flushed before 1 / temperature scales it up.
     LIFT_OF_DECAY = 20
 
 ctypedef struct Capped:
@@ -27,7 +27,7 @@ ctypedef struct Capped:
 
 
 cdef inline bint has_small_cap(const Constants* k) noexcept nogil:
-    """Whether these formulas apply. They rely on products that are not rounded."""
+    """Whether the cap can be applied in float32. The formulas need fused multiply-adds."""
     return HAS_FMA and sizeof(real) == 4 and k.cap.edge != 0
 
 
@@ -86,7 +86,7 @@ cdef inline vec small_cap_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
     """Sums the exponentials, and keeps each times its slope, as `capped_label_terms` does."""
-    # Without a branch, the compiler can cap the top once for a whole row.
+    # The top is capped without a branch, so that the compiler can hoist it out of the row's loop.
     cdef Capped peak = capped_in_float(k, top, False), own = capped_in_float(k, entry.x, True)
     cdef vec e = exp2_of_sum(own.high - peak.high, own.low - peak.low)
     terms[BELOW_TOP], terms[TOTAL] = only(less(entry.x, top), e), e

@@ -66,9 +66,9 @@ cdef inline vec clipped_target(vec t) noexcept nogil:
 cdef inline void move_memory(
     const ElementTile* tile, Backlog* backlog, int half, Py_ssize_t at
 ) noexcept nogil:
-    """Prefetches half a batch of a later tile, and sends half a batch of the backlog.
+    """Prefetches part of a later tile, and copies out part of the previous tile's result.
 
-    The first stage moves half 0 of each tile, and the formula moves half 1.
+    The first stage (`half` 0) and the formula (`half` 1) each do half of this work.
     """
     cdef Py_ssize_t offset = (half * ELEMENT_TILE + at) * (sizeof(real) // 2)
     cdef int operand, line

@@ -57,7 +57,8 @@ cdef inline const char* next_tile(const Operand* operand, Py_ssize_t first) noex
 
 
 cdef inline bint uses_backlog(const Job* job) noexcept nogil:
-    return job.nontemporal and job.problem.result.ndim == 1
+    """Whether the result is copied out by the backlog. A dry run has no result to copy."""
+    return job.nontemporal and job.problem.result.data != NULL and job.problem.result.ndim == 1
 
 
 cdef inline void place_result(
