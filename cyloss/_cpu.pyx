@@ -82,7 +82,7 @@ cdef object execute(Plan plan, bint* found_zero):
 
 
 cdef object execute_with_all_memory(Plan plan, bint* found_zero):
-    """Runs a plan. If memory runs out, it frees the kept blocks and tries once more."""
+    """Runs a plan, and again without the kept blocks if memory runs out."""
     try:
         return execute(plan, found_zero)
     except MemoryError:

@@ -110,6 +110,7 @@ cdef bint may_keep(size_t size) noexcept nogil:
 
 
 cdef void* allocate_block(void* context, size_t size) noexcept nogil:
+    """Returns a kept block that suits `size` bytes, or else a new one."""
     cdef char* data = take_kept(size)
     cdef void* allocation
     if data != NULL:
@@ -125,6 +126,7 @@ cdef void* allocate_block(void* context, size_t size) noexcept nogil:
 
 
 cdef void release_block(void* context, void* data, size_t size) noexcept nogil:
+    """Keeps a block that NumPy has finished with, or frees it if it may not be kept."""
     global kept_count
     if data == NULL:
         return
@@ -194,6 +196,7 @@ def _empty_result(tuple shape, dtype):
 
 
 cdef set_up_large_results(multiarray):
+    """Builds the reusing allocator, if NumPy and the system support it."""
     global default_allocator, most_kept_bytes, numpy_api, reusing_allocator, reusing_capsule
     most_kept_bytes = physical_memory() // KEPT_SHARE
     if most_kept_bytes == 0 or not hasattr(multiarray, "get_handler_name"):

@@ -38,6 +38,7 @@ cdef inline vec nearest_whole(vec a, vec b) noexcept nogil:
 
 
 cdef inline Capped within_edge(const Constants* k, vec x) noexcept nogil:
+    """Caps a logit that lies within the edge, by the series."""
     cdef vec rate = splat(k.cap.rate), series = splat(k.cap.series[CAP_TERMS - 1]), whole
     cdef Capped y
     cdef int i
@@ -54,7 +55,7 @@ cdef inline Capped within_edge(const Constants* k, vec x) noexcept nogil:
 
 
 cdef inline Capped beyond_edge(const Constants* k, vec x) noexcept nogil:
-    """An infinite logit stays infinite, so that -inf still masks its class."""
+    """Caps a logit that lies beyond the edge. An infinite one stays so, and -inf still masks."""
     cdef vec size = minimum(splat(-(127 + LIFT_OF_DECAY) / k.cap.decay), magnitude(x))
     cdef vec lifted = lifted_exp2_of_product(
         size, splat(k.cap.decay), splat(k.cap.decay_low), LIFT_OF_DECAY
@@ -73,6 +74,7 @@ cdef inline Capped beyond_edge(const Constants* k, vec x) noexcept nogil:
 
 
 cdef inline Capped capped_in_float(const Constants* k, vec x, bint may_branch) noexcept nogil:
+    """Caps any logit. If `may_branch`, it skips the outer formula when no lane needs that."""
     cdef mask is_beyond = at_most(splat(k.cap.edge), magnitude(x))
     cdef Capped outer, y = within_edge(k, x)
     if not may_branch or any_lane(is_beyond):
