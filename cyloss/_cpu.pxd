@@ -317,3 +317,15 @@ cdef int logsumexp_grad_f64(
     const double* x, const double* weights, const double* grad_output, Py_ssize_t outer,
     Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* out
 ) noexcept nogil
+
+cdef int label_scores_grad_f32(
+    const float* logits, const int64_t* labels, const float* d_log_prob, const float* d_entropy,
+    Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options, float* grad,
+    Py_ssize_t* bad_index
+) noexcept nogil
+
+cdef int label_scores_grad_f64(
+    const double* logits, const int64_t* labels, const double* d_log_prob, const double* d_entropy,
+    Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, const Options* options, double* grad,
+    Py_ssize_t* bad_index
+) noexcept nogil

@@ -65,7 +65,8 @@ cdef object execute(Plan plan, bint* found_zero):
     plan.bind_outputs(host_empty if elements < LARGE_BYTES // 8 else _empty_result)
     views = (
         plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
-        plan.grad_output, plan.values, plan.result, plan.hessian, plan.second, plan.rank,
+        plan.grad_output, plan.second_grad_output, plan.values, plan.result, plan.hessian,
+        plan.second, plan.rank,
     )
     cdef Axis* memory = set_problem(&problem, plan, views, plan.order)
     problem.found_zero = found_zero

@@ -46,6 +46,7 @@ ctypedef struct Constants:
     constant reach  # the value of (top - x) / 2 at which that exponential becomes 0
     constant last_hessian_factor  # 1, or 1 / temperature if the square of that could overflow
     constant z_loss
+    constant second_grad_output
     constant teacher_share, student_share  # in distillation's mixture: beta, and 1 - beta
     constant lowest_sign  # logsumexp is NaN for a lower sign; -1 if signs are returned, or else 0
     double softcap, cap_rate  # cap_rate is 2 / (temperature * softcap)
@@ -61,7 +62,7 @@ cdef inline void set_defaults(Settings* settings, Operation operation) noexcept 
     settings.operation, settings.kind = operation, row.kind
     settings.features, settings.options, settings.variants = row.features, row.options, row.variants
     settings.options |= NORMALIZER if is_loss(settings) else 0
-    settings.reduction, settings.grad_output = NONE, 1
+    settings.reduction, settings.grad_output, settings.second_grad_output = NONE, 1, 1
     settings.normalizer_exponent, settings.rescaling = 0, Rescaling(False, False, 0, 0)
     settings.weight_counts = settings.has_labels = settings.has_ignore_index = False
     settings.has_ignored_target = settings.has_class_alphas = settings.only_divisor = False
@@ -168,6 +169,7 @@ cdef inline Constants constants_of(
     cdef double split = gamma * (2.0 ** 41 + 1)
     cdef Constants k
     k.class_weight_scale, k.floor, k.z_loss = 1, given.floor, given.z_loss
+    k.second_grad_output = settings.second_grad_output
     k.positive_alpha = 1 if given.alpha < 0 else given.alpha
     k.negative_alpha = 1 if given.alpha < 0 else 1 - given.alpha
     k.per_class_alpha, k.lowest_sign = settings.has_class_alphas, -settings.returns_sign

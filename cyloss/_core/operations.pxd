@@ -16,6 +16,7 @@ cdef enum Operation:
     DISTILLATION_LOSS
     SOFTMAX_ENTROPY
     LABEL_SCORES
+    LABEL_SCORES_GRAD
     LOG_SOFTMAX
     LOG_SOFTMAX_GRAD
     SOFTMAX
@@ -43,6 +44,7 @@ cdef enum Feature:
     TEACHER_LOGITS = 1 << 6  # in place of targets
     RANKS = 1 << 7  # also gives each sample's entropy, and the rank of its label
     TERM_WEIGHTS = 1 << 8  # logsumexp's optional weights, in place of targets, and its signs
+    SECOND_UPSTREAM = 1 << 9  # has two gradients to pass back: a log-probability's and an entropy's
 
 # The keywords that are numbers.
 cdef enum Option:
@@ -141,6 +143,12 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
         return Description(
             "label_scores", "logits", CLASS_AXIS_SUMMARY,
             features=LABELS | RANKS, options=TEMPERATURE | SOFTCAP, variants=GENERAL | CAPPED,
+        )
+    if operation == LABEL_SCORES_GRAD:
+        return Description(
+            "label_scores_grad", "logits", CLASS_AXIS_MAP,
+            features=LABELS | SECOND_UPSTREAM, options=TEMPERATURE | SOFTCAP,
+            variants=GENERAL | CAPPED,
         )
     if operation == LOG_SOFTMAX:
         return Description(

@@ -84,6 +84,7 @@ ctypedef struct Settings:
     int normalizer_exponent  # the divisor is normalizer * 2^this, so it can exceed a double's range
     Rescaling rescaling
     double grad_output  # multiplies the gradient; an array of them is `Problem.grad_output`
+    double second_grad_output  # the same for the entropy, in label_scores_grad
     bint weight_counts  # `Problem.weight` is a sample_weight, and so enters a mean's divisor
     # How to read `Problem.target`.
     bint has_labels  # it holds a label for each sample, rather than a value for each element
@@ -111,6 +112,7 @@ ctypedef struct Problem:
     Operand class_weight
     Operand pos_weight
     Operand grad_output  # one for each position
+    Operand second_grad_output  # one for each sample: the entropy's, in label_scores_grad
     # Outputs.
     Operand values  # one for each position: unreduced losses, logsumexps or log-probabilities
     Operand result  # in the prediction's shape: a gradient, or a result such as the softmax
@@ -141,6 +143,11 @@ cdef inline bint is_elementwise(const Settings* settings) noexcept nogil:
 
 cdef inline bint is_loss(const Settings* settings) noexcept nogil:
     return settings.kind == ELEMENTWISE_LOSS or settings.kind == CLASS_AXIS_LOSS
+
+
+cdef inline bint checks_values(const Settings* settings) noexcept nogil:
+    """Whether the kernels may refuse a call for what its arrays hold."""
+    return is_loss(settings) or settings.has_labels
 
 
 cdef inline int64_t highest_label(const Settings* settings, Py_ssize_t classes) noexcept nogil:

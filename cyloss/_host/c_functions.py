@@ -45,6 +45,7 @@ FUNCTIONS = {
     "sigmoid": "x size options out",
     "log_sigmoid": "x size options out",
     "logsumexp_grad:logsumexp": f"x weights grad_output {_AXES} options out",
+    "label_scores_grad": f"logits labels d_log_prob d_entropy {_AXES} options grad bad_index",
 }
 # Each parameter's type, and its field of `Pointers` in from_pointers.pxd.
 PARAMETERS = {
@@ -53,7 +54,8 @@ PARAMETERS = {
     ),
     **dict.fromkeys(["targets", "teacher_logits", "weights"], ("const real*", "targets")),
     "labels": ("const int64_t*", "labels"),
-    "grad_output": ("const real*", "grad_output"),
+    **dict.fromkeys(["grad_output", "d_log_prob"], ("const real*", "grad_output")),
+    "d_entropy": ("const real*", "second_grad_output"),
     **dict.fromkeys(["outer", "rows", "size"], ("Py_ssize_t", "outer")),
     "classes": ("Py_ssize_t", "classes"),
     "inner": ("Py_ssize_t", "inner"),

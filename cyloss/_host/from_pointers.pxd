@@ -10,8 +10,9 @@ from cyloss._core.lowering cimport (
 )
 from cyloss._core.operations cimport (
     ALPHA, BETA, CLASS_WEIGHTS, DENSE_TARGETS, GAMMA, LABELS, LABEL_SMOOTHING, LOGSUMEXP, LOG_FLOOR,
-    NORMALIZER, POS_WEIGHTS, RANKS, SHIFT_FLOOR, SOFTCAP, SOFTMAX, SOFTMAX_FOCAL_LOSS,
-    TEACHER_LOGITS, TEMPERATURE, TERM_WEIGHTS, Z_LOSS, Operation, Option, OptionSpec, spec_of,
+    NORMALIZER, POS_WEIGHTS, RANKS, SECOND_UPSTREAM, SHIFT_FLOOR, SOFTCAP, SOFTMAX,
+    SOFTMAX_FOCAL_LOSS, TEACHER_LOGITS, TEMPERATURE, TERM_WEIGHTS, Z_LOSS, Operation, Option,
+    OptionSpec, spec_of,
 )
 from cyloss._core.problem cimport (
     FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
@@ -33,6 +34,7 @@ ctypedef struct Pointers:
     const void* targets
     const int64_t* labels
     const void* grad_output
+    const void* second_grad_output
     Py_ssize_t outer, classes, inner
     double* loss
     void* values  # this and the next four are the outputs of the same names in Problem
@@ -153,6 +155,9 @@ cdef inline bint set_settings(
     """Copies the options into `settings`, and returns False if any is refused."""
     if not set_numbers(settings, options):
         return False
+    if settings.features & SECOND_UPSTREAM:  # where NULL stands for zeros
+        settings.grad_output = pointers.grad_output != NULL
+        settings.second_grad_output = pointers.second_grad_output != NULL
     if not is_loss(settings):
         return options.weight == NULL and set_labels(settings, options, pointers)
     settings.reduction, settings.grad_output = <Reduction>options.reduction, options.grad_output
@@ -183,6 +188,7 @@ cdef inline void set_operands(
     axes.label = Axis(pointers.outer * inner, sizeof(int64_t))
     problem.values = contiguous(pointers.values, dtype, &axes.each)
     problem.grad_output = contiguous(options.grad_outputs, dtype, &axes.each)
+    problem.second_grad_output = contiguous(pointers.second_grad_output, dtype, &axes.each)
     problem.weight = contiguous(options.sample_weight, dtype, &axes.each)
     if options.weight != NULL:
         problem.weight.data = <char*>options.weight
@@ -223,6 +229,7 @@ cdef inline bint clobbers_input(
         or overlap(output, size, problem.target.data, target)
         or overlap(output, size, problem.weight.data, each)
         or overlap(output, size, problem.grad_output.data, each)
+        or overlap(output, size, problem.second_grad_output.data, each)
         or overlap(output, size, problem.pos_weight.data, each)
         or overlap(output, size, problem.class_weight.data, problem.classes * axes.each.stride)
     )

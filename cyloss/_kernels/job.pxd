@@ -3,7 +3,7 @@ from cyloss._kernels.loops.elementwise cimport EvaluateTile
 from cyloss._kernels.loops.sample_state cimport EmitHessians, RunPhase
 from cyloss._kernels.vector cimport real
 from cyloss._core.lowering cimport Constants
-from cyloss._core.problem cimport Problem, Resources, is_loss
+from cyloss._core.problem cimport Problem, Resources, checks_values
 
 
 # A variant's formulas, compiled into their loops. Members that the variant does not need are NULL.
@@ -41,8 +41,8 @@ cdef inline void note_zeros(const Problem* problem, const real* x, Py_ssize_t co
 
 
 cdef inline bint overwrites_unchecked_input(const Problem* problem) noexcept nogil:
-    """Whether a loss writes over its prediction, which bad input must leave intact."""
+    """Whether a call writes over its prediction, which bad input must leave intact."""
     cdef const char* prediction = problem.prediction.data
-    return is_loss(&problem.settings) and prediction in (
+    return checks_values(&problem.settings) and prediction in (
         problem.result.data, problem.values.data, problem.hessian.data
     )

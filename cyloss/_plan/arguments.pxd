@@ -8,7 +8,7 @@
 from cyloss._core.lowering cimport allows_ignore_index
 from cyloss._core.operations cimport (
     ALPHA, CLASS_AXIS_LOSS, CLASS_AXIS_SUMMARY, DENSE_TARGETS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP,
-    LABELS, TEACHER_LOGITS, Option,
+    LABELS, SECOND_UPSTREAM, TEACHER_LOGITS, Option,
 )
 from cyloss._plan.class_axes cimport line_up_values, set_class_axes
 from cyloss._plan.plan cimport Plan
@@ -20,7 +20,7 @@ from cyloss._plan.shapes cimport (
     broadcast_argument, class_axis_of, element_sample_weight, line_up_class_target,
     line_up_dense_elements, line_up_focal_labels, mismatch, require_class_axis, same_shape,
     set_class_sample_weight, set_grad_output, shape_of_values, teacher_view, unlabelled_axis_of,
-    weights_of_classes,
+    upstream_view, weights_of_classes,
 )
 from cyloss._plan.view cimport view_of_input
 
@@ -119,6 +119,16 @@ cdef inline read_class_axis_loss(Plan plan, dict given, dict defaults):
     set_grad_output(plan, given.get("grad_output"))
 
 
+cdef inline read_score_upstreams(Plan plan, dict given):
+    """Reads the two items of the `grad_output` of label_scores.grad, which come by name."""
+    plan.grad_output = upstream_view(
+        plan, "d_log_prob", given["d_log_prob"], &plan.settings.grad_output
+    )
+    plan.second_grad_output = upstream_view(
+        plan, "d_entropy", given["d_entropy"], &plan.settings.second_grad_output
+    )
+
+
 cdef inline read_logsumexp(Plan plan, dict given):
     """Reads logsumexp's arguments. `cyloss.torch` adds a `grad_output` to get the gradient."""
     grad_output = given.get("grad_output")
@@ -161,6 +171,10 @@ cdef inline read_arguments(Plan plan, dict given, dict defaults):
     elif plan.settings.kind == CLASS_AXIS_LOSS:
         read_class_axis_loss(plan, given, defaults)
     elif plan.settings.kind == ELEMENTWISE_MAP:
+        plan.wants_result = True
+    elif plan.settings.features & SECOND_UPSTREAM:
+        read_class_target(plan, given, defaults)
+        read_score_upstreams(plan, given)
         plan.wants_result = True
     elif plan.settings.features & LABELS:  # label_scores
         read_class_target(plan, given, defaults)

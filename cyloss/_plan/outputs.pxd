@@ -96,7 +96,7 @@ cdef inline bint can_write_directly(Plan plan, View out) except -1:
         and (out.coincides_with(plan.prediction) or not out.overlaps(plan.prediction))
         and not out.overlaps(plan.target) and not out.overlaps(plan.weight)
         and not out.overlaps(plan.class_weight) and not out.overlaps(plan.pos_weight)
-        and not out.overlaps(plan.grad_output)
+        and not out.overlaps(plan.grad_output) and not out.overlaps(plan.second_grad_output)
     )
 
 

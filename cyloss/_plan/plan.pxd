@@ -26,7 +26,8 @@ cdef class Plan:
     cdef readonly object ignore_index  # as the user gave it, for error messages
     # The inputs, then the outputs that `bind_outputs` sets. Each means what it does in `Problem`,
     # and is None if the call has no such array.
-    cdef readonly View prediction, target, weight, class_weight, pos_weight, grad_output
+    cdef readonly View prediction, target, weight, class_weight, pos_weight
+    cdef readonly View grad_output, second_grad_output
     cdef readonly View values, result, hessian, second, rank
     cdef readonly str target_parameter  # "labels" or "targets", if the function has either
     # What to return, and in which layout.

@@ -37,6 +37,7 @@ class Plan:
     class_weight: View | None
     pos_weight: View | None
     grad_output: View | None
+    second_grad_output: View | None
     values: View | None
     result: View | None
     hessian: View | None
@@ -54,6 +55,7 @@ class Plan:
 
     variant: str
     only_label_counts: bool
+    checks_values: bool
     labels_decide_validity: bool
     weight_sum: str | None
     sizes: tuple[int, int, int, int]

@@ -15,7 +15,8 @@ from cyloss._core.operations cimport (
     Option, OptionSpec, description_of, spec_of,
 )
 from cyloss._core.problem cimport (
-    FLOAT32, LONGDOUBLE, MEAN, NONE, Settings, highest_label, is_elementwise, is_loss,
+    FLOAT32, LONGDOUBLE, MEAN, NONE, Settings, checks_values, highest_label, is_elementwise,
+    is_loss,
 )
 from cyloss._core.scales cimport (
     ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, NO_SUM, SAMPLE_WEIGHTS, fixed_divisor,
@@ -184,6 +185,10 @@ cdef class Plan:
     @property
     def only_label_counts(self):
         return only_label_counts(&self.settings)
+
+    @property
+    def checks_values(self):
+        return checks_values(&self.settings)
 
     @property
     def labels_decide_validity(self):

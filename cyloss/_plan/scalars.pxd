@@ -155,7 +155,7 @@ cdef inline set_device(Plan plan, device, stream):
         return
     for view in (
         plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
-        plan.grad_output,
+        plan.grad_output, plan.second_grad_output,
     ):
         if view is not None and stream is not None and not view.on_device:
             raise ValueError(

@@ -3,7 +3,7 @@
 # of its axes in the place of the prediction's matching axis. It then broadcasts to the prediction.
 from cyloss._core.lowering cimport set_background
 from cyloss._core.operations cimport DENSE_TARGETS, LABELS
-from cyloss._core.problem cimport NONE, is_elementwise, read_scalar
+from cyloss._core.problem cimport NONE, is_elementwise, is_loss, read_scalar
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.scalars cimport as_integer, axis_of, set_ignore_index
 from cyloss._plan.view cimport View, view_of_input
@@ -321,7 +321,7 @@ cdef inline bint broadcasts(tuple shape, tuple to):
 
 
 cdef inline line_up_sample_grad_output(Plan plan, View view):
-    """Lines up `grad_output`, which broadcasts to the loss with or without its class axis."""
+    """Lines up an upstream gradient, which broadcasts to the values with or without their axis."""
     cdef View prediction = plan.prediction
     cdef tuple absent = without_axis(prediction.own_shape, plan.axis)
     cdef tuple kept = absent[:plan.axis] + (1,) + absent[plan.axis:]
@@ -332,27 +332,30 @@ cdef inline line_up_sample_grad_output(Plan plan, View view):
             line_up_samples(view, prediction, plan.axis)
             return
     raise ValueError(
-        f"grad_output has shape {view.own_shape}; expected one that broadcasts to the loss's "
-        f"shape, {plan.values_shape}"
+        f"{view.name} has shape {view.own_shape}; expected one that broadcasts to the shape of the "
+        f"{'loss' if is_loss(&plan.settings) else 'labels'}, {plan.values_shape}"
     )
 
 
-cdef inline set_grad_output(Plan plan, grad_output):
-    cdef View view
-    if grad_output is None:
-        return
-    if isinstance(grad_output, float):
-        plan.settings.grad_output = grad_output
-        return
-    view = view_of_input("grad_output", grad_output)
+cdef inline View upstream_view(Plan plan, str name, source, double* number):
+    """Lines up an upstream gradient. One number on the host is stored in `number` instead."""
+    if isinstance(source, float):
+        number[0] = source
+        return None
+    cdef View view = view_of_input(name, source)
     if view.ndim == 0 and not view.on_device:
-        plan.settings.grad_output = read_scalar(view.data, view.code)
-    elif view.ndim and plan.settings.reduction != NONE:
+        number[0] = read_scalar(view.data, view.code)
+        return None
+    if view.ndim and plan.settings.reduction != NONE:
         raise ValueError(
-            f"grad_output has shape {view.own_shape}; expected a scalar, unless reduction='none'"
+            f"{name} has shape {view.own_shape}; expected a scalar, unless reduction='none'"
         )
-    elif is_elementwise(&plan.settings):
-        plan.grad_output = broadcast_argument("grad_output", view.array, plan.prediction)
-    else:
-        line_up_sample_grad_output(plan, view)
-        plan.grad_output = view
+    if is_elementwise(&plan.settings):
+        return broadcast_argument(name, view.array, plan.prediction)
+    line_up_sample_grad_output(plan, view)
+    return view
+
+
+cdef inline set_grad_output(Plan plan, source):
+    if source is not None:
+        plan.grad_output = upstream_view(plan, "grad_output", source, &plan.settings.grad_output)

@@ -40,7 +40,7 @@ def execute(plan: Plan, value: bool, gradient: bool, hessian: bool, divisor: Vie
     `divisor` is a `normalizer` or `fg_num` on the GPU, which replaces the plan's.
     """
     plan.request(value, gradient, hessian)
-    views = *plan.checked_inputs, plan.grad_output, divisor, *plan.out_views()
+    views = *_inputs_of(plan), divisor, *plan.out_views()
     device = device_for([view for view in views if view], plan.device_index)
     with device.context:
         stream = None if plan.stream is None else stream_of(plan.stream_handle, plan.stream)
@@ -59,13 +59,15 @@ def execute(plan: Plan, value: bool, gradient: bool, hessian: bool, divisor: Vie
         return mark_written_on(plan.deliver(loss), stream)
 
 
+def _inputs_of(plan: Plan) -> tuple[View | None, ...]:
+    return *plan.checked_inputs, plan.grad_output, plan.second_grad_output
+
+
 def _arrays_of(plan: Plan, loss: View | None) -> Arrays:
     """Collect a call's views. `loss` receives the reduced loss of a call on a stream."""
     outputs = _outputs_of(plan)
     displaced = [view.displaced if view and view.on_device else None for view in outputs[:3]]
-    return Arrays._make(
-        (*plan.checked_inputs, plan.grad_output, *outputs, *displaced, loss, None, None)
-    )
+    return Arrays._make((*_inputs_of(plan), *outputs, *displaced, loss, None, None))
 
 
 def _launch(plan: Plan, arrays: Arrays, device: Device, stream: Stream | None) -> list[Any]:

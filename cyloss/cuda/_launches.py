@@ -38,6 +38,7 @@ class Arrays(NamedTuple):
     class_weight: Any
     pos_weight: Any
     grad_output: Any
+    second_grad_output: Any
     values: Any
     result: Any
     hessian: Any
@@ -108,7 +109,7 @@ class _Call:
         written = {name: self._output(name) for name in OUTPUTS if getattr(self.arrays, name)}
         # A call that raises must not have overwritten its prediction, so an in-place call is
         # validated first: by summing the weights if that suffices, or by a run without outputs.
-        checks_first = self.in_place and plan.row["is_loss"] and p.stops_on_error
+        checks_first = self.in_place and plan.checks_values and p.stops_on_error
         self._set_scales(validates=checks_first and plan.labels_decide_validity)
         if checks_first and not plan.labels_decide_validity:
             self._conclude(self._compute())
@@ -176,7 +177,10 @@ class _Call:
         has_alphas = self.plan.settings["has_class_alphas"]
         valid = Conversion.TO_UNIT_INTERVAL if has_alphas else Conversion.TO_NONNEGATIVE
         p.pos_weight = copier.operand(arrays.pos_weight, self.positions, valid)
-        p.grad_output = copier.operand(arrays.grad_output, self.positions, Conversion.TO_ANY_NUMBER)
+        p.grad_output, p.second_grad_output = (
+            copier.operand(upstream, self.positions, Conversion.TO_ANY_NUMBER)
+            for upstream in (arrays.grad_output, arrays.second_grad_output)
+        )
 
     def _shape_of(self, output: str) -> list[int]:
         return self.elements if output in ("result", "hessian") else self.positions

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from cyloss._plan.plan import Plan
 
 KEPT_OPTIONS = 256
-_NUMBERS = "numbers", "grad_output", "normalizer_exponent"  # of the plan's settings
+# The members of the plan's settings that hold numbers.
+_NUMBERS = "numbers", "grad_output", "second_grad_output", "normalizer_exponent"
 
 
 class Choices(NamedTuple):

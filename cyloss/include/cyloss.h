@@ -170,7 +170,11 @@ static inline cyloss_options cyloss_default_options(void) {
         const real *x, Py_ssize_t size, const cyloss_options *options, real *out)) \
     X(logsumexp_grad##suffix, ( \
         const real *x, const real *weights, const real *grad_output, Py_ssize_t outer, \
-        Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, real *out))
+        Py_ssize_t classes, Py_ssize_t inner, const cyloss_options *options, real *out)) \
+    X(label_scores_grad##suffix, ( \
+        const real *logits, const int64_t *labels, const real *d_log_prob, \
+        const real *d_entropy, Py_ssize_t outer, Py_ssize_t classes, Py_ssize_t inner, \
+        const cyloss_options *options, real *grad, Py_ssize_t *bad_index))
 
 /* Until cyloss_import() succeeds, each function only says that it has not. */
 #define CYLOSS_DECLARE(name, parameters) \

@@ -1,8 +1,10 @@
-# Computes the entropy of a softmax, alone or with a label's log-probability and rank. The entropy
-# is log(1 + rest) plus the mean distance below the top. Neither is negative, so they never cancel.
+# Computes the entropy of a softmax, alone or with a label's log-probability and rank, and their
+# gradients. The entropy is log(1 + rest) plus the mean distance below the top. Neither is negative,
+# so they never cancel.
 from cyloss._kernels.formulas.exponentials cimport TOTAL, add_exponential, add_odds, rest_of
 from cyloss._kernels.formulas.logits cimport (
-    HalfDistance, capped_distance, clamped, odds_of, plain_distance, tempered_distance, z_of,
+    HalfDistance, capped_distance, capped_distance_and_slope, clamped, odds_of, plain_distance,
+    tempered_distance, z_of,
 )
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport (
@@ -11,19 +13,23 @@ from cyloss._kernels.loops.class_formulas cimport (
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
-    choose, equal, less, log_one_plus, mask, nonzero, only, splat, term, vec,
+    choose, equal, exp_nonpositive, less, log_one_plus, magnitude, mask, mul_add, nonzero, only,
+    real, splat, term, vec,
 )
 from cyloss._core.lowering cimport Constants
-from cyloss._core.operations cimport CAPPED, GENERAL, LABEL_SCORES, RANKS, SOFTMAX_ENTROPY
+from cyloss._core.operations cimport (
+    CAPPED, GENERAL, LABEL_SCORES, LABEL_SCORES_GRAD, RANKS, SECOND_UPSTREAM, SOFTMAX_ENTROPY,
+)
 
 
 cdef enum:  # the sums, after those of the exponentials
     HALF_SPREAD = TOTAL + 1  # each half distance times its exponential
     AHEAD  # the number of classes that a stable descending sort puts before the label
 
-cdef enum:  # the entropy's factors
+cdef enum:  # the gradients' factors
     HALF_MEAN
     PER_HALF_DISTANCE
+    PER_ODDS  # the log-probability's part
 
 
 cdef inline vec tempered_clamped(const Constants* k, vec half_distance) noexcept nogil:
@@ -84,17 +90,65 @@ cdef inline void scores_finish(const Constants* k, Sample* s) noexcept nogil:
     rank_label(k, s, tempered_distance)
 
 
-cdef inline vec capped_scores_terms(
+cdef inline vec capped_entropy_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:
     cdef vec half = capped_distance(k, entry.x, top)
-    terms[AHEAD] = count_if_ahead(entry)
     terms[HALF_SPREAD] = term(add_exponential(z_of(half), terms), half)
     return entry.x
 
 
+cdef inline vec capped_scores_terms(
+    const Constants* k, Entry entry, vec top, vec* terms
+) noexcept nogil:
+    terms[AHEAD] = count_if_ahead(entry)
+    return capped_entropy_terms(k, entry, top, terms)
+
+
 cdef inline void capped_scores_finish(const Constants* k, Sample* s) noexcept nogil:
     rank_label(k, s, capped_distance)
+
+
+# The gradient of `scale * log_prob + second_scale * entropy`.
+
+cdef inline void set_gradient_factors(Sample* s, real slope, vec odds, vec half) noexcept nogil:
+    """Sets the factors, and the gradient at the label, which has these odds and half distance."""
+    cdef vec rest = rest_of(s), per_total = splat(slope) / (splat(1) + rest)
+    s.factors[HALF_MEAN], s.factors[PER_ODDS] = half_mean_of(s), -s.scale * per_total
+    s.factors[PER_HALF_DISTANCE] = s.second_scale * (per_total + per_total)
+    s.label_gradient = s.scale * per_total * (splat(1) - odds + rest) + (
+        term(odds, half - s.factors[HALF_MEAN]) * s.factors[PER_HALF_DISTANCE]
+    )
+    s.scale = magnitude(s.scale) + magnitude(s.second_scale)
+
+
+cdef inline vec gradient_over_odds(vec half, const vec* factors) noexcept nogil:
+    return mul_add(half - factors[HALF_MEAN], factors[PER_HALF_DISTANCE], factors[PER_ODDS])
+
+
+cdef inline void gradient_finish(const Constants* k, Sample* s) noexcept nogil:
+    cdef vec half = plain_distance(k, s.picked, s.top)
+    set_gradient_factors(s, k.inverse_temperature, odds_of(k, half), tempered_clamped(k, half))
+
+
+cdef inline vec gradient_emit(const Constants* k, Entry entry, const vec* factors) noexcept nogil:
+    cdef vec half = plain_distance(k, entry.x, factors[SHIFT])
+    return odds_of(k, half) * gradient_over_odds(tempered_clamped(k, half), factors)
+
+
+cdef inline void capped_gradient_finish(const Constants* k, Sample* s) noexcept nogil:
+    """The cap's slope, which includes the temperature, differs by class."""
+    cdef vec slope = splat(0), half = capped_distance_and_slope(k, s.picked, s.top, &slope)
+    set_gradient_factors(s, 1, exp_nonpositive(z_of(half)), half)
+    s.label_gradient *= slope
+
+
+cdef inline vec capped_gradient_emit(
+    const Constants* k, Entry entry, const vec* factors
+) noexcept nogil:
+    cdef vec slope = splat(0), half = capped_distance_and_slope(k, entry.x, factors[SHIFT], &slope)
+    cdef vec odds = exp_nonpositive(z_of(half))
+    return odds * gradient_over_odds(only(nonzero(odds), half), factors) * slope
 
 
 cdef inline bint entropy_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
@@ -118,6 +172,22 @@ cdef inline bint capped_scores_kernel(const Sweep* sweep, Phase phase) noexcept 
     )
 
 
+cdef inline bint gradient_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase,
+        Traits(needs_top=True, sums=3, keeps=False, dense=False, features=SECOND_UPSTREAM),
+        entropy_terms, gradient_finish, gradient_emit,
+    )
+
+
+cdef inline bint capped_gradient_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_phase(
+        sweep, phase,
+        Traits(needs_top=True, sums=3, keeps=False, dense=False, features=SECOND_UPSTREAM),
+        capped_entropy_terms, capped_gradient_finish, capped_gradient_emit,
+    )
+
+
 cdef inline void find_entropy_kernel(int code, Kernel* kernel) noexcept nogil:
     if code == SOFTMAX_ENTROPY | GENERAL:
         kernel.run_phase = entropy_kernel
@@ -125,3 +195,7 @@ cdef inline void find_entropy_kernel(int code, Kernel* kernel) noexcept nogil:
         kernel.run_phase = scores_kernel
     elif code == LABEL_SCORES | CAPPED:
         kernel.run_phase = capped_scores_kernel
+    elif code == LABEL_SCORES_GRAD | GENERAL:
+        kernel.run_phase = gradient_kernel
+    elif code == LABEL_SCORES_GRAD | CAPPED:
+        kernel.run_phase = capped_gradient_kernel

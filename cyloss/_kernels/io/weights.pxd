@@ -131,17 +131,18 @@ cdef inline bint weigh_samples(
 
 
 cdef inline void gradient_scales(
-    const Job* job, Py_ssize_t first, Py_ssize_t count, const real* weights, real* scales
+    const Operand* grad_output, real factor, Py_ssize_t first, Py_ssize_t count,
+    const real* weights, real* scales,
 ) noexcept nogil:
     """Computes each gradient's multiplier. A weight of 0 gives 0, whatever grad_output holds."""
     cdef const real* upstream = NULL
     cdef Py_ssize_t i
     cdef vec weight, scale
-    if job.problem.grad_output.data != NULL:
-        upstream = view_positions(&job.problem.grad_output, first, count, ANY_NUMBER, scales)
+    if grad_output.data != NULL:
+        upstream = view_positions(grad_output, first, count, ANY_NUMBER, scales)
     for i in range(divide_up(count, LANES)):
         weight = load(weights + i * LANES)
-        scale = weight * splat(job.gradient_scale)
+        scale = weight * splat(factor)
         if upstream != NULL:
             scale *= load(upstream + i * LANES)
         store(scales + i * LANES, only(nonzero(weight), scale))

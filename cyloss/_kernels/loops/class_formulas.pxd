@@ -34,7 +34,8 @@ ctypedef struct Traits:
     int sums  # how many; if 0, only the entries at the labels are read
     bint keeps  # `emit` gets what `terms` returned as its `x`
     bint dense  # the formulas read `t` and `w`
-    int features  # TEACHER_LOGITS (for a prepass and the kernel after it), RANKS, TERM_WEIGHTS or 0
+    # 0, RANKS, TERM_WEIGHTS, SECOND_UPSTREAM, or TEACHER_LOGITS for a prepass and its main kernel.
+    int features
 
 # One class of one sample, in each lane.
 ctypedef struct Entry:
@@ -49,6 +50,7 @@ ctypedef struct Sample:
     vec picked, label_weight  # x and w at the label
     vec[MAX_SUMS] sums
     vec scale  # multiplies the gradient; where it is 0, the result is 0
+    vec second_scale  # only for SECOND_UPSTREAM, whose `finish` merges it into `scale`
     vec[STATS] stats  # only for TEACHER_LOGITS
     # Set by `finish`:
     vec value

@@ -18,7 +18,7 @@ from cyloss._kernels.vector cimport (
     prefetch_bytes, real, splat, store, term, vec,
 )
 from cyloss._core.lowering cimport Constants
-from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
+from cyloss._core.operations cimport RANKS, SECOND_UPSTREAM, TEACHER_LOGITS
 
 
 # The rows of a tile's state. Each row holds one real for each sample.
@@ -40,6 +40,7 @@ cdef enum:
     FIRST_CURVATURE
     STATE_ROWS = FIRST_CURVATURE + CURVATURES
     FIRST_STAT = FIRST_CURVATURE  # no operation has both
+    SECOND_SCALE = LABEL_HESSIAN  # nor both of these
 
 cdef enum Phase:
     FIND_TOP
@@ -137,6 +138,8 @@ cdef inline void load_sample(
     cdef int i
     s.top, s.picked = load(state + TOP * pitch), load(state + PICKED * pitch)
     s.label_weight, s.scale = load(state + LABEL_WEIGHT * pitch), load(state + SCALE * pitch)
+    if traits.features & SECOND_UPSTREAM:
+        s.second_scale = load(state + SECOND_SCALE * pitch)
     for i in range(traits.sums):
         s.sums[i] = load(state + (FIRST_SUM + i) * pitch)
     for i in range(STATS if traits.features & TEACHER_LOGITS else 0):

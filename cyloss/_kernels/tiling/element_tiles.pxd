@@ -145,7 +145,10 @@ cdef inline void element_loop(
         if problem.result.data != NULL:
             place_result(job, first, count, buffers, &tile)
             if tile.weights != NULL:
-                gradient_scales(job, first, count, tile.weights, buffers.scales)
+                gradient_scales(
+                    &problem.grad_output, job.gradient_scale, first, count, tile.weights,
+                    buffers.scales,
+                )
         if problem.hessian.data != NULL:
             tile.hessian = in_place(&problem.hessian, first, count, buffers.staged[1])
             tile.upcoming[3] = next_tile(&problem.hessian, first)

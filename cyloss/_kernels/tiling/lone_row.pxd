@@ -5,7 +5,7 @@ from cyloss._kernels.io.panels cimport has_plain_rows, needs_row_buffer
 from cyloss._kernels.job cimport Job, note_zeros, overwrites_unchecked_input
 from cyloss._kernels.loops.sample_state cimport LONE_ROW, LoneRow, Row, Sweep
 from cyloss._kernels.vector cimport LANES, PAGE_REALS, load, load_last, real, store, store_last
-from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
+from cyloss._core.operations cimport RANKS, SECOND_UPSTREAM, TEACHER_LOGITS
 from cyloss._core.problem cimport (
     IGNORED, INT64, Operand, Problem, Settings, integer_label, is_elementwise,
 )
@@ -36,7 +36,7 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
     if not (
         problem.count == 1 and 0 < classes <= 2 * PAGE_REALS
         and not is_elementwise(&problem.settings) and settings.numbers.normalizer < 0
-        and not settings.features & (TEACHER_LOGITS | RANKS)
+        and not settings.features & (TEACHER_LOGITS | RANKS | SECOND_UPSTREAM)
         and not (settings.has_term_weights or settings.returns_sign or settings.only_divisor)
         and problem.weight.data == NULL and problem.class_weight.data == NULL
         and problem.grad_output.data == NULL and has_plain_rows(&problem.prediction)

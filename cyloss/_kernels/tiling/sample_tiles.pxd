@@ -13,7 +13,7 @@ from cyloss._kernels.loops.class_formulas cimport RANK, SECOND, TARGET_TOP
 from cyloss._kernels.loops.phases cimport traits_of
 from cyloss._kernels.loops.sample_state cimport (
     ADD_TERMS, EMIT, FIND_TOP, FINISH, FIRST_FACTOR, FIRST_STAT, LABEL, LABEL_WEIGHT, PICKED, SCALE,
-    TOP, VALUE, WEIGHT, Sweep, state_row,
+    SECOND_SCALE, TOP, VALUE, WEIGHT, Sweep, state_row,
 )
 from cyloss._kernels.tiling.class_chunks cimport sweep_tile
 from cyloss._kernels.tiling.tasks cimport PartialSum, accumulate
@@ -22,6 +22,7 @@ from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
     LANES, divide_up, load, real, wide_add, wide_clear, wide_sum, wide_total,
 )
+from cyloss._core.operations cimport SECOND_UPSTREAM
 from cyloss._core.problem cimport Problem, address_of
 
 
@@ -68,6 +69,7 @@ cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) n
     cdef const Sweep* sweep = &tile.sweep
     cdef Py_ssize_t i, first = tile.window.first, count = tile.window.samples
     cdef real* lanes = state_row(sweep, LABEL)
+    cdef real* weights = state_row(sweep, WEIGHT)
     cdef bint bad = False
     cdef bint ignored_or_bad = (
         tile.sweep.labels != NULL and read_labels(problem, first, count, labels)
@@ -77,12 +79,19 @@ cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) n
             lanes[i] = <int32_t>labels[i]
     if ignored_or_bad or not plain[0] or count < tile.tiling.samples:
         bad = weigh_samples(
-            tile.job, first, count, labels, ignored_or_bad, state_row(sweep, WEIGHT),
-            state_row(sweep, LABEL_WEIGHT),
+            tile.job, first, count, labels, ignored_or_bad, weights, state_row(sweep, LABEL_WEIGHT)
         )
-        gradient_scales(tile.job, first, count, state_row(sweep, WEIGHT), state_row(sweep, SCALE))
+        gradient_scales(
+            &problem.grad_output, tile.job.gradient_scale, first, count, weights,
+            state_row(sweep, SCALE),
+        )
         plain[0] = (
             not ignored_or_bad and is_unweighted(problem) and problem.grad_output.data == NULL
+        )
+    if problem.settings.features & SECOND_UPSTREAM:
+        gradient_scales(
+            &problem.second_grad_output, tile.job.constants.second_grad_output, first, count,
+            weights, state_row(sweep, SECOND_SCALE),
         )
     return bad
 

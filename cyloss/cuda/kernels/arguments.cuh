@@ -68,7 +68,7 @@ struct Cap {
 struct Constants {
     real floor, positive_alpha, negative_alpha, per_class_alpha, gamma;
     real target_share, uniform_share, label_share, inverse_temperature;
-    real teacher_share, student_share, lowest_sign;
+    real teacher_share, student_share, lowest_sign, second_grad_output;
     double temperature, wide_inverse_temperature, softcap, inverse_softcap;
     Cap cap;
 };
@@ -95,7 +95,7 @@ struct Problem {
     index_t *rank;
     Partial *partials;
     const CallState *state;  // if null, use `scales`
-    Operand target, weight, class_weight, pos_weight, grad_output;
+    Operand target, weight, class_weight, pos_weight, grad_output, second_grad_output;
     Rows x_rows, result_rows;
     index_t count, classes, inner;  // count is of positions: elements or samples
     index_t ignore_index, first_label, highest_label;

@@ -29,6 +29,7 @@ struct Sample {
     Sums sums;
     real picked, label_weight;  // x and w at the label
     real z_loss;                // scaled as w is
+    real second_scale;          // like `factors.scale`, for a second upstream gradient
     bool wants_hessian;
     real value, second;
     index_t last_sum;  // the last sum as an exact integer: the rank, for an operation that ranks
@@ -46,6 +47,7 @@ struct Operation {
     static constexpr bool ranks = false;        // computes the label's rank
     static constexpr bool has_second = false;   // has a second result for each sample
     static constexpr bool has_heights = false;  // the top is the largest `height` instead of x
+    static constexpr bool has_second_upstream = false;
     static constexpr bool needs_top = false;
     static constexpr int sums = 0;               // how many; if 0, only the label's entry is read
     static constexpr bool transforms_x = false;  // `terms` returns something other than x
@@ -148,6 +150,9 @@ INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &ta
     s.label_weight = w.label_weight, s.z_loss = scales.z_loss;
     s.wants_hessian = p.hessian;
     f.scale = term(w.weight, scales.gradient_scale * number_or_one(p.grad_output, task.sample));
+    if (Op::has_second_upstream)
+        s.second_scale = term(
+            w.weight, p.k.second_grad_output * number_or_one(p.second_grad_output, task.sample));
     if (Op::needs_top && s.sums.top == -INFINITE) Op::all_masked(s.sums);
     Op::finish(p.k, s);
     const bool bad = w.bad || ((s.bad || s.sums.bad != 0) && w.weight != 0);

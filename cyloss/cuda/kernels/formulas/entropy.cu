@@ -1,6 +1,6 @@
-// The entropy of a softmax, alone or with a label's log-probability and rank. It is computed as the
-// log of the denominator plus the mean distance below the top. Neither is negative, so they do not
-// cancel.
+// The entropy of a softmax, alone or with a label's log-probability and rank, and their gradients.
+// The entropy is the log of the denominator plus the mean distance below the top. Neither is
+// negative, so they do not cancel.
 #include "formulas/exponentials.cuh"
 #include "formulas/small_caps.cuh"
 
@@ -69,9 +69,52 @@ struct SmallCapLabelScores : LabelScores<SmallCapLogits<false>> {
     using Shortcut = LabelScores<SmallCapLogits<true>>;
 };
 
+// The gradient of `scale * log_prob + second_scale * entropy`.
+template <class Logits> struct ScoresGradient : EntropySums<Logits> {
+    static constexpr bool has_second_upstream = true;
+    enum { HALF_MEAN, PER_HALF_DISTANCE, PER_ODDS };  // the factors
+
+    // A class's half distance beyond the mean. Without odds that distance may be infinite.
+    static INLINE real beyond_mean(const Constants &k, real x, real odds, const Factors &f) {
+        return (odds != 0 ? Logits::half_distance(k, x, Logits::top_of(f)) : 0) - f.of[HALF_MEAN];
+    }
+    static INLINE void finish(const Constants &k, Sample &s) {
+        Factors &f = s.factors;
+        Logits::prepare(k, s.sums);
+        f.stats = s.sums.stats;
+        const real rest = rest_of(s.sums), per_total = k.inverse_temperature / (1 + rest);
+        f.of[HALF_MEAN] = EntropySums<Logits>::half_mean_of(s.sums);
+        f.of[PER_HALF_DISTANCE] = s.second_scale * (2 * per_total);
+        f.of[PER_ODDS] = -f.scale * per_total;
+        const real odds = Logits::odds(k, s.picked, Logits::top_of(f));
+        const real of_entropy = odds * beyond_mean(k, s.picked, odds, f) * f.of[PER_HALF_DISTANCE];
+        f.label_gradient = Logits::times_slope(k, s.picked, Logits::top_of(f),
+                                               of_entropy - f.of[PER_ODDS] * (1 - odds + rest));
+        f.scale = fabs(f.scale) + fabs(s.second_scale);
+    }
+    static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
+        const real odds = Logits::odds(k, e.x, Logits::top_of(f));
+        const real per_odds =
+            fma(beyond_mean(k, e.x, odds, f), f.of[PER_HALF_DISTANCE], f.of[PER_ODDS]);
+        return Logits::times_slope(k, e.x, Logits::top_of(f), odds * per_odds);
+    }
+};
+
+struct CappedScoresGradient : ScoresGradient<CappedLogits> {
+    static constexpr bool is_heavy = true;
+};
+
+struct SmallCapScoresGradient : ScoresGradient<SmallCapLogits<false>> {
+    using Shortcut = ScoresGradient<SmallCapLogits<true>>;
+    static constexpr bool is_heavy = true;
+};
+
 CLASS_AXIS_KERNELS(softmax_entropy, Entropy)
 CLASS_AXIS_KERNELS(label_scores, LabelScores<TemperedLogits>)
 CLASS_AXIS_KERNELS(capped_label_scores, CappedLabelScores)
+CLASS_AXIS_KERNELS(label_scores_grad, ScoresGradient<TemperedLogits>)
+CLASS_AXIS_KERNELS(capped_label_scores_grad, CappedScoresGradient)
 #if CYLOSS_DTYPE != 3
 CLASS_AXIS_KERNELS(small_capped_label_scores, SmallCapLabelScores)
+CLASS_AXIS_KERNELS(small_capped_label_scores_grad, SmallCapScoresGradient)
 #endif

@@ -9,12 +9,14 @@
 
 template <class T> INLINE T half_below(T x, T top) { return top / 2 - x / 2; }
 
-// The defaults, which only small_caps.cuh replaces.
+// The defaults, which only the caps replace.
 struct AnyLogits {
     static INLINE real power(real exponent) { return power_of(exponent); }
     static INLINE void prepare(const Constants &, Sums &) {}
     // The top, as the functions above take it, from a sample's prepared `Sums` or its `Factors`.
     template <class Known> static INLINE real top_of(const Known &known) { return known.top; }
+    // v times the derivative of the cap, if there is one.
+    static INLINE real times_slope(const Constants &, real, real, real v) { return v; }
     // The odds of a former top, from its half distance.
     template <class T> static INLINE T shrinkage(const Constants &, real, real, T half) {
         return exp(-2 * half);
