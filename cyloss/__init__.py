@@ -32,7 +32,7 @@ from cyloss._api.plain_functions import (
     softmax_grad,
 )
 from cyloss._cpu import get_num_threads, set_num_threads
-from cyloss._linear.loss import linear_cross_entropy
+from cyloss._linear.functions import linear_cross_entropy, linear_label_scores
 
 # Stored pickles name these modules, so the names must go on leading to what they held.
 _sys.modules["cyloss._margin_loss"] = boosting._margin_loss
@@ -51,6 +51,7 @@ __all__ = [
     "get_num_threads",
     "label_scores",
     "linear_cross_entropy",
+    "linear_label_scores",
     "log_sigmoid",
     "log_softmax",
     "log_softmax_grad",

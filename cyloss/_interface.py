@@ -1,4 +1,4 @@
-"""The only module that `_linear`, `torch` and `dask` may import from the rest of cyloss.
+"""The only module that `_linear`, `torch` and `dask` may import from the layers below them.
 
 `FUNCTIONS` maps each public name to a `Function`, which can run a call, outline its shapes, or sum
 what its mean divides by. The other names read arrays as the planner does, and give the functions of
@@ -18,9 +18,9 @@ from cyloss._api.function import (
     result_dtype,
     working_dtype,
 )
-from cyloss._api.plain_functions import LabelScores
+from cyloss._api.plain_functions import LabelScores, with_named_upstreams
 from cyloss._api.public import publish, signature_of, with_methods
-from cyloss._api.signature import ARRAY_PARAMETERS, Arguments
+from cyloss._api.signature import ARRAY_PARAMETERS, SCORE_UPSTREAMS, Arguments
 from cyloss._cpu import _threads_of_task as threads_of_task
 from cyloss._host.openmp import load_pytorchs_runtime
 from cyloss._plan.dlpack import RAW_BFLOAT16
@@ -30,12 +30,21 @@ from cyloss._plan.view import as_array, host_array, host_output, refuse_masks, s
 from cyloss.cuda._streams import LendingStream
 
 if TYPE_CHECKING:
-    from cyloss._api.types import Array, LayerGradients, Loss, P, Reduction  # noqa: F401
+    from cyloss._api.types import (  # noqa: F401
+        Array,
+        LayerGradients,
+        Loss,
+        P,
+        Reduction,
+        Scores,
+        ScoreUpstreams,
+    )
 
 __all__ = [
     # Calls.
     "FUNCTIONS", "METHODS", "Arguments", "Function", "LabelScores", "Outline", "WideNormalizer",
     "in_whole_array", "placeholder", "result_dtype", "values_shape", "working_dtype",
+    "SCORE_UPSTREAMS", "with_named_upstreams",
     # Signatures and docstrings.
     "ARRAY_PARAMETERS", "EXAMPLE_INPUTS", "docstring_of", "publish", "signature_of",
     "with_methods",

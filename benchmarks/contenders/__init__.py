@@ -36,6 +36,7 @@ _PREPARERS = {
     "cyloss.special": ("special_functions", "prepare_cyloss"),
     "scipy": ("special_functions", "prepare_scipy"),
     "cyloss.torch": ("under_autograd", "prepare_cyloss"),
+    "torch-unfused": ("under_autograd", "prepare_unfused"),
     "torch.nn": ("under_autograd", "prepare_torch"),
     "cyloss.torch-step": ("under_autograd", "prepare_cyloss_step"),
     "torch.nn-step": ("under_autograd", "prepare_torch_step"),

@@ -1,10 +1,11 @@
-"""A cross entropy in PyTorch, its own or that of cyloss: alone, or in a whole training step."""
+"""A cross entropy in PyTorch, its own or that of cyloss: alone, or with the layers before it."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -28,6 +29,38 @@ def _alone(loss_of: Any, case: Case, inputs: Inputs) -> Call:
     return call
 
 
+def prepare_cyloss(case: Case, inputs: Inputs) -> Call:
+    if case.width is None:
+        return _alone(cyloss.torch.softmax_cross_entropy, case, inputs)
+    hidden, weight, labels = map(torch.tensor, inputs.arrays)
+    trained = [each.requires_grad_() for each in ([hidden] if case.options else [hidden, weight])]
+
+    def call() -> tuple[Any, ...]:
+        loss = cyloss.torch.linear_cross_entropy(hidden, weight, labels)
+        return loss.item(), *torch.autograd.grad(loss, trained)
+
+    return call
+
+
+def prepare_unfused(case: Case, inputs: Inputs) -> Call:
+    """PyTorch's three products around the loss, with all the logits at once.
+
+    The results lie in NumPy's memory, as those of `cyloss.torch` do, for its huge pages.
+    """
+    hidden, weight, labels = map(torch.tensor, inputs.arrays)
+
+    def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        out = torch.from_numpy(np.empty((len(left), right.shape[1]), case.dtype))
+        return torch.mm(left, right, out=out)
+
+    def call() -> tuple[Any, ...]:
+        logits = product(hidden, weight.T)
+        loss, _ = cyloss.softmax_cross_entropy.value_and_grad(logits, labels, out=logits.numpy())
+        return loss, product(logits, weight), product(logits.T, hidden)
+
+    return call
+
+
 def _step(loss_of: Any, case: Case, inputs: Inputs) -> Call:
     torch.manual_seed(0)
     batch_size, classes = case.shape
@@ -45,7 +78,6 @@ def _step(loss_of: Any, case: Case, inputs: Inputs) -> Call:
     return call
 
 
-prepare_cyloss = partial(_alone, cyloss.torch.softmax_cross_entropy)
 prepare_torch = partial(_alone, nn.functional.cross_entropy)
 prepare_cyloss_step = partial(_step, cyloss.torch.softmax_cross_entropy)
 prepare_torch_step = partial(_step, nn.functional.cross_entropy)

@@ -17,6 +17,9 @@ def prepare(case: Case, inputs: Inputs) -> Call:
     function = getattr(cyloss, case.loss)
     if case.targets == "none" or case.value_only:
         return lambda: (None, function(*inputs.arrays, **inputs.keywords))
+    if case.loss == "label_scores":
+        upstreams = tuple(np.random.default_rng(0).normal(size=(2, case.shape[0])))
+        return lambda: (None, function.grad(*inputs.arrays, grad_output=upstreams))
     if case.hessian:
         return lambda: (None, *function.grad_and_hess(*inputs.arrays, **inputs.keywords))
     call = partial(function.value_and_grad, *inputs.arrays, **inputs.keywords)

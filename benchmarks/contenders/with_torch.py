@@ -136,7 +136,9 @@ def prepare_chunked(case: Case, inputs: Inputs) -> Call | None:
     return None if case.width is None else _linear(inputs, torch.nn.LinearCrossEntropyOptions())
 
 
-def _linear(inputs: Inputs, options: Any) -> Call:
+def _linear(inputs: Inputs, options: Any) -> Call | None:
+    if inputs.keywords:
+        return None
     hidden, weight, labels = map(_tensor, inputs.arrays)
     layer = hidden.requires_grad_(), weight.requires_grad_()
 

@@ -16,6 +16,7 @@ from benchmarks.cuda.cases import CASES
 from benchmarks.cuda.targets import ALLOCATING, COMPILED, COPY, CYLOSS, EAGER
 
 OUTPUT = Path(__file__).parents[2] / "build" / "bench" / "cuda.md"
+OUTPUT_LAYER = "output layer"  # the name of a second table, which needs PyTorch
 INPUT_BYTES, TOY_INPUT_BYTES = 2**30, 2**11
 TURN_SECONDS, TOY_TURN_SECONDS = 0.1, 0.0
 
@@ -33,9 +34,11 @@ def parse_arguments() -> argparse.Namespace:
         help="after which torch.compile, the slow part, is left out (default: %(default)s)",
     )
     arguments = parser.parse_args()
+    arguments.has_layer = any(text in OUTPUT_LAYER for text in arguments.cases)
     arguments.cases = [case for case in CASES if any(text in case.name for text in arguments.cases)]
-    if not arguments.cases:
-        parser.error("the cases are:\n" + "\n".join(case.name for case in CASES))
+    if not (arguments.cases or arguments.has_layer):
+        names = [*(case.name for case in CASES), OUTPUT_LAYER]
+        parser.error("the cases are:\n" + "\n".join(names))
     return arguments
 
 
@@ -89,6 +92,13 @@ def main() -> None:
     print(text)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(text)
+    if version and arguments.has_layer:
+        from benchmarks.cuda import output_layer
+
+        table = report.table(output_layer.COLUMNS, [*output_layer.lines(arguments.toy, seconds)])
+        table += "\n\nTimes are in ms, forward and backward. MB is the peak beyond the inputs.\n"
+        print(table)
+        arguments.output.write_text(f"{text}\n{table}")
     if disagreements:
         sys.exit("\n".join(disagreements))
 

@@ -74,14 +74,21 @@ _OF_SOFTMAX_FAMILY = {
     "grad_output": "The gradient with respect to `y`, in the shape of `y`.",
     "temperature": "A positive number that divides `x`.",
 }
+_OF_SCORES = {
+    "grad_output": "The pair `(d_log_prob, d_entropy)` of upstream gradients. Each broadcasts to\n"
+    "the shape of `labels`, may be negative, and may be None for 0.",
+}
+_OF_LAYER = {
+    "weight": "The layer's weight, of shape `(classes, width)`.",
+    "labels": "A class for each row of `hidden`, from 0.",
+    "device": 'None or "cpu". For a GPU, use the function of this name in `cyloss.torch`.',
+    "stream": "None, since this function runs on the CPU.",
+}
 _OF_FUNCTION = {
     "softmax_kl_divergence": {"targets": "Probabilities, in the shape of `logits`."},
-    "linear_cross_entropy": {
-        "weight": "The layer's weight, of shape `(classes, width)`.",
-        "labels": "A class for each row of `hidden`, from 0.",
-        "device": 'None or "cpu": this loss has no GPU kernel.',
-        "stream": "None: this loss has no GPU kernel.",
-    },
+    "label_scores": _OF_SCORES,
+    "linear_cross_entropy": _OF_LAYER,
+    "linear_label_scores": {**_OF_SCORES, **_OF_LAYER},
 }
 _METHOD_SUMMARIES = {
     "grad": "The gradient of `{0}` with respect to `{1}`.",

@@ -53,8 +53,9 @@ class Function:
         self.declaration, self.name = declaration, declaration.__name__
         self.signature = Signature(declaration, self.name)
         self.prediction = self.signature.required[0]
-        self.differentiable = [self.prediction]  # what a loss's gradient is taken with respect to
-        row = OPERATIONS[operation or self.name]
+        self.differentiable = [self.prediction]  # what a gradient is taken with respect to
+        self.operation = operation or self.name
+        row = OPERATIONS[self.operation]
         self.is_loss, self.is_elementwise = row["is_loss"], row["is_elementwise"]
         self.is_summary = row["is_summary"]  # not a loss, but with a result for each sample
         self.methods = ["", "grad", "value_and_grad"] if self.is_loss else [""]
@@ -65,7 +66,7 @@ class Function:
         divisor = None
         if "normalizer" in given or "fg_num" in given:
             given, divisor = self.with_divisor_on_host(given)
-        plan = plan_call(self.name, self.signature.defaults, given)
+        plan = plan_call(self.operation, self.signature.defaults, given)
         value, gradient, hessian = METHODS[method]
         if plan.on_gpu:
             from cyloss.cuda._execute import execute  # which loads PyCUDA
@@ -75,7 +76,7 @@ class Function:
 
     def outline(self, given: Arguments) -> Outline:
         """Checks a call and outlines it, without reading its arrays: they may be placeholders."""
-        return _outline_of(plan_call(self.name, self.signature.defaults, given))
+        return _outline_of(plan_call(self.operation, self.signature.defaults, given))
 
     def mean_divisor(self, given: Arguments) -> Any:
         """Sums the weights that a mean divides by, and checks them and any labels on the way.
@@ -83,7 +84,7 @@ class Function:
         Only the outline's `divisor_inputs` are read. The sum can be passed as `normalizer`: it is
         a float, or a `WideNormalizer` if it lies beyond a float's range.
         """
-        return _cpu._mean_divisor(plan_call(self.name, self.signature.defaults, given))
+        return _cpu._mean_divisor(plan_call(self.operation, self.signature.defaults, given))
 
     @staticmethod
     def with_divisor_on_host(given: Arguments) -> tuple[Arguments, View | None]:
@@ -111,9 +112,10 @@ class Function:
 def _outline_of(plan: Plan) -> Outline:
     settings, target = plan.settings, str(plan.target_parameter)
     class_axes = plan.class_axes or ((plan.axis,) if plan.axis >= 0 else ())
+    upstreams = plan.grad_output, plan.second_grad_output
     lined_up = {
         target if view.name == "labels" else view.name: view.shape
-        for view in (plan.target, plan.weight, plan.pos_weight, plan.grad_output)
+        for view in (plan.target, plan.weight, plan.pos_weight, *upstreams)
         if view and view.own_shape and view.name != "alpha"
     }
     may_ignore = settings["has_labels"] or settings["has_ignored_target"]

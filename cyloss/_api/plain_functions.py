@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from cyloss._api.function import Function
+from cyloss._api.function import Function, Outline
 from cyloss._api.public import array_function, function_with_sign, publish
+from cyloss._api.signature import SCORE_UPSTREAMS
 
 if TYPE_CHECKING:
     from cyloss._api.signature import Arguments
-    from cyloss._api.types import Array, ArrayFunction, Axes, Floats, P, Ranks
+    from cyloss._api.types import Array, Axes, Floats, P, Ranks, Scores, ScoreUpstreams
 
 
 @array_function
@@ -166,12 +167,40 @@ class LabelScores(NamedTuple):
     rank: Ranks
 
 
+def with_named_upstreams(given: Arguments) -> Arguments:
+    """Replaces the pair in `grad_output` by the arguments `d_log_prob` and `d_entropy`."""
+    if SCORE_UPSTREAMS[0] in given:
+        return given
+    given = dict(given)
+    pair = given.pop("grad_output", None)
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        held = f"has {len(pair)} items" if isinstance(pair, tuple) else "is no tuple"
+        raise TypeError(
+            f"grad_output {'is missing' if pair is None else held}; "
+            "expected (d_log_prob, d_entropy), each a number, an array or None"
+        )
+    return given | {name: 0.0 if x is None else x for name, x in zip(SCORE_UPSTREAMS, pair)}
+
+
 class _ScoresFunction(Function):
-    def run(self, given: Arguments, method: str = "") -> LabelScores:
+    """`label_scores`, whose gradient is an operation of its own."""
+
+    def __init__(self, declaration: Callable[..., Any]) -> None:
+        super().__init__(declaration)
+        self.methods.append("grad")
+        self._gradient = Function(declaration, "label_scores_grad")
+
+    def run(self, given: Arguments, method: str = "") -> Any:
+        if method:
+            return self._gradient.run(with_named_upstreams(given))
         return LabelScores(*super().run(given))
 
+    def outline(self, given: Arguments) -> Outline:
+        is_gradient = SCORE_UPSTREAMS[0] in given
+        return self._gradient.outline(given) if is_gradient else super().outline(given)
 
-def _scores_function(declaration: Callable[P, None]) -> ArrayFunction[P, LabelScores]:
+
+def _scores_function(declaration: Callable[P, None]) -> Scores[P, LabelScores, Floats]:
     return publish(_ScoresFunction(declaration))
 
 
@@ -185,6 +214,8 @@ def label_scores(
     ignore_index: int | None = -100,
     temperature: float = 1.0,
     softcap: float | None = None,
+    grad_output: ScoreUpstreams | None = None,
+    out: Any = None,
     device: str | None = None,
     stream: Any = None,
 ) -> None:
@@ -204,4 +235,6 @@ def label_scores(
     >>> scores = cyloss.label_scores([[5.0, 5.0], [0.0, 9.0]], [1, -100])
     >>> scores.log_prob.round(4).tolist(), scores.rank.tolist()
     ([-0.6931, 0.0], [1, -1])
+    >>> cyloss.label_scores.grad([[5.0, 5.0]], [1], grad_output=(2.0, None)).tolist()
+    [[-1.0, 1.0]]
     """

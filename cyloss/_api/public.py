@@ -29,13 +29,16 @@ def signature_of(function: Function, method: str = "", exported_name: str = "") 
     """
     name, refusals = exported_name or function.name, {}
     without: tuple[str, ...] = ("out", "device", "stream") if exported_name else ()
-    if function.is_loss and not method:
-        own = [keyword for keyword in _GRADIENT_KEYWORDS if keyword in function.signature.defaults]
-        message = "{0}() takes no {1}; {0}.grad and .value_and_grad do"
-        refusals = {} if exported_name else {each: message.format(name, each) for each in own}
-        without += _GRADIENT_KEYWORDS
+    if "grad" in function.methods and not method:
+        keywords = _GRADIENT_KEYWORDS if function.is_loss else (*_GRADIENT_KEYWORDS, "out")
+        takers = f"{name}.grad and .value_and_grad do" if function.is_loss else f"{name}.grad does"
+        own = [each for each in keywords if each in function.signature.defaults]
+        if not exported_name:
+            refusals = {each: f"{name}() takes no {each}; {takers}" for each in own}
+        without += keywords
+    needed = ["grad_output"] if method and not function.is_loss else []
     return Signature(
-        function.declaration, f"{name}.{method}" if method else name, without, refusals
+        function.declaration, f"{name}.{method}" if method else name, without, refusals, needed
     )
 
 

@@ -12,11 +12,13 @@ if TYPE_CHECKING:
 
 Arguments = dict[str, Any]  # a call's arguments, by the names of their parameters
 
+# Within cyloss, the two items of the scores' `grad_output` are arguments with these names.
+SCORE_UPSTREAMS = "d_log_prob", "d_entropy"
 # The parameters that take arrays. `alpha`, `fg_num` and `normalizer` usually hold one number.
 ARRAY_PARAMETERS = frozenset([
     "alpha", "bias", "class_weight", "fg_num", "grad_output", "hidden", "labels",
     "log_probabilities", "logits", "normalizer", "pos_weight", "probabilities", "sample_weight",
-    "targets", "teacher_logits", "weight", "weights", "x", "y",
+    "targets", "teacher_logits", "weight", "weights", "x", "y", *SCORE_UPSTREAMS,
 ])  # fmt: skip
 
 # PyTorch's keywords, and what each may stand for here.
@@ -30,7 +32,8 @@ _OUR_KEYWORDS = {
 class Signature:
     """The parameters of a declared function, less those named in `without`.
 
-    `refusals` gives the error message for a keyword that needs more than "unexpected".
+    `refusals` gives the error message for a keyword that needs more than "unexpected". The keywords
+    in `needed` lose their defaults; the function itself raises if one is missing.
     """
 
     def __init__(
@@ -39,9 +42,12 @@ class Signature:
         name: str,
         without: Collection[str] = (),
         refusals: Mapping[str, str] | None = None,
+        needed: Collection[str] = (),
     ) -> None:
         kept = [each for each in parameters_of(declaration) if each.name not in without]
         self.name, self.parameters = name, {each.name: each for each in kept}
+        for keyword in needed:
+            self.parameters[keyword] = self.parameters[keyword].replace(default=kept[0].empty)
         self.positional = tuple(each.name for each in kept if each.kind is not each.KEYWORD_ONLY)
         self.required = [each.name for each in kept if each.default is each.empty]
         self.defaults = {each.name: each.default for each in kept if each.default is not each.empty}

@@ -28,6 +28,7 @@ Reduction = Literal["mean", "sum", "none"]
 Floats = NDArray[np.floating[Any]]
 Ranks = NDArray[np.int64]
 LayerGradients = tuple[Optional[Floats], Optional[Floats], Optional[Floats]]
+ScoreUpstreams = tuple[Optional[Array], Optional[Array]]
 
 
 class LossKeywords(TypedDict, total=False):
@@ -84,6 +85,14 @@ class LogSumExp(Protocol[P]):
     ) -> np.floating[Any]: ...
     @overload
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Floats: ...
+
+
+Gradient = TypeVar("Gradient", covariant=True)
+
+
+class Scores(ArrayFunction[P, Result], Protocol[P, Result, Gradient]):
+    @property
+    def grad(self) -> ArrayFunction[P, Gradient]: ...
 
 
 Separate = TypeVar("Separate", covariant=True)

@@ -1,1 +1,1 @@
-"""`linear_cross_entropy`: a linear layer and its loss, computed a chunk of rows at a time."""
+"""The linear functions: an output layer and its loss or scores, a chunk of rows at a time."""

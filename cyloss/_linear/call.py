@@ -1,4 +1,4 @@
-"""Checks the arguments of `linear_cross_entropy`, and finds the divisor that its chunks share."""
+"""Checks the arguments of a linear function, and finds the divisor that its chunks share."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ import numpy as np
 
 from cyloss._interface import (
     FUNCTIONS,
+    SCORE_UPSTREAMS,
     Arguments,
+    Function,
     Outline,
     host_array,
     placeholder,
+    single_number,
     working_dtype,
 )
 
-CROSS_ENTROPY, NLL_LOSS = FUNCTIONS["softmax_cross_entropy"], FUNCTIONS["nll_loss"]
+NLL_LOSS = FUNCTIONS["nll_loss"]
+UPSTREAMS = "grad_output", *SCORE_UPSTREAMS
 _SHARED_OPTIONS = (
     "ignore_index", "class_weight", "label_smoothing", "temperature", "softcap", "z_loss",
     "reduction", "normalizer",
@@ -24,24 +28,38 @@ _SHARED_OPTIONS = (
 
 
 class Layer(NamedTuple):
-    hidden: np.ndarray
-    weight: np.ndarray
-    bias: np.ndarray | None
+    """The three inputs of a layer, or their gradients. They are NumPy arrays or tensors."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
 
 
 class LinearCall(NamedTuple):
     """A call whose shapes, dtypes and options have been checked."""
 
+    on_logits: Function  # `softmax_cross_entropy` or `label_scores`
     layer: Layer
-    # The labels, and any `sample_weight` and `grad_output`, each with a value for every row.
-    per_sample: dict[str, np.ndarray]
-    options: Arguments  # the keywords of `softmax_cross_entropy` that all chunks share
+    # The labels, and any `sample_weight` and upstream gradients, each with a value for every row.
+    per_sample: Arguments
+    options: Arguments  # the keywords of `on_logits` that all chunks share
     wanted: Collection[str]  # the names in `wrt`
-    outline: Outline  # of `softmax_cross_entropy` on the whole logits
+    outline: Outline  # of `on_logits`, on the whole logits
+
+    @property
+    def is_reduced(self) -> bool:
+        return bool(self.options.get("reduction", "none") != "none")
+
+    def value_dtypes(self) -> list[Any]:
+        """The dtype of each result that has a value for every row, gradients aside."""
+        working = self.outline.working_dtype
+        if self.on_logits.is_loss:
+            return [] if self.is_reduced else [working]
+        return [working, working, np.dtype(np.int64)]
 
     def inputs(self) -> list[np.ndarray]:
         """Every array that the call reads, with `hidden` first."""
-        arrays = *self.layer, self.options["class_weight"], *self.per_sample.values()
+        arrays = *self.layer, self.options.get("class_weight"), *self.per_sample.values()
         return [array for array in arrays if array is not None]
 
     def mean_divisor(self) -> Any:
@@ -55,47 +73,58 @@ class LinearCall(NamedTuple):
                 "labels": labels.reshape(samples) if labels.shape == shape else labels,
                 "axis": -1,
                 "sample_weight": self.per_sample.get("sample_weight"),
-                "class_weight": self.options["class_weight"],
+                "class_weight": self.options.get("class_weight"),
                 "ignore_index": self.options["ignore_index"],
             }
         )
 
+    def with_shared_divisor(self) -> LinearCall:
+        """Checks the labels and weights, and makes a mean's divisor every chunk's `normalizer`."""
+        divisor = self.mean_divisor()
+        if not self.outline.divisor_inputs:  # which any mean without a normalizer has
+            divisor = single_number("normalizer", self.options.get("normalizer"))
+        return self._replace(options={**self.options, "normalizer": divisor})
 
-def checked_call(arguments: Arguments) -> LinearCall:
-    """Checks all that can be checked without reading an array. No argument may be missing."""
+
+def checked_call(on_logits: Function, arguments: Arguments) -> LinearCall:
+    """Checks all that can be checked without reading an array. `arguments` has the defaults too."""
     _require_cpu(arguments["device"], arguments["stream"])
     layer = _checked_layer(arguments["hidden"], arguments["weight"], arguments["bias"])
     samples, classes = layer.hidden.shape[:-1], len(layer.weight)
     per_sample = {"labels": _per_sample("labels", arguments["labels"], layer.hidden)}
-    if arguments["sample_weight"] is not None:
+    if arguments.get("sample_weight") is not None:
         per_sample["sample_weight"] = _per_sample(
             "sample_weight", arguments["sample_weight"], layer.hidden, may_repeat=True
         )
-    options = {name: arguments[name] for name in _SHARED_OPTIONS}
-    if options["class_weight"] is not None:
+    options = {name: arguments[name] for name in _SHARED_OPTIONS if name in arguments}
+    if options.get("class_weight") is not None:
         options["class_weight"] = _host_array("class_weight", options["class_weight"])
-    upstream = arguments["grad_output"]
-    upstream = None if upstream is None else _host_array("grad_output", upstream)
+    upstreams = {
+        name: _host_array(name, arguments[name])
+        for name in UPSTREAMS
+        if arguments.get(name) is not None
+    }
 
     working = working_dtype(array.dtype for array in layer if array is not None)
-    on_logits = {**per_sample, **options, "axis": -1, "grad_output": upstream}
+    whole = {**per_sample, **options, **upstreams, "axis": -1}
     if classes < 2:  # or labels could pass for dense targets; `mean_divisor` checks the weights
-        classes, on_logits["class_weight"] = 2, None
-    outline = CROSS_ENTROPY.outline(
-        {**on_logits, "logits": placeholder((*samples, classes), working)}
+        classes, whole["class_weight"] = 2, None
+    outline = on_logits.outline({**whole, "logits": placeholder((*samples, classes), working)})
+    for name, upstream in upstreams.items():
+        lined_up = upstream.reshape(outline.lined_up.get(name, ()))
+        per_sample[name] = np.broadcast_to(lined_up, (*samples, 1))
+    return LinearCall(
+        on_logits, layer, per_sample, options, _checked_wrt(arguments["wrt"]), outline
     )
-    if upstream is not None:
-        lined_up = upstream.reshape(outline.lined_up.get("grad_output", ()))
-        per_sample["grad_output"] = np.broadcast_to(lined_up, (*samples, 1))
-    return LinearCall(layer, per_sample, options, _checked_wrt(arguments["wrt"]), outline)
 
 
 def _require_cpu(device: object, stream: object) -> None:
+    remedy = "on a GPU, use the function of this name in cyloss.torch"
     if not (device is None or (isinstance(device, str) and device == "cpu")):
         error = ValueError if isinstance(device, str) else TypeError
-        raise error(f"device is {device!r}; expected 'cpu' or None: this loss has no GPU kernel")
+        raise error(f"device is {device!r}; expected 'cpu' or None; {remedy}")
     if stream is not None:
-        raise TypeError(f"stream is {stream!r}; expected None: this loss has no GPU kernel")
+        raise TypeError(f"stream is {stream!r}; expected None; {remedy}")
 
 
 def _checked_wrt(wrt: Any) -> Collection[str]:
@@ -109,7 +138,7 @@ def _checked_wrt(wrt: Any) -> Collection[str]:
 
 
 def _host_array(name: str, source: object) -> np.ndarray:
-    return host_array(name, source, ", or compute the logits there and use softmax_cross_entropy")
+    return host_array(name, source, ", or use cyloss.torch")
 
 
 def _checked_layer(hidden: object, weight: object, bias: object) -> Layer:

@@ -1,144 +1,191 @@
-"""The loop of `linear_cross_entropy`: it makes the logits of a chunk of rows, and their loss.
+"""The loop of the linear functions, for NumPy arrays and for tensors on any device.
 
-Only one chunk's logits exist at a time, and their gradient overwrites them. Rows that cannot cost
-anything are left out of the matrix products.
+For each chunk of rows, it makes the logits, runs the loss or the scores on them, and multiplies
+their gradient into the layer's. Only one chunk's logits exist at a time, and their gradient
+overwrites them.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from cyloss._interface import Arguments, placeholder
-from cyloss._linear.call import CROSS_ENTROPY, NLL_LOSS, Layer, LinearCall
-from cyloss._linear.outputs import Gradients
+from cyloss._interface import METHODS, Arguments
+from cyloss._linear.call import Layer, LinearCall
+from cyloss._linear.library import Library
 
 CHUNK_BYTES = 76_000_000  # for a chunk's logits and its rows of `hidden`
-# Every chunk reads all of `weight`, so BLAS needs some hundreds of rows in each to run at speed.
-LEAST_CHUNK_ROWS = 256
 # More rows gain no speed, and BLAS would take tens of megabytes to pack them.
 MOST_CHUNK_ROWS = 2**13
-# The rows that count are found among this many at a time, so that no mask grows with the input.
-SPAN_ROWS = 2**16
+# A chunk takes no more memory than the unfused layer's logits would, but for this much.
+SLACK_BYTES = 2**21
+LEAST_BLOCK_ELEMENTS = (
+    2**16
+)  # of a converted `weight`; a smaller block's product is mostly overhead
+_SKIPPED_VALUES = 0, 0, -1  # a loss or a log-probability, an entropy, and a rank
+
+Rows = Any  # increasing flat indices into the rows of `hidden`: a `range`, or a NumPy array
 
 
-def _flat(array: np.ndarray) -> Any:
-    """The array in a form that takes flat indices. Unsqueezed, `.flat` fails beyond 32 axes."""
-    return array.reshape(-1) if array.flags.c_contiguous else array.squeeze().flat
+class ChunkLoop:
+    """Fills one call's results. Give each row to `run` or to `skip`, and then call `finish`.
 
-
-def _rows_at(array: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Any]:
-    """A view of a `(..., width)` array, and the index that picks these rows from that view.
-
-    `rows` are flat and increasing. The index is a slice if it can be, which spares a copy.
+    `values` has an array for each of the call's `value_dtypes`, which takes flat indices. It is
+    empty if `method` is "grad". `gradients` has None for each one that is not wanted.
     """
-    leading = [length for length in array.shape[:-1] if length != 1]
-    if len(leading) < 2 or array.flags.c_contiguous:
-        is_run = rows[-1] - rows[0] == len(rows) - 1
-        index = slice(rows[0], rows[-1] + 1) if is_run else rows
-        return array.reshape(math.prod(leading), array.shape[-1]), index
-    return array.reshape(*leading, array.shape[-1]), np.unravel_index(rows, leading)
+
+    def __init__(
+        self,
+        call: LinearCall,
+        method: str,
+        library: Library,
+        values: Sequence[Any],
+        gradients: Layer,
+    ) -> None:
+        self.call, self._method, self._library = call, method, library
+        self._values, self._gradients = values, gradients
+        bias = call.layer.bias
+        self._bias = None if bias is None else library.astype(bias, library.dtype)
+        self._logits = library.empty((0, len(call.layer.weight)))
+        self._total: Any = 0.0
+        # The gradients of the weight and the bias hold garbage until the first chunk.
+        self._is_blank = True
+
+    def run(self, rows: Rows, per_sample: Arguments) -> None:
+        """Computes these rows, in chunks of equal size. `per_sample` has an item for each."""
+        chunks = math.ceil(len(rows) / self._most_rows(rows))
+        for chunk in range(chunks):
+            part = slice(len(rows) * chunk // chunks, len(rows) * (chunk + 1) // chunks)
+            if len(self._logits) < part.stop - part.start:
+                self._logits = None  # frees the old one first
+                shape = math.ceil(len(rows) / chunks), len(self.call.layer.weight)
+                self._logits = self._library.empty(shape)
+            self._run_chunk(rows[part], {name: each[part] for name, each in per_sample.items()})
+
+    def skip(self, rows: Rows) -> None:
+        """Gives these rows the results of an ignored label."""
+        for array, value in zip(self._values, _SKIPPED_VALUES):
+            array[rows] = value
+        if self._gradients.hidden is not None:
+            d_hidden, index = self._locate(self._gradients.hidden, rows)
+            d_hidden[index] = 0
+
+    def finish(self) -> Any:
+        """Completes the gradients, and returns the reduced loss."""
+        for gradient in self._gradients[1:]:
+            if self._is_blank and gradient is not None:
+                gradient[...] = 0
+        self._logits = None
+        return self._total
+
+    def _most_rows(self, rows: Rows) -> int:
+        """How many of these rows a chunk may have."""
+        library, (hidden, weight, _) = self._library, self.call.layer
+        (classes, width), itemsize = weight.shape, library.dtype.itemsize
+        unconverted = 0 if hidden.dtype == library.dtype else width * hidden.itemsize
+        row_bytes = max((classes + width) * itemsize + unconverted, 1)
+        least = min(library.least_chunk_rows, classes * width * itemsize // row_bytes)
+        most = min(max(CHUNK_BYTES // row_bytes, least), MOST_CHUNK_ROWS)
+        # The logits alone never exceed the unfused layer's. With a copy of `hidden`, they could.
+        is_in_place = isinstance(rows, range) and library.is_contiguous(hidden) and not unconverted
+        if not (is_in_place and library.is_on_host):
+            unfused_bytes = math.prod(hidden.shape[:-1]) * classes * itemsize
+            most = min(most, (unfused_bytes + SLACK_BYTES) // row_bytes)
+        return int(max(most, 1))
+
+    def _locate(self, array: Any, rows: Rows) -> tuple[Any, Any]:
+        """A view of a `(..., width)` array, and the index that picks these rows from that view."""
+        leading = [length for length in array.shape[:-1] if length != 1]
+        if len(leading) < 2 or self._library.is_contiguous(array):
+            return array.reshape(math.prod(leading), array.shape[-1]), _as_index(rows)
+        if isinstance(rows, range):
+            rows = self._library.arange(rows.start, rows.stop)
+        index = (rows // math.prod(leading[i + 1 :]) % length for i, length in enumerate(leading))
+        return array.reshape(*leading, array.shape[-1]), tuple(index)
+
+    def _weight_blocks(self, rows: int) -> Iterator[tuple[slice, Any]]:
+        """Yields ranges of classes with their weights: all at once, or converted in blocks."""
+        library, weight = self._library, self.call.layer.weight
+        if library.is_ready(weight):
+            yield slice(0, None), weight
+            return
+        classes, width = weight.shape
+        elements = min(library.block_elements, max(rows * classes // 4, LEAST_BLOCK_ELEMENTS))
+        step = max(elements // max(width, 1), 1)
+        buffer = library.empty((min(step, classes), width))
+        for first in range(0, classes, step):
+            block = buffer[: classes - first]
+            block[...] = weight[first : first + step]
+            yield slice(first, first + step), block
+
+    def _run_chunk(self, rows: Rows, per_sample: Arguments) -> None:
+        library, logits = self._library, self._logits[: len(rows)]
+        all_hidden, index = self._locate(self.call.layer.hidden, rows)
+        hidden = all_hidden[index]
+        is_view = isinstance(index, slice) and library.is_ready(hidden)
+        if not is_view:  # indexing with arrays has made a copy already
+            hidden = library.astype(hidden, library.dtype, copy=isinstance(index, slice))
+        for classes, weight in self._weight_blocks(len(rows)):
+            bias = None if self._bias is None else self._bias[classes]
+            library.multiply(logits[:, classes], hidden, weight.T, bias)
+        # A row that is not finite has logits that are not, and their gradient is NaN or all 0. A
+        # gradient of 0 must add nothing to d_weight, but 0 * NaN would.
+        if self._gradients.weight is not None and not (
+            library.is_on_host and math.isfinite(logits[:, 0].sum())
+        ):
+            hidden, is_view = library.finite_copy(hidden), False
+
+        self._evaluate(rows, logits, per_sample)
+        self._add_to_layer(logits, hidden)
+        if self._gradients.hidden is not None:
+            self._write_d_hidden(rows, logits, None if is_view else hidden)
+
+    def _evaluate(self, rows: Rows, logits: Any, per_sample: Arguments) -> None:
+        """Stores the values of a chunk, and replaces its logits by their gradient."""
+        call, (wants_value, wants_gradient, _) = self.call, METHODS[self._method]
+        arguments = {**call.options, **per_sample}
+        if call.is_reduced and "grad_output" in arguments:
+            arguments["grad_output"] = arguments["grad_output"][0]
+        results = self._library.run(call.on_logits, logits, arguments, self._method)
+        if not wants_value:
+            return
+        value = results[0] if wants_gradient else results
+        if call.is_reduced:
+            self._total = self._total + value
+        for array, part in zip(self._values, [value] if call.on_logits.is_loss else value):
+            array[_as_index(rows)] = part
+
+    def _add_to_layer(self, d_logits: Any, hidden: Any) -> None:
+        """Adds a chunk's share to the gradients of the weight and the bias."""
+        library, (_, d_weight, d_bias) = self._library, self._gradients
+        shares = [] if d_weight is None else [(d_weight, hidden)]
+        if d_bias is not None:
+            ones = library.empty((len(hidden), 1))
+            ones[...] = 1
+            shares.append((d_bias[:, None], ones))
+        for total, factor in shares:
+            if self._is_blank and library.is_ready(total):
+                library.multiply(total, d_logits.T, factor)
+                continue
+            if self._is_blank:
+                total[...] = 0
+            library.add_product(total, d_logits.T, factor)
+        self._is_blank = False
+
+    def _write_d_hidden(self, rows: Rows, d_logits: Any, spare: Any) -> None:
+        """Writes a chunk's rows of d_hidden. `spare` is None, or free memory of their shape."""
+        library, (d_hidden, index) = self._library, self._locate(self._gradients.hidden, rows)
+        is_view = isinstance(index, slice) and library.is_ready(d_hidden[index])
+        out = d_hidden[index] if is_view else spare
+        if out is None:
+            out = library.empty((len(rows), d_hidden.shape[-1]))
+        for classes, weight in self._weight_blocks(len(rows)):
+            write = library.add_product if classes.start else library.multiply
+            write(out, d_logits[:, classes], weight)
+        if not is_view:
+            d_hidden[index] = library.astype(out, d_hidden.dtype)
 
 
-def _rows_per_chunk(call: LinearCall) -> int:
-    """As many as fit in CHUNK_BYTES, or up to LEAST_CHUNK_ROWS in no more bytes than `weight`."""
-    working = call.outline.working_dtype
-    hidden, (classes, width) = call.layer.hidden, call.layer.weight.shape
-    unconverted = 0 if hidden.dtype == working else width * hidden.itemsize
-    row_bytes = max((classes + width) * working.itemsize + unconverted, 1)
-    weight_bytes = classes * width * working.itemsize
-    least = min(LEAST_CHUNK_ROWS, weight_bytes // row_bytes)
-    return min(max(CHUNK_BYTES // row_bytes, least, 1), MOST_CHUNK_ROWS)
-
-
-def _which_rows_count(call: LinearCall, span: dict[str, np.ndarray]) -> np.ndarray:
-    """A mask of the rows that can cost anything, given their labels and weights.
-
-    This runs `nll_loss` on log-probabilities that are all -1, so a row's loss is 0 only if the row
-    is left out. Each weight is first made 0 or 1, so that no product of two underflows.
-    """
-    options, labels = call.options, span["labels"]
-    weights = {"sample_weight": span.get("sample_weight")}
-    if call.outline.only_label_counts:
-        weights["class_weight"] = options["class_weight"]
-    arguments = {
-        "log_probabilities": placeholder((len(labels), len(call.layer.weight)), np.float32, -1),
-        "labels": labels,
-        "ignore_index": options["ignore_index"],
-        "reduction": "none",
-        "normalizer": float(options["normalizer"] != 0),
-        **{name: each != 0 for name, each in weights.items() if each is not None},
-    }
-    return NLL_LOSS.run(arguments) != 0
-
-
-def _run_chunk(
-    call: LinearCall,
-    rows: np.ndarray,
-    per_sample: Arguments,
-    logits: np.ndarray,
-    gradients: Gradients | None,
-) -> Any:
-    """Returns the loss of some rows, and adds their gradients. `logits` is scratch memory."""
-    (_, weight, bias), working = call.layer, call.outline.working_dtype
-    all_hidden, index = _rows_at(call.layer.hidden, rows)
-    # `hidden` is overwritten below, so it must be a copy. Indexing with an array has made one.
-    hidden = all_hidden[index].astype(working, copy=isinstance(index, slice))
-    np.matmul(hidden, weight.T, out=logits)
-    if bias is not None:
-        logits += bias
-
-    arguments = {**call.options, **per_sample, "logits": logits}
-    upstream = arguments.pop("grad_output", None)
-    if gradients is None:
-        return CROSS_ENTROPY.run(arguments)
-    if upstream is not None:
-        hidden[upstream == 0] = 0  # 0 * NaN would put NaN in d_weight
-        arguments["grad_output"] = upstream if call.options["reduction"] == "none" else upstream[0]
-    value, d_logits = CROSS_ENTROPY.run({**arguments, "out": logits}, "value_and_grad")
-    gradients.add_to_layer(d_logits, hidden)
-    if gradients.hidden is not None:
-        d_hidden, index = _rows_at(gradients.hidden, rows)
-        d_hidden[index] = np.matmul(d_logits, weight, out=hidden)
-    return value
-
-
-def _equal_parts(rows: np.ndarray, most: int) -> list[np.ndarray]:
-    """Splits the rows evenly into as few parts as have at most `most` each."""
-    parts = math.ceil(len(rows) / most)
-    return [rows[len(rows) * i // parts : len(rows) * (i + 1) // parts] for i in range(parts)]
-
-
-def _zero_rows(rows: np.ndarray, losses: np.ndarray | None, gradients: Gradients | None) -> None:
-    if losses is not None:
-        _flat(losses)[rows] = 0
-    if gradients is not None and gradients.hidden is not None:
-        d_hidden, index = _rows_at(gradients.hidden, rows)
-        d_hidden[index] = 0
-
-
-def run_chunks(call: LinearCall, losses: np.ndarray | None, gradients: Gradients | None) -> float:
-    """Fills whichever of `losses` and `gradients` is given, and returns the reduced loss."""
-    (hidden, weight, bias), working = call.layer, call.outline.working_dtype
-    # BLAS takes either order, but no other strides.
-    weight = np.asarray(weight, working, "F" if weight.flags.f_contiguous else "C")
-    bias = None if bias is None else np.asarray(bias, working)
-    call = call._replace(layer=Layer(hidden, weight, bias))
-    row_count, most = call.per_sample["labels"].size, _rows_per_chunk(call)
-    logits, total = np.empty((min(most, row_count), len(weight)), working), 0.0
-    for start in range(0, row_count, SPAN_ROWS):
-        span = {name: _flat(x)[start : start + SPAN_ROWS] for name, x in call.per_sample.items()}
-        is_active = _which_rows_count(call, span)
-        (active_rows,) = is_active.nonzero()
-        if len(active_rows) < len(is_active):
-            _zero_rows(start + np.flatnonzero(~is_active), losses, gradients)
-        for part in _equal_parts(active_rows, most):
-            per_sample = {name: array[part] for name, array in span.items()}
-            value = _run_chunk(call, start + part, per_sample, logits[: len(part)], gradients)
-            if call.options["reduction"] != "none":
-                total += value
-            elif losses is not None:
-                _flat(losses)[start + part] = value
-    return total
+def _as_index(rows: Rows) -> Any:
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else rows

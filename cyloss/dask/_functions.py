@@ -22,6 +22,7 @@ from cyloss._interface import (
     result_dtype,
     signature_of,
     with_methods,
+    with_named_upstreams,
 )
 from cyloss.dask import _blocks, _divisors, _split_axis
 from cyloss.dask._blocks import Operand, each_block, item_of_each, reshaped, with_one_root
@@ -73,6 +74,8 @@ class _Call:
 
     def __init__(self, function: Function, method: str, given: Arguments) -> None:
         self.eager, self.name, self.method = function, function.name, method
+        if method and not function.is_loss:
+            given = with_named_upstreams(given)
         self.given = {key: _as_array(key, value) for key, value in given.items()}
         self.outline = outline = function.outline(
             {key: _blocks.without_data(key, value) for key, value in self.given.items()}
@@ -170,11 +173,14 @@ class _Call:
             return item_of_each(results, 0, self.dtype)
         return self._per_sample(results, 0, self.working)
 
+    def _wanted(self) -> Any:
+        """The names of the arguments whose gradients the call gives."""
+        wrt = self.given.get("wrt", self.eager.differentiable) if self.method else ()
+        return [wrt] if isinstance(wrt, str) else wrt
+
     def _layer_gradients(self, results: da.Array, first: int) -> tuple[Any, ...]:
-        """The linear loss's gradients. Those of the weight and bias are summed over the blocks."""
-        names, axes = self.eager.differentiable, range(results.ndim)
-        wrt = self.given.get("wrt", names)
-        wanted = [wrt] if isinstance(wrt, str) else wrt
+        """A linear function's gradients. The weight's and the bias's are summed over the blocks."""
+        names, axes, wanted = self.eager.differentiable, range(results.ndim), self._wanted()
         gradients = [item_of_each(results, first, self.dtype) if "hidden" in wanted else None]
         for index, key in enumerate(names[1:], first + 1):
             array = self.given.get(key) if key in wanted else None
@@ -185,7 +191,7 @@ class _Call:
         return tuple(gradients)
 
     def loss(self) -> Any:
-        """The lazy results of a loss, or of one of its gradient methods."""
+        """The lazy results of a loss, or of any function's gradient method."""
         changes: Arguments = {}
         if self.outline.divisor_inputs and not self.method:
             return _divisors.whole_mean(self._each_block(_part_of_mean))
@@ -193,9 +199,10 @@ class _Call:
             changes = self._divisor_overrides()
         elif self.outline.mean_count is not None:
             changes["normalizer"] = self.outline.mean_count
-        layer_parameters = self.eager.differentiable[1:]  # the linear loss's weight and bias
+        layer_parameters = self.eager.differentiable[1:]  # a linear function's weight and bias
         for key in layer_parameters:
-            if self.given.get(key) is not None:  # so that the blocks' shares add up unrounded
+            if self.given.get(key) is not None and key in self._wanted():
+                # So that the blocks' shares add up unrounded.
                 changes[key] = self.given[key].astype(self.working, copy=False)
         results = self._each_block(functools.partial(_run, method=self.method), **changes)
         if not self.method:
@@ -210,13 +217,13 @@ class _Call:
         return (self._value(results), gradient) if first else gradient
 
 
-def _example(name: str, required: list[str]) -> str:
+def _example(name: str, required: list[str], keywords: str) -> str:
     """An example for the docstring of the function or method `name`."""
     lines = [
         "import dask.array",
         "import cyloss.dask",
         *(f"{key} = dask.array.from_array({EXAMPLE_INPUTS[key]}, {{0: 1}})" for key in required),
-        f"(result,) = dask.compute(cyloss.dask.{name}({', '.join(required)}))",
+        f"(result,) = dask.compute(cyloss.dask.{name}({', '.join(required)}{keywords}))",
     ]
     return "\n".join(f">>> {line}" for line in lines)
 
@@ -226,13 +233,14 @@ def _lazy_method(eager: Function, method: str) -> Any:
 
     def function(*args: Any, **kwargs: Any) -> Any:
         call = _Call(eager, method, signature.bind(args, kwargs))
-        return call.loss() if eager.is_loss else call.function()
+        return call.loss() if eager.is_loss or method else call.function()
 
     note = (
         f"This is `cyloss.{signature.name}` for Dask's arrays, with any chunks.\n"
         "Every result is a lazy Dask array, and a bad value raises when it is computed."
     )
-    example = _example(signature.name, signature.required)
+    keywords = ", grad_output=(1.0, None)" if method and not eager.is_loss else ""
+    example = _example(signature.name, signature.required, keywords)
     return signature.apply_to(
         function, "cyloss.dask", docstring_of(eager, method, signature, note, example)
     )

@@ -1,4 +1,4 @@
-"""The losses and functions of cyloss for PyTorch's tensors, with autograd.
+"""The losses and functions of cyloss for PyTorch's tensors, with autograd, and two loss modules.
 
 They take the keywords of cyloss, and work under `torch.compile` and `torch.export`.
 """
@@ -12,6 +12,8 @@ from cyloss import _interface
 _interface.load_pytorchs_runtime()  # before anything imports PyTorch
 
 from cyloss.torch._autograd import differentiable as _differentiable  # noqa: E402
+from cyloss.torch._modules import BCEWithLogitsLoss as BCEWithLogitsLoss  # noqa: E402
+from cyloss.torch._modules import CrossEntropyLoss as CrossEntropyLoss  # noqa: E402
 
 if TYPE_CHECKING:
     from typing import Any, Callable
@@ -21,6 +23,7 @@ binary_cross_entropy_with_logits = _differentiable("binary_cross_entropy_with_lo
 distillation_loss = _differentiable("distillation_loss")
 label_scores: Callable[..., Any] = _differentiable("label_scores")
 linear_cross_entropy = _differentiable("linear_cross_entropy")
+linear_label_scores: Callable[..., Any] = _differentiable("linear_label_scores")
 log_sigmoid = _differentiable("log_sigmoid")
 log_softmax = _differentiable("log_softmax")
 log_softmax_grad = _differentiable("log_softmax_grad")

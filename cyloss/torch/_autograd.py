@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cyloss._interface import EXAMPLE_INPUTS, Arguments, docstring_of
+from cyloss.torch._layer import scaled
 from cyloss.torch._operators import STRUCTURAL, Operators
 from cyloss.torch._rules import Rule, Tensors, rule_for
-from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array
+from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array, working_dtype
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
@@ -67,22 +68,36 @@ def _save(
         ctx.set_materialize_grads(False)
 
 
+def _from_early_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors) -> Tensors:
+    """Multiplies the forward pass's gradients by the upstream one, without a second copy of any."""
+    *gradients, factor = kept
+    factor = factor * upstream
+    if _is_traced([upstream]):  # the compiler reuses the memory by itself
+        return [
+            torch.where(factor == 0, 0, each.to(working_dtype(each)) * factor).to(x.dtype)
+            for each, x in zip(gradients, inputs)
+        ]
+    # Through `.data`, or autograd would refuse to unpack the saved tensors for a second pass.
+    return [scaled(each.data, factor, x.dtype) for each, x in zip(gradients, inputs)]
+
+
 def _backward(ctx: Any, names: Sequence[str], upstreams: Tensors) -> tuple[Tensor | None, ...]:
     """Returns a gradient or None for each input. `names` are those of all but the first input."""
     operators, saved = ctx.operators, ctx.saved_tensors
     wanted = [name for name, is_needed in zip(names, ctx.needs_input_grad[1:]) if is_needed]
     given, kept = dict(zip(ctx.saved_names, saved), **ctx.options), saved[len(ctx.saved_names) :]
-    count = operators.rule.differentiable_results
-    upstreams = [each for each in upstreams[:count] if each is not None]
-    if not upstreams:
+    upstreams = upstreams[: operators.rule.differentiable_results]
+    used = [each for each in upstreams if each is not None]
+    if not used:
         return (None,) * (1 + len(names))
-    if kept and ctx.expected.split() != wanted:  # the forward pass guessed wrong
-        kept = ()
-    if torch.is_grad_enabled() or _is_traced(upstreams):
-        values = operators.arguments(given)
-        gradients = operators.backward(" ".join(wanted), list(kept), upstreams, *values)
+    upstreams = [used[0].new_zeros(()) if each is None else each for each in upstreams]
+    if kept and ctx.expected.split() == wanted and not torch.is_grad_enabled():
+        ctx.expected = ""  # this uses them up, so a second pass computes its own
+        gradients = _from_early_gradients(kept, upstreams[0], [given[name] for name in wanted])
+    elif torch.is_grad_enabled() or _is_traced(upstreams):
+        gradients = operators.backward(" ".join(wanted), upstreams, *operators.arguments(given))
     else:
-        gradients = operators.rule.gradients(given, wanted, kept, upstreams)
+        gradients = operators.rule.gradients(given, wanted, upstreams)
     return None, *map(dict(zip(wanted, gradients)).get, names)
 
 
@@ -125,7 +140,8 @@ def _example(rule: Rule) -> str:
         lines.append(f"{name} = torch.tensor({EXAMPLE_INPUTS[name]}{flag})")
     lines.append(f"result = cyloss.torch.{rule.name}({', '.join(names)})")
     if rule.differentiable:
-        lines.append("result.backward()" if rule.function.is_loss else "result.sum().backward()")
+        field = ".log_prob" if rule.differentiable_results > 1 else ""
+        lines.append(f"result{field}{'' if rule.function.is_loss else '.sum()'}.backward()")
         lines.append(f"{names[0]}.grad.shape\ntorch.Size([2, 3])")
     return "\n".join(f">>> {line}" for line in lines)
 
@@ -140,8 +156,9 @@ def _docstring(rule: Rule) -> str:
     return docstring_of(rule.function, "", rule.signature, note, _example(rule))
 
 
+@functools.cache
 def differentiable(name: str, public_name: str | None = None) -> Callable[..., Tensor]:
-    """Makes the function of `cyloss.torch` that stands for `cyloss.<name>`."""
+    """Makes the function of `cyloss.torch` that stands for `cyloss.<name>`, once."""
     rule = rule_for(name, public_name or name)
     operators = Operators(rule)
     operators.forward.register_autograd(

@@ -40,7 +40,7 @@ class Operators:
             f"cyloss::{rule.name}_backward",
             self._backward,
             mutates_args=(),
-            schema=f"(str wanted, Tensor[] kept, Tensor[] upstreams, {schema}) -> Tensor[]",
+            schema=f"(str wanted, Tensor[] upstreams, {schema}) -> Tensor[]",
             tags=_TAGS,
         )
         self.forward.register_fake(self._empty_results)
@@ -72,10 +72,10 @@ class Operators:
     def _empty_results(self, expected: str, *values: Any) -> Tensors:
         return self.rule.empty_results(self.named(values), expected.split())
 
-    def _backward(self, wanted: str, kept: Tensors, upstreams: Tensors, *values: Any) -> Tensors:
-        return self.rule.gradients(self.named(values), wanted.split(), kept, upstreams)
+    def _backward(self, wanted: str, upstreams: Tensors, *values: Any) -> Tensors:
+        return self.rule.gradients(self.named(values), wanted.split(), upstreams)
 
-    def _empty_gradients(self, wanted: str, kept: Tensors, upstreams: Tensors, *values: Any) -> Any:
+    def _empty_gradients(self, wanted: str, upstreams: Tensors, *values: Any) -> Any:
         return [empty_like(self.named(values)[name]) for name in wanted.split()]
 
     def _refuse_second_derivative(self, ctx: Any, upstreams: Tensors) -> None:

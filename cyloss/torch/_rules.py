@@ -8,10 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cyloss._interface import FUNCTIONS, Arguments, LabelScores, signature_of, values_shape
+from cyloss._interface import (
+    FUNCTIONS,
+    SCORE_UPSTREAMS,
+    Arguments,
+    LabelScores,
+    signature_of,
+    values_shape,
+)
+from cyloss.torch._layer import layer_dtype, product_dtype, run_layer, scaled
 from cyloss.torch._tensors import empty_like, run, working_dtype
 
 Tensors = Sequence[Tensor]
+
+WIDENED_BYTES = (
+    2**24
+)  # the most that a forward pass keeps of d_hidden in a wider dtype than its own
 
 
 def _empty_values(x: Tensor, given: Arguments, axes: Any) -> Tensor:
@@ -32,13 +44,13 @@ class Rule:
     differentiable: Sequence[str] = ()  # the arguments that have a gradient
     differentiable_results = 1  # how many of the results autograd tracks, from the first
     keeps_prediction = True  # if not, `backward` gets the first result in the prediction's place
-    has_early_gradients = (
-        False  # whether `forward` computes gradients too, as results after the first
-    )
+    # Whether `forward` may compute gradients too. They follow its one result, with their factor.
+    has_early_gradients = False
     remedy = "it is a gradient itself"  # ends the error for an argument that has no gradient
 
     def __init__(self, name: str, public_name: str) -> None:
-        self.name, self.function = public_name, FUNCTIONS[name]
+        self.name = public_name
+        self.function: Any = FUNCTIONS[name]
         self.signature = signature_of(self.function, exported_name=public_name)
         self.prediction = self.function.prediction
 
@@ -50,16 +62,11 @@ class Rule:
         """Empty tensors like the results, for a tracer. Here `given` holds the defaults too."""
         return [empty_like(given[self.prediction])]
 
-    def gradients(
-        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstreams: Tensors
-    ) -> Tensors:
-        """Checks that the wanted gradients exist, and has `backward` compute them.
-
-        `kept` is empty, or holds what `forward` computed for each name in `wanted`.
-        """
+    def gradients(self, given: Arguments, wanted: Sequence[str], upstreams: Tensors) -> Tensors:
+        """Checks that the wanted gradients exist, and has `backward` compute them."""
         missing = [name for name in wanted if name not in self.differentiable]
         if not missing:
-            return self.backward(given, wanted, kept, upstreams[0])
+            return self.backward(given, wanted, *upstreams)
         # torch.compile passes zeros for results that the loss does not use, which is no error.
         if any(each.any() for each in upstreams):
             raise NotImplementedError(
@@ -68,10 +75,8 @@ class Rule:
             )
         return [empty_like(given[name]).zero_() for name in wanted]
 
-    def backward(
-        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
-    ) -> Tensors:
-        """Computes the wanted gradients."""
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
+        """Computes the wanted gradients, from the upstream one of each differentiable result."""
         raise NotImplementedError
 
     def returned(self, results: Tensors) -> Any:
@@ -104,10 +109,8 @@ class Loss(Rule):
             return [empty_like(x)]
         return [_empty_values(x, given, -1 if given["axis"] is None else given["axis"])]
 
-    def backward(
-        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
-    ) -> Tensors:
-        given["grad_output"] = upstream
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
+        given["grad_output"] = upstreams[0]
         return [run(self.function, given, "grad", like_input=True)]
 
 
@@ -116,10 +119,8 @@ class Softmax(Rule):
 
     differentiable, keeps_prediction, remedy = ("x",), False, "detach it"
 
-    def backward(
-        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
-    ) -> Tensors:
-        arguments = {**given, "y": given["x"], "grad_output": upstream}
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
+        arguments = {**given, "y": given["x"], "grad_output": upstreams[0]}
         return [run(FUNCTIONS[f"{self.function.name}_grad"], arguments, like_input=True)]
 
 
@@ -132,15 +133,13 @@ class Sigmoid(Rule):
 
     differentiable = ("x",)
 
-    def backward(
-        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
-    ) -> Tensors:
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
         loss = FUNCTIONS["binary_cross_entropy_with_logits"]
         arguments = {
             "logits": given["x"],
             "targets": 1,
             "reduction": "none",
-            "grad_output": upstream,
+            "grad_output": upstreams[0],
         }
         if self.function.name == "log_sigmoid":
             return [run(loss, arguments, "grad", like_input=True).neg_()]
@@ -158,33 +157,60 @@ class LogSumExp(Rule):
         count = 2 if given["return_sign"] else 1
         return [_empty_values(given["x"], given, given["axis"]) for _ in range(count)]
 
-    def backward(
-        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
-    ) -> Tensors:
-        return [run(self.function, {**given, "grad_output": upstream}, like_input=True)]
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
+        return [run(self.function, {**given, "grad_output": upstreams[0]}, like_input=True)]
 
     def returned(self, results: Tensors) -> Any:
         return tuple(results) if len(results) == 2 else results[0]
 
 
 class Scores(Rule):
-    """`label_scores`, which has no gradient. Autograd tracks it so that backward can raise."""
+    """`label_scores`, whose log-probabilities and entropies have gradients. Its ranks do not."""
 
-    differentiable_results = 2
-    remedy = "use softmax_cross_entropy and softmax_entropy with reduction='none', or detach it"
+    differentiable: Sequence[str] = ("logits",)
+    differentiable_results, remedy = 2, "detach it"
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         return run(self.function, given, like_input=False)
 
+    def _empty_log_prob(self, given: Arguments) -> Tensor:
+        return _empty_values(given["logits"], given, -1)
+
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        values = _empty_values(given["logits"], given, -1)
+        values = self._empty_log_prob(given)
         return [values, torch.empty_like(values), torch.empty_like(values, dtype=torch.int64)]
+
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
+        given.update(zip(SCORE_UPSTREAMS, upstreams))
+        return [run(self.function, given, "grad", like_input=True)]
 
     def returned(self, results: Tensors) -> Any:
         return LabelScores._make(results)
 
 
-class Linear(Rule):
+def _layer_gradients(function: Any, given: Arguments, wanted: Sequence[str]) -> Tensors:
+    """The gradients of a linear function, for which the logits are computed again."""
+    _, gradients, factor = run_layer(function, given, "grad", wanted)
+    return [scaled(each, factor, given[name].dtype) for name, each in zip(wanted, gradients)]
+
+
+class LinearScores(Scores):
+    """`linear_label_scores`."""
+
+    differentiable = "hidden", "weight", "bias"
+
+    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        return run_layer(self.function, given, "", ()).values
+
+    def _empty_log_prob(self, given: Arguments) -> Tensor:
+        return given["hidden"].new_empty(given["labels"].shape, dtype=layer_dtype(given))
+
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
+        given.update(zip(SCORE_UPSTREAMS, upstreams))
+        return _layer_gradients(self.function, given, wanted)
+
+
+class LinearLoss(Rule):
     """`linear_cross_entropy`.
 
     For a mean or a sum, the forward pass computes the gradients too, which saves a matrix product.
@@ -193,60 +219,39 @@ class Linear(Rule):
 
     differentiable, has_early_gradients, remedy = ("hidden", "weight", "bias"), True, "detach it"
 
-    def _working_dtype(self, given: Arguments) -> torch.dtype:
-        layer = map(given.get, self.differentiable)
-        return working_dtype(*(each for each in layer if isinstance(each, Tensor)))
-
-    @staticmethod
-    def _empty_gradients(given: Arguments, wanted: Sequence[str]) -> Tensors:
-        """Tensors for the gradients, in at least float32: a loss scale may multiply them later."""
-        return [torch.empty_like(given[name], dtype=working_dtype(given[name])) for name in wanted]
-
-    def _call(self, given: Arguments, wanted: Sequence[str]) -> tuple[Any, Tensors]:
-        """Returns the loss, and the wanted gradients."""
-        if not given["hidden"].is_cpu:
-            raise ValueError(
-                f"hidden is on {given['hidden'].device}, but {self.name} runs on the CPU only; "
-                "compute the logits on that device and use softmax_cross_entropy"
-            )
-        arguments = dict(given)
-        for name, each in given.items():
-            if isinstance(each, Tensor) and each.ndim == 0 and name not in self.signature.required:
-                arguments[name] = each.item()
-            elif isinstance(each, Tensor):
-                is_short = each.is_floating_point() and each.itemsize < 4
-                arguments[name] = (each.float() if is_short else each).numpy(force=True)
-        if not wanted:
-            return self.function.run(arguments), []
-        gradients = self._empty_gradients(given, wanted)
-        outs = {name: gradient.numpy() for name, gradient in zip(wanted, gradients)}
-        arguments.update(wrt=tuple(wanted), out=tuple(map(outs.get, self.differentiable)))
-        return self.function.run(arguments, "value_and_grad")[0], gradients
-
     def _early(self, given: Arguments, expected: Sequence[str]) -> Sequence[str]:
-        """The gradients that the forward pass computes."""
-        is_reduced = given.get("reduction") != "none"
-        return [name for name in expected if is_reduced and name in self.differentiable]
+        """The gradients that the forward pass computes: all that are expected, or none."""
+        if given.get("reduction") == "none" or not {*expected} <= {*self.differentiable}:
+            return ()
+        hidden, weight = given["hidden"], given["weight"]
+        if "hidden" not in expected or not (isinstance(weight, Tensor) and weight.ndim):
+            return expected
+        # d_hidden is rounded to its own dtype only after the upstream gradient has multiplied it.
+        # Until then the wider copy must be small, also beside the unfused layer's logits.
+        dtype = product_dtype(given)
+        if dtype == hidden.dtype or not hidden.ndim:
+            return expected
+        is_small = dtype.itemsize * hidden.numel() <= WIDENED_BYTES
+        return expected if is_small and dtype.itemsize * hidden.shape[-1] <= len(weight) else ()
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        value, gradients = self._call(given, self._early(given, expected))
-        return [torch.as_tensor(value, dtype=self._working_dtype(given), device="cpu"), *gradients]
+        early = self._early(given, expected)
+        method = "value_and_grad" if early else ""
+        values, gradients, factor = run_layer(self.function, given, method, early)
+        return [*values, *gradients, factor] if early else values
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+        hidden, sums = given["hidden"], layer_dtype(given)
         shape = given["labels"].shape if given["reduction"] == "none" else ()
-        value = given["hidden"].new_empty(shape, dtype=self._working_dtype(given))
-        return [value, *self._empty_gradients(given, self._early(given, expected))]
+        early = [
+            torch.empty_like(given[name], dtype=product_dtype(given) if name == "hidden" else sums)
+            for name in self._early(given, expected)
+        ]
+        factor = [hidden.new_empty((), dtype=torch.float64)] if early else []
+        return [hidden.new_empty(shape, dtype=sums), *early, *factor]
 
-    def backward(
-        self, given: Arguments, wanted: Sequence[str], kept: Tensors, upstream: Tensor
-    ) -> Tensors:
-        if kept and upstream != 0:  # otherwise compute afresh, since 0 * NaN is NaN
-            return [
-                torch.mul(gradient, upstream, out=empty_like(given[name]))
-                for name, gradient in zip(wanted, kept)
-            ]
-        _, gradients = self._call({**given, "grad_output": upstream}, wanted)
-        return [gradient.to(given[name].dtype) for name, gradient in zip(wanted, gradients)]
+    def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
+        return _layer_gradients(self.function, {**given, "grad_output": upstreams[0]}, wanted)
 
 
 _RULES = {
@@ -255,7 +260,8 @@ _RULES = {
     **dict.fromkeys(["softmax_grad", "log_softmax_grad"], Rule),
     "logsumexp": LogSumExp,
     "label_scores": Scores,
-    "linear_cross_entropy": Linear,
+    "linear_cross_entropy": LinearLoss,
+    "linear_label_scores": LinearScores,
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,6 +63,13 @@ def empty_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, dtype=x.dtype if x.is_floating_point() else torch.float64)
 
 
+def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A tensor in NumPy's memory, whose huge pages fill several times as quickly as PyTorch's."""
+    if 0 in shape:  # for which NumPy's strides are not PyTorch's
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
+
+
 def _on_host(tensor: Tensor) -> np.ndarray:
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy(force=True).view(RAW_BFLOAT16)
@@ -75,37 +82,39 @@ def _from_host(result: Any, x: Tensor) -> Tensor:
     return torch.from_numpy(np.asarray(result))
 
 
-def _set_out(arguments: Arguments, x: Tensor, method: str, convert: Callable[[Tensor], Any]) -> Any:
-    """Allocates the results that have the shape of `x`, and passes them as `out`."""
-    if method == "grad_and_hess":
-        outs = [empty_like(x), empty_like(x)]
-        arguments["out"] = tuple(map(convert, outs))
-        return outs
-    out = empty_like(x)
-    arguments["out"] = convert(out)
-    return out
+def _empty_out(x: Tensor, method: str) -> Any:
+    """The `out` of a method whose results have the shape of `x`."""
+    return (empty_like(x), empty_like(x)) if method == "grad_and_hess" else empty_like(x)
 
 
-def _run_on_cpu(
-    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
-) -> Any:
+def host_arguments(function: Function, given: Arguments) -> Arguments:
+    """Replaces each tensor by a NumPy view of it, or by its number if it is a 0-d option."""
     arguments = dict(given)
     for name, value in given.items():
         if isinstance(value, Tensor):
             is_number = value.ndim == 0 and name not in function.signature.required
             arguments[name] = value.item() if is_number else _on_host(value)
+    return arguments
+
+
+def _run_on_cpu(
+    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
+) -> Any:
+    arguments = host_arguments(function, given)
     # NumPy allocates where it can: it asks for huge pages, which fill several times as quickly.
     if like_input and (x.dtype is torch.bfloat16 or not x.is_contiguous()):
-        results = _set_out(arguments, x, method, _on_host)
+        out = _empty_out(x, method)
+        is_pair = isinstance(out, tuple)
+        arguments["out"] = tuple(map(_on_host, out)) if is_pair else _on_host(out)
         function.run(arguments, method)
-        return results
+        return list(out) if is_pair else out
     results = function.run(arguments, method)
     if isinstance(results, tuple):
         return [_from_host(each, x) for each in results]
     return _from_host(results, x)
 
 
-def _empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tensor:
+def empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tensor:
     return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
 
 
@@ -119,7 +128,7 @@ def _uploaded(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
 
 
-def _for_gpu(name: str, value: Any, device: torch.device) -> Any:
+def for_gpu(name: str, value: Any, device: torch.device) -> Any:
     """An argument as a call on a stream takes it: arrays on the GPU, and options as numbers."""
     is_divisor = name in ("fg_num", "normalizer")  # which may be either
     is_array = name in ARRAY_PARAMETERS and not (name == "alpha" and np.ndim(value) == 0)
@@ -137,19 +146,18 @@ def _for_gpu(name: str, value: Any, device: torch.device) -> Any:
     return torch.full((), value, dtype=dtype, device=device)  # by a kernel, not by a copy
 
 
-def _run_on_gpu(
-    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
-) -> Any:
-    arguments = {name: _for_gpu(name, each, x.device) for name, each in given.items()}
+def run_on_gpu(function: Function, given: Arguments, method: str, out: Any = None) -> Any:
+    """Enqueues a call on the current stream of its prediction. A reduced loss is float64."""
+    x = given[function.prediction]
+    arguments = {name: for_gpu(name, each, x.device) for name, each in given.items()}
     handle = torch.cuda.current_stream(x.device).cuda_stream
-    arguments["stream"] = LendingStream(handle, functools.partial(_empty_on, x.device))
-    arguments["device"] = str(x.device)
-    if like_input:
-        _set_out(arguments, x, method, lambda out: out)
-    results = function.run(arguments, method)
-    if isinstance(results, tuple):
-        return list(results)
-    return results if like_input else results.to(working_dtype(x))
+    arguments["stream"] = LendingStream(handle, functools.partial(empty_on, x.device))
+    return function.run({**arguments, "device": str(x.device), "out": out}, method)
+
+
+def require_cpu_or_cuda(name: str, x: Tensor) -> None:
+    if not (x.is_cpu or x.is_cuda):
+        raise ValueError(f"{name} is on {x.device}; expected the CPU or a CUDA GPU")
 
 
 def run(function: Function, given: Arguments, method: str = "", *, like_input: bool) -> Any:
@@ -160,6 +168,8 @@ def run(function: Function, given: Arguments, method: str = "", *, like_input: b
     x = given[function.prediction]
     if x.is_cpu:
         return _run_on_cpu(function, given, method, x, like_input)
-    if x.is_cuda:
-        return _run_on_gpu(function, given, method, x, like_input)
-    raise ValueError(f"{function.prediction} is on {x.device}; expected the CPU or a CUDA GPU")
+    require_cpu_or_cuda(function.prediction, x)
+    results = run_on_gpu(function, given, method, _empty_out(x, method) if like_input else None)
+    if isinstance(results, tuple):
+        return list(results)
+    return results if like_input else results.to(working_dtype(x))

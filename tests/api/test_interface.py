@@ -17,8 +17,10 @@ from support.catalog import (
     FOCAL,
     HESSIAN_NAMES,
     KL,
+    LINEAR_NAMES,
     LOSS_NAMES,
     NLL,
+    PUBLIC_NAMES,
     SCE,
     SCORES,
     SOFTMAX_FOCAL,
@@ -74,7 +76,7 @@ def split_signature(function):
 
 
 def test_public_names():
-    assert {*LOSS_NAMES, *reference.PLAIN, *UTILITIES} <= set(cyloss.__all__)
+    assert {*PUBLIC_NAMES, *LINEAR_NAMES, *UTILITIES} <= set(cyloss.__all__)
     assert all(hasattr(cyloss, name) for name in cyloss.__all__)
     assert re.match(r"\d+\.\d+", cyloss.__version__)
     assert isinstance(cyloss.cuda.is_available(), bool)
@@ -120,9 +122,11 @@ def test_the_signature_of_label_scores():
     ]
     own = {"ignore_index": -100, "temperature": 1.0}
     assert keywords == {**own, **dict.fromkeys(["axis", "softcap", "device", "stream"])}
+    of_gradient = {**keywords, "grad_output": inspect.Parameter.empty, "out": None}
+    assert split_signature(cyloss.label_scores.grad) == (positional, of_gradient)
 
 
-@pytest.mark.parametrize("name", [name for name in reference.PLAIN if name != SCORES])
+@pytest.mark.parametrize("name", [name for name in reference.PLAIN if SCORES not in name])
 def test_plain_signature(name):
     names, own = PLAIN_SIGNATURES[name]
     positional, keywords = split_signature(public(name))
@@ -142,7 +146,7 @@ def test_help_shows_the_signature_and_the_docstring(name, method):
         assert parameter in page
 
 
-@pytest.mark.parametrize("name", [*LOSS_NAMES, "linear_cross_entropy"])
+@pytest.mark.parametrize("name", [*LOSS_NAMES, *LINEAR_NAMES])
 def test_help_explains_every_keyword(name):
     _, keywords = split_signature(public(name))
     assert [key for key in keywords if key not in inspect.getdoc(public(name))] == []
@@ -150,7 +154,8 @@ def test_help_explains_every_keyword(name):
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    LOSS_METHODS + [(name, "__call__") for name in reference.PLAIN],
+    [(name, method) for name in PUBLIC_NAMES for method in methods_of(name)]
+    + [(SCORES, "grad"), ("linear_label_scores", "__call__"), ("linear_label_scores", "grad")],
 )
 def test_pickle_finds_the_same_function(name, method):
     function = public(name, method)

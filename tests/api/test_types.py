@@ -48,6 +48,11 @@ def use(x: NDArray[np.float32], y: list[int], either: Literal["sum", "none"]) ->
     assert_type(cyloss.logsumexp(x, None), np.floating[Any])
     assert_type(cyloss.logsumexp(x, weights=y, return_sign=True), tuple[Floats, Floats])
     assert_type(cyloss.label_scores(x, y).rank, NDArray[np.int64])
+    assert_type(cyloss.label_scores.grad(x, y, grad_output=(y, None)), Floats)
+    assert_type(cyloss.linear_label_scores(x, x, y).entropy, Floats)
+    assert_type(
+        cyloss.linear_label_scores.grad(x, x, y, grad_output=(1, y)), tuple[Maybe, Maybe, Maybe]
+    )
     assert_type(special.expit, np.ufunc)
     assert_type(special.logsumexp(x, return_sign=True), tuple[Floats, Floats])
 

@@ -111,6 +111,7 @@ class CCall:
         x, options = np.array(call.prediction, order="C"), dict(call.options)
         prefix = "weighted_" * ("weights" in options)
         call = call._replace(target=options.pop("weights", call.target), options=options)
+        upstreams = {key: options.pop(key, None) for key in ("d_log_prob", "d_entropy")}
         axis = call.options.get("axis", -1) % x.ndim
         before, classes, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         loss_shape = x.shape if call.name in reference.ELEMENTWISE else before + after
@@ -142,6 +143,8 @@ class CCall:
             "rank": blank(loss_shape, np.int64),
             "bad_index": blank((), np.intp),
         }
+        for key, item in upstreams.items():
+            arguments[key] = None if item is None else np.full(loss_shape, item, x.dtype)
         self.arguments = {role: arguments[role] for role in self.roles if role != "options"}
 
     def options(self):

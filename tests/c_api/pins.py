@@ -81,6 +81,10 @@ OPERATIONS = {
     "sigmoid": f"const real* x, {FLAT}, {PLAIN}",
     "log_sigmoid": f"const real* x, {FLAT}, {PLAIN}",
     "logsumexp_grad": f"const real* x, const real* weights, {UPSTREAM}, {ALONG_AXIS}, {PLAIN}",
+    "label_scores_grad": (
+        f"const real* logits, {LABELS}, const real* d_log_prob, const real* d_entropy, "
+        f"{ALONG_AXIS}, const Options* options, real* grad, Py_ssize_t* bad_index"
+    ),
 }
 for name in [
     "binary_cross_entropy_with_logits",

@@ -11,10 +11,8 @@ import pins
 import pytest
 from binding import CCall, bind, default_options, raw
 from support import reference
-from support.catalog import LOSS_NAMES, VARIANTS, each_variant, signed, weights
+from support.catalog import LOSS_NAMES, VARIANTS, each_variant, function_named, signed, weights
 from support.checks import assert_same_bits
-
-import cyloss
 
 SHAPE = 7, 5
 NUMBERS = {
@@ -49,7 +47,7 @@ def keyword_for(field, variant):
 
 def python_results(call, method):
     """None if Python refuses the call."""
-    function = getattr(cyloss, call.name)
+    function = function_named(call.name)
     function = getattr(function, method[1:] or "value_and_grad", function)
     try:
         results = function(*call.arrays, **call.options)

@@ -21,9 +21,18 @@ def test_every_case_runs_and_agrees_with_the_cpu(tmp_path):
     command = [sys.executable, "-m", "benchmarks.cuda", "--toy", f"--output={report}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    rows = [line.split("|")[1:-1] for line in report.read_text().splitlines() if line[:1] == "|"]
+    first_table = report.read_text().partition("\n\n")[0]
+    rows = [line.split("|")[1:-1] for line in first_table.splitlines()]
     assert [row[0].strip() for row in rows[2:]] == [case.name for case in CASES]
     assert all(cell.strip().isdecimal() for row in rows[2:] for cell in row[1:4])
+
+
+@pytest.mark.torch_layer
+def test_the_output_layer_runs_and_agrees_with_pytorch():
+    output_layer = pytest.importorskip("benchmarks.cuda.output_layer")
+    lines = list(output_layer.lines(is_toy=True, seconds=0, device="cpu"))
+    assert [line[0].partition(",")[0] for line in lines] == [*output_layer.OBJECTIVES]
+    assert {len(line) for line in lines} == {len(output_layer.COLUMNS)}
 
 
 @pytest.mark.parametrize(

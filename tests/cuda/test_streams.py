@@ -16,6 +16,7 @@ from support.catalog import (
     WITH_TARGETS,
     bfloat16,
     each_variant,
+    function_named,
     stacked,
     weights,
 )
@@ -66,7 +67,7 @@ def on_device(call):
 
 def enqueue(call, stream):
     """The last method's results, as a tuple."""
-    function = getattr(cyloss, call.name)
+    function = function_named(call.name)
     results = getattr(function, "value_and_grad", function)(
         *call.arrays, **call.options, stream=stream
     )

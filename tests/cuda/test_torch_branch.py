@@ -5,18 +5,24 @@ The tests marked `torch_layer` check its results there.
 
 import numpy as np
 import pytest
-from support.catalog import VARIANT, VARIANTS, weights
+import standin
+from support.catalog import VARIANT, VARIANTS, signed, weights
 
 torch = pytest.importorskip("torch")
 layer, on_gpu = pytest.importorskip("cyloss.torch"), pytest.importorskip("support.torch_on_gpu")
 
-NO_GRADIENT = "label_scores", "softmax_grad", "log_softmax_grad"
+NO_GRADIENT = "label_scores_grad", "softmax_grad", "log_softmax_grad"
+LINEAR = VARIANT["sce_smooth"]._replace(name="linear_cross_entropy")
 CASES = {
     **{variant.id: (variant, {}) for variant in VARIANTS if variant.name not in NO_GRADIENT},
     "numbers_for_arrays": (VARIANT["bcel"], {"pos_weight": 2.0, "weight": 3}),
     "count_of_tokens": (VARIANT["sce"], {"normalizer": np.array(7)}),
     "fg_num": (VARIANT["focal_labels"], {"fg_num": np.array([3], np.int32)}),
     "tiny_weights": (VARIANT["sce"], {"class_weight": 1e-60 * weights(131)}),
+    "linear": (LINEAR, {}),
+    "linear_count": (LINEAR, {"normalizer": np.array(7), "sample_weight": weights(9)}),
+    "linear_none": (LINEAR, {"reduction": "none"}),
+    "linear_scores": (VARIANT["scores"]._replace(name="linear_label_scores"), {}),
 }
 each_case = pytest.mark.parametrize("id", CASES)
 
@@ -31,10 +37,14 @@ def training_step(id, device="cpu"):
     call = variant.make((9, 131), **options)
     x, *others = map(held, call.arrays)
     options = {key: held(item) for key, item in call.options.items()}
+    if call.name.startswith("linear"):
+        others.insert(0, held((signed((131, 131)) / 20).astype(np.float32)))
+        del options["axis"]
     function = getattr(layer, {"cross_entropy": "probability_"}.get(call.name, "") + call.name)
 
     def step():
-        loss = function(x, *others, **options).square().sum()
+        result = function(x, *others, **options)
+        loss = (result[0] + result[1] if "scores" in id else result).square().sum()
         return loss.detach(), *torch.autograd.grad(loss, x)
 
     return step, x.requires_grad_()
@@ -69,6 +79,47 @@ def test_arrays_on_the_host_are_uploaded_without_a_wait_but_not_in_a_capture():
     refusal = pytest.raises(ValueError, match="^class_weight is on the host")
     with on_gpu.gpu_branch(on_host=on_host[1:], is_capturing=True), refusal:
         loss()
+
+
+@pytest.mark.standin
+def test_a_layer_on_two_devices_is_refused():
+    refusal = pytest.raises(ValueError, match="^weight is on cpu, but hidden is on cuda:0")
+    with on_gpu.gpu_branch(on_host=["weight"]), refusal:
+        layer.linear_cross_entropy(torch.ones(1, 2), torch.eye(2), [0])
+
+
+@pytest.mark.parametrize(("factor", "values"), [(2**-30, [2**-15, np.nan]), (0, [0, 0])])
+def test_a_float16_gradient_is_scaled_in_place(factor, values):
+    def scale(_, given):
+        result = layer._layer.scaled(given["x"], given["normalizer"], torch.float16)
+        assert result.data_ptr() == given["x"].data_ptr()
+        return result
+
+    given = {
+        "x": torch.tensor([2.0**15, np.nan]).half(),
+        "normalizer": torch.tensor(factor).double(),
+    }
+    run = on_gpu.Posing().run if standin.is_active() else on_gpu.run_on_real_gpu
+    np.testing.assert_array_equal(run(scale, None, given).numpy(), values)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_pytorch_holds_one_gradient_of_an_output_layer(dtype):
+    hidden, weight = (
+        (torch.randn(rows, 768, device="cuda") / 9).to(getattr(torch, dtype)).requires_grad_()
+        for rows in (4096, 50257)
+    )
+    labels = torch.randint(50257, (4096,), device="cuda")
+    unfused = torch.nn.functional.cross_entropy(hidden.float() @ weight.float().T, labels)
+    right = torch.autograd.grad(1000 * unfused, (hidden, weight))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    (1000 * layer.linear_cross_entropy(hidden, weight, labels)).backward()
+    gradients = hidden.nbytes + weight.nbytes + (dtype != "float32") * 4 * weight.numel()
+    assert torch.cuda.max_memory_allocated() - before < gradients + 100e6
+    for ours, theirs in zip((hidden.grad, weight.grad), right):
+        assert (ours - theirs).float().norm() < 1e-2 * theirs.float().norm()
 
 
 @pytest.mark.standin

@@ -20,6 +20,7 @@ from support.catalog import (
     VARIANTS,
     bfloat16,
     each_variant,
+    function_named,
     methods_of,
     signed,
     weights,
@@ -96,7 +97,8 @@ def special_values(rng, array):
 
 def keywords_of(function):
     """But for `out`, which changes what it is given, and those that change what comes back."""
-    parameters = inspect.signature(getattr(function, "grad", function)).parameters.values()
+    is_loss = hasattr(function, "value_and_grad")
+    parameters = inspect.signature(function.grad if is_loss else function).parameters.values()
     return [
         each.name
         for each in parameters
@@ -110,7 +112,7 @@ def spoiled(rng, call):
         key = rng.choice(sorted(arrays))
         change = rng.choice([other_dtype, other_layout, other_shape, *[special_values] * 2])
         return call.but(**{key: change(rng, arrays[key])})
-    keyword = rng.choice(keywords_of(getattr(cyloss, call.name)))
+    keyword = rng.choice(keywords_of(function_named(call.name)))
     if keyword.endswith("weight") and rng.random() < 0.7:
         shape = call.prediction.shape
         return call.but(**{keyword: weights(rng.choice([shape, shape[:1], shape[-1:], ()]))})
@@ -150,23 +152,27 @@ def check_without_classes(device, call):
 
 def check_answer(device, call):
     options = {key: item for key, item in call.options.items() if key not in ("device", "stream")}
-    call, upstream = call._replace(options=options), options.get("grad_output")
+    call = call._replace(options=options)
     axis, shape = options.get("axis", -1), np.array(call.prediction.shape)
     if axis is None:
-        axis = -1 if call.name in ("label_scores", *reference.CLASS_AXIS) else slice(None)
+        axis = -1 if "scores" in call.name or call.name in reference.CLASS_AXIS else slice(None)
     elif not isinstance(axis, tuple):
         axis = int(axis)
     has_classes = call.name not in (*reference.ELEMENTWISE, *reference.MAPS)
     if has_classes and not shape[list(axis) if isinstance(axis, tuple) else axis].all():
         check_without_classes(device, call)
         return
-    if upstream is None or np.isfinite(upstream := reference.widen(upstream)).all():
+    keys = "grad_output", "d_log_prob", "d_entropy"
+    upstreams = {key: reference.widen(options[key]) for key in keys if options.get(key) is not None}
+    if all(np.isfinite(each).all() for each in upstreams.values()):
         check(device, call)
         return
     # An upstream gradient that is not finite leaves its own samples' gradients open, and no others.
-    check(device, call.but(grad_output=None))
-    ends = expected(call.but(grad_output=np.where(np.isfinite(upstream), upstream, NAN)))[1]
-    gradient = call.run(device, "grad")
+    check(device, call.but(**dict.fromkeys(upstreams)))
+    as_nan = {key: np.where(np.isfinite(each), each, NAN) for key, each in upstreams.items()}
+    is_loss = "grad" in call.methods
+    ends = expected(call.but(**as_nan))[is_loss]
+    gradient = call.run(device, "grad" if is_loss else "__call__")
     is_open = np.isnan(ends[0])
     assert_between(np.where(is_open, ends[0], gradient), ends, "the other samples' gradients")
 

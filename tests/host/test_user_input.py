@@ -28,6 +28,7 @@ from support.catalog import (
     WITH_TARGETS,
     call,
     each_variant,
+    function_named,
     parameters_of,
 )
 from support.checks import assert_between, check, expected
@@ -170,8 +171,8 @@ class BadlyDescribed(Unreadable):
 
 def calls_of_every_function():
     for variant in {variant.name: variant for variant in VARIANTS}.values():
-        function = getattr(cyloss, variant.name)
-        yield getattr(function, "grad", function), variant.make((4, 4), axis=1)
+        function = function_named(variant.name)
+        yield function.grad if variant.is_loss else function, variant.make((4, 4), axis=1)
     layer = call("linear_cross_entropy", LOGITS, LOGITS)
     yield cyloss.linear_cross_entropy.grad, layer
 

@@ -12,9 +12,12 @@ import pandas as pd
 import pytest
 from support import reference
 from support.catalog import (
+    LINEAR_NAMES,
     LOSSES,
+    PUBLIC_NAMES,
     REDUCTIONS,
     SCORES,
+    SCORES_GRAD,
     VARIANT,
     VARIANTS,
     each_variant,
@@ -47,14 +50,24 @@ def chunked(item, size):
     return da.from_array(item, size) if isinstance(item, np.ndarray) else item
 
 
+def scores_grad(*arrays, d_log_prob, d_entropy, **options):
+    return layer.label_scores.grad(*arrays, grad_output=(d_log_prob, d_entropy), **options)
+
+
+def function_of(name):
+    return scores_grad if name == SCORES_GRAD else getattr(layer, name)
+
+
 def lazily(call, method="__call__", size=2):
     """The other arrays' chunks do not line up with the prediction's."""
-    function, options = getattr(layer, call.name), dict(call.options)
+    options = dict(call.options)
     if method == "__call__":
         options.pop("grad_output", None)
     others = [chunked(each, 3) for each in call.arrays[1:]]
     options = {key: chunked(each, 3) for key, each in options.items()}
-    return getattr(function, method)(chunked(call.prediction, size), *others, **options)
+    return getattr(function_of(call.name), method)(
+        chunked(call.prediction, size), *others, **options
+    )
 
 
 def computed(results):
@@ -75,9 +88,9 @@ def check(call, size=2):
 
 
 def test_it_has_the_names_and_keywords_of_cyloss():
-    assert {*layer.__all__} == {*cyloss._plan.plan.OPERATIONS, "linear_cross_entropy"}
+    assert {*layer.__all__} == {*PUBLIC_NAMES, *LINEAR_NAMES}
     for name in layer.__all__:
-        for method in methods_of(name):
+        for method in [*methods_of(name), *["grad"] * ("scores" in name)]:
             function, own = (getattr(each, name) for each in (layer, cyloss))
             if method != "__call__":
                 function, own = getattr(function, method), getattr(own, method)
@@ -166,6 +179,20 @@ def test_the_linear_loss(reduction):
     np.testing.assert_allclose(d_weight.compute(), exact[2], rtol=1e-11)
 
 
+def test_the_linear_scores():
+    hidden, weight, bias = signed((5, 4, 6)), signed((3, 6), 3), signed(3, 4)
+    labels, logits = VARIANT["sce"].make(SHAPE).target, hidden @ weight.T + bias
+    upstream = signed((5, 1), 5)
+    d_logits = reference.label_scores_grad(logits, labels, d_log_prob=upstream, d_entropy=0.5)
+    d_logits, scores = d_logits.value.astype(float), reference.label_scores(logits, labels).value
+    d_weight = d_logits.reshape(-1, 3).T @ hidden.reshape(-1, 6)
+    exact = *scores.astype(float), d_logits @ weight, d_weight, d_logits.sum((0, 1))
+    arrays = chunked(hidden, 2), chunked(weight, 2), chunked(labels, 3), bias
+    gradients = layer.linear_label_scores.grad(*arrays, grad_output=(chunked(upstream, 3), 0.5))
+    for result, right in zip(computed((*layer.linear_label_scores(*arrays), *gradients)), exact):
+        np.testing.assert_allclose(result, right, rtol=1e-11)
+
+
 @each_variant([VARIANT[name] for name in ("sce", "bcel")])
 def test_nothing_runs_early_and_each_block_runs_once_on_one_thread(monkeypatch, variant):
     loads, kernels = [], []
@@ -241,7 +268,7 @@ def graph_of(variant, blocks, splits_classes, **options):
     call = variant.make((4, blocks) if splits_classes else (blocks, 4), **options)
     chunks = (-1, 1) if splits_classes else (1, -1)
     arrays = [da.from_array(each, chunks[: each.ndim]) for each in call.arrays]
-    function = getattr(layer, call.name)
+    function = function_of(call.name)
     if call.name == "linear_cross_entropy":
         del call.options["axis"]
         arrays.insert(1, np.eye(4))

@@ -5,8 +5,18 @@ import pickle
 
 import numpy as np
 import pytest
-from support import reference
-from support.catalog import FLOATS, LOSSES, VARIANT, VARIANTS, each_dtype, each_variant, signed
+from support import catalog, reference
+from support.catalog import (
+    FLOATS,
+    LINEAR_NAMES,
+    LOSSES,
+    PUBLIC_NAMES,
+    SCORES_GRAD,
+    VARIANT,
+    each_dtype,
+    each_variant,
+    signed,
+)
 from support.checks import assert_between, expected, is_reduced
 
 import cyloss
@@ -16,7 +26,8 @@ F = torch.nn.functional
 layer = pytest.importorskip("cyloss.torch")
 pytestmark = pytest.mark.torch_layer
 
-NO_GRADIENT = "label_scores", "softmax_grad", "log_softmax_grad"
+NO_GRADIENT = "softmax_grad", "log_softmax_grad"
+VARIANTS = [each for each in catalog.VARIANTS if each.name != SCORES_GRAD]  # autograd calls that
 DIFFERENTIABLE = [variant for variant in VARIANTS if variant.name not in NO_GRADIENT]
 ONE_OF_EACH = list({variant.name: variant for variant in VARIANTS}.values())
 SHAPE = 3, 4, 5
@@ -51,8 +62,8 @@ def linear_call(dtype=torch.float64):
 
 
 def test_it_has_the_names_and_keywords_of_cyloss():
-    names = [*cyloss._plan.plan.OPERATIONS, "linear_cross_entropy"]
-    assert {*layer.__all__} == {RENAMED.get(name, name) for name in names}
+    names, modules = [*PUBLIC_NAMES, *LINEAR_NAMES], {"BCEWithLogitsLoss", "CrossEntropyLoss"}
+    assert {*layer.__all__} == {RENAMED.get(name, name) for name in names} | modules
     for name in names:
         function = getattr(layer, RENAMED.get(name, name))
         whole = inspect.signature(getattr(cyloss, name)).parameters
@@ -99,6 +110,20 @@ def test_a_function_is_within_the_bound(variant, dtype):
         else result
     )
     assert_between(array(result, ends[0].dtype), ends, "result")
+
+
+@each_variant([VARIANT["scores_grad"], VARIANT["scores_grad_capped"]])
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=str)
+def test_the_gradient_of_the_scores_is_within_the_bound(variant, dtype, used):
+    call, names = variant.make(SHAPE, dtype, 1), ("d_log_prob", "d_entropy")
+    upstreams = [call.options.pop(name) for name in names]
+    function, x = as_function(call._replace(name="label_scores"))
+    scores = function(x)
+    assert not scores.rank.requires_grad
+    sum((scores[i] * tensor(upstreams[i])).sum() for i in used).backward()
+    ends = expected(call.but(**{names[i]: upstreams[i] for i in used}))[0]
+    assert_between(array(x.grad, dtype), ends, "gradient")
 
 
 @each_variant([variant for variant in DIFFERENTIABLE if "shift_floor" not in variant.options])
@@ -163,15 +188,14 @@ def test_opcheck_and_gradcheck_of_the_linear_loss(reduction):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_linear_loss_computes_only_what_is_required(monkeypatch, reduction):
-    function = cyloss._interface.FUNCTIONS["linear_cross_entropy"]
-    asked, run = [], function.run
+    asked, run = [], layer._rules.run_layer
 
-    def recorded(given, method=""):
+    def recorded(function, given, method, wanted):
         if method:
-            asked.append(given["wrt"])
-        return run(given, method)
+            asked.append(tuple(wanted))
+        return run(function, given, method, wanted)
 
-    monkeypatch.setattr(function, "run", recorded)
+    monkeypatch.setattr(layer._rules, "run_layer", recorded)
     hidden, weight, labels, bias = linear_call()
     arguments = hidden, weight.detach(), labels, bias
     with torch.no_grad():
@@ -264,7 +288,8 @@ def test_a_numpy_array_may_be_reused_before_backward():
 @each_variant([variant for variant in ONE_OF_EACH if variant in DIFFERENTIABLE])
 def test_a_second_derivative_raises(variant):
     function, x = as_function(variant.make(SHAPE))
-    (gradient,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    result = function(x).entropy if variant.name == "label_scores" else function(x)
+    (gradient,) = torch.autograd.grad(result.sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match=f"{variant.name} has no second derivative"):
         (gradient.square().sum() + x.sum()).backward()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
@@ -287,7 +312,7 @@ def test_a_gradient_that_it_lacks_raises():
         ("sample_weight", layer.softmax_entropy(x, sample_weight=learned[:, 0])),
         ("temperature", layer.softmax(x, temperature=learned.sum())),
         ("weights", layer.logsumexp(x, weights=learned)),
-        ("logits", layer.label_scores(learned, [0, 1]).entropy),
+        ("temperature", layer.label_scores(x, [0, 1], temperature=learned.sum()).entropy),
         ("y", layer.softmax_grad(learned, x)),
     ]:
         with pytest.raises(NotImplementedError, match=f"^{name} requires a gradient"):

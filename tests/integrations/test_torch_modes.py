@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
-from support.catalog import VARIANT, VARIANTS, signed, weights
+from support.catalog import SCORES_GRAD, VARIANT, VARIANTS, signed, weights
 
 import cyloss
 
@@ -17,13 +17,14 @@ make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 CompileCounter = pytest.importorskip("torch._dynamo.testing").CompileCounterWithBackend
 pytestmark = pytest.mark.torch_layer
 
-LINEAR, NO_GRADIENT = "linear_cross_entropy", ("label_scores", "softmax_grad", "log_softmax_grad")
+LINEAR, NO_GRADIENT = "linear_cross_entropy", ("softmax_grad", "log_softmax_grad")
+FUNCTIONS = [name for name in layer.__all__ if name.islower()]
 SMALL, LARGE = (6, 5), (700, 50)  # the second takes threads
 X, Y = torch.tensor([[0.0, 1.0]]), torch.tensor([0])
 
 # Between them, a function's cases have each of its options. Those that are floats change in a run.
 CASES = {
-    **{variant.id: (variant, {}) for variant in VARIANTS},
+    **{variant.id: (variant, {}) for variant in VARIANTS if variant.name != SCORES_GRAD},
     **{
         f"{id}-{'-'.join(options)}": (VARIANT[id], options)
         for id, options in [
@@ -54,6 +55,10 @@ CASES = {
         VARIANT["sce_smooth"]._replace(name=LINEAR),
         {"reduction": "none", "ignore_index": 1, "sample_weight": weights},
     ),
+    "linear-scores": (
+        VARIANT["scores_capped"]._replace(name="linear_label_scores"),
+        {"bias": signed, "ignore_index": 1},
+    ),
 }
 each_case = pytest.mark.parametrize("id", CASES)
 
@@ -78,7 +83,7 @@ class Case(torch.nn.Module):
                 options[key] = maker(shapes.get(key, shape))
         if "ignore_index" in options and variant.has_labels:
             others[0] = np.where(others[0] < 0, options["ignore_index"], others[0])
-        if self.name == LINEAR:
+        if self.name.startswith("linear"):
             others.insert(0, signed((shape[-1],) * 2) / 5)
             del options["axis"]
         self.others = [torch.tensor(each) for each in others]
@@ -105,9 +110,10 @@ class Case(torch.nn.Module):
         ]
         results = [list(each) if isinstance(each, tuple) else [each] for each in results]
         if x.requires_grad:
-            upstream = torch.tensor(signed(results[1][0].shape, 5))
+            count = 2 if "scores" in self.name else 1
+            upstreams = list(torch.tensor(signed((count, *results[1][0].shape), 5)))
             for each, keywords in zip(results, (how, {})):
-                each += torch.autograd.grad(each[0], x, upstream, **keywords)
+                each += torch.autograd.grad(each[:count], x, upstreams, **keywords)
         for result, right in zip(*results):
             floor = 1e-13 * right.abs().max().item()  # PyTorch's formulas cancel
             torch.testing.assert_close(result, right, rtol=1e-10, atol=floor)
@@ -123,7 +129,7 @@ def scaled(numbers, factor):
 
 
 def test_the_cases_have_every_option():
-    covered = {name: set() for name in layer.__all__}
+    covered = {name: set() for name in FUNCTIONS}
     for case in map(Case, CASES):
         covered[case.function.__name__] |= {*case.options, *case.numbers}
     for name, options in covered.items():
@@ -330,17 +336,17 @@ def test_tensors_from_inference_mode(id):
 
 def test_a_compiled_step_may_log_what_has_no_gradient():
     def step(v):
-        return layer.softmax_cross_entropy(v, Y), layer.label_scores(v, Y).entropy
+        return layer.softmax_cross_entropy(v, Y), layer.softmax_grad(v, v.detach())
 
     for function in eager_and_compiled(step):
         assert gradient_of(lambda v, f=function: f(v)[0], [[0, 0]]) == [[-0.5, 0.5]]
-        with pytest.raises(NotImplementedError, match="^logits requires a gradient"):
+        with pytest.raises(NotImplementedError, match="^y requires a gradient"):
             gradient_of(lambda v, f=function: f(v)[1].sum(), [[0, 0]])
 
 
 def test_the_compiler_keeps_the_operators_out_of_its_cuda_graphs():
     """They read their numbers on the host, which a replay would not do again."""
-    for name in layer.__all__:
+    for name in FUNCTIONS:
         for operator in (
             getattr(torch.ops.cyloss, name),
             getattr(torch.ops.cyloss, f"{name}_backward"),

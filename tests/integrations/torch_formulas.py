@@ -136,6 +136,10 @@ def label_scores(x, labels, axis=-1, ignore_index=-100, temperature=1, softcap=N
     return -softmax_cross_entropy(x, labels, **options), entropy, rank.where(is_kept, -1)
 
 
+def linear_label_scores(hidden, weight, labels, bias=None, **options):
+    return label_scores(F.linear(hidden, weight, bias), labels, **options)
+
+
 def log_softmax(x, axis=-1, temperature=1, shift_floor=None):
     z = (x - x.detach().amax(-1, keepdim=True)) / temperature
     return floored(z, shift_floor).log_softmax(-1)

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`: the reference's loss of the exact logits, and the chain rule."""
+"""The linear functions: the reference's results for the exact logits, and the chain rule."""
 
 import inspect
 import itertools
@@ -8,16 +8,20 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import reference
+from support import checks, reference
 from support.catalog import (
     FLOATS,
     METHODS,
     PRECISIONS,
     REDUCTIONS,
     SCE,
+    SCORES,
+    SCORES_GRAD,
+    call,
     draw_labels,
     each_dtype,
     signed,
+    stacked,
     weights,
 )
 from support.checks import assert_between, assert_same_bits, permitted
@@ -25,8 +29,8 @@ from support.layouts import LAYOUTS, WRITABLE, poisoned, read_only
 from support.optional import needs_extended_precision
 
 import cyloss
-from cyloss import linear_cross_entropy
-from cyloss._linear import chunks, outputs
+from cyloss import linear_cross_entropy, linear_label_scores
+from cyloss._linear import chunks, library, rows
 
 CLASSES, WIDTH, SAMPLES = 13, 6, 23
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -37,8 +41,8 @@ def small_chunks(request, monkeypatch):
     """Several spans, chunks and blocks, the last of each short."""
     if "large" not in request.keywords:
         monkeypatch.setattr(chunks, "CHUNK_BYTES", 4 * 7 * (CLASSES + WIDTH))
-        monkeypatch.setattr(chunks, "SPAN_ROWS", 17)
-        monkeypatch.setattr(outputs, "BLOCK_ELEMENTS", 5 * WIDTH)
+        monkeypatch.setattr(rows, "SPAN_ROWS", 17)
+        monkeypatch.setattr(library.Library, "block_elements", 5 * WIDTH)
 
 
 def make(samples=(SAMPLES,), dtype=np.float32, classes=CLASSES, width=WIDTH):
@@ -62,13 +66,14 @@ def product(d_logits, other):
     )
 
 
-def expected(hidden, weight, labels, bias=None, **options):
+def expected(hidden, weight, labels, bias=None, name=SCE, **options):
     layer = [array for array in (hidden, weight, bias) if array is not None]
     working = np.result_type(*map(reference.working_dtype, layer))
     x, w = reference.widen(hidden), reference.widen(weight)
     with np.errstate(invalid="ignore"):
         logits = (x @ w.T + (0 if bias is None else reference.widen(bias))).astype(working)
-        value, d_logits = reference.evaluate(SCE, logits, labels, **options)
+        value, d_logits = reference.evaluate(name, logits, labels, **options)
+        d_logits = d_logits or value  # the scores' gradient is a plain function there
         by_class = d_logits.map(lambda part: part.reshape(-1, len(w)).T)
         x = x.reshape(by_class.value.shape[1], w.shape[1])
         exact = product(d_logits, w), product(by_class, x), by_class.map(lambda part: part.sum(1))
@@ -296,6 +301,60 @@ def test_out(dtype, layout):
         assert_gradients(gradients, ranges)
 
 
+def check_scores(hidden, weight, labels, bias=None, upstreams=(1.5, -0.25), **options):
+    arrays = hidden, weight, labels, bias
+    working = np.result_type(*(reference.working_dtype(x) for x in (hidden, weight)))
+    with np.errstate(invalid="ignore"):
+        logits = reference.widen(hidden) @ reference.widen(weight).T
+    logits = (logits + (0 if bias is None else reference.widen(bias))).astype(working)
+    scores = linear_label_scores(*arrays, **options)
+    assert type(scores) is type(cyloss.label_scores([[0.0]], [0]))
+    ends = checks.expected(call(SCORES, logits, labels, **options))[0]
+    assert_between(stacked(*scores), ends, "scores")
+    named = dict(zip(["d_log_prob", "d_entropy"], upstreams))
+    gradients = linear_label_scores.grad(*arrays, grad_output=upstreams, **options)
+    assert_gradients(gradients, expected(*arrays, SCORES_GRAD, **named, **options)[1])
+    return gradients
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("samples", [(), (SAMPLES,), (3, 2, 5), (2, 0)], ids=str)
+def test_scores(dtype, samples):
+    hidden, weight, labels, bias = make(samples, dtype)
+    check_scores(hidden, weight, labels, bias, (signed(samples), signed(samples[-1:], 3)))
+    check_scores(hidden, weight, labels[..., None], None, (None, 2), temperature=0.7, softcap=3.0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_layouts_of_scores(layout):
+    check_scores(*map(layout, make((4, 6))), (layout(signed((4, 6))), None))
+
+
+@pytest.mark.parametrize(("classes", "width"), [(1, 4), (5, 0), (300, 40)])
+def test_the_sizes_of_scores(classes, width):
+    check_scores(*make(classes=classes, width=width))
+
+
+def test_rows_whose_scores_are_unused_may_hold_garbage():
+    hidden, weight, labels, bias = make()
+    upstreams = np.where(np.arange(SAMPLES) % 4 == 1, 0, signed((2, SAMPLES)))
+    hidden[1::4] = hidden[labels < 0] = np.nan
+    gradients = check_scores(hidden, weight, labels, bias, tuple(upstreams))
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+def test_the_gradient_of_scores_takes_wrt_and_out_and_checks_labels_first():
+    hidden, weight, labels, bias = make()
+    ranges = expected(hidden, weight, labels, bias, SCORES_GRAD, d_entropy=1)[1]
+    options, before = {"grad_output": (None, 1), "out": (hidden, None, None)}, hidden.copy()
+    with pytest.raises(ValueError, match=r"labels\[22\] is 13"):
+        linear_label_scores.grad(hidden, weight, [*labels[:-1], CLASSES], bias, **options)
+    assert np.array_equal(hidden, before)
+    results = linear_label_scores.grad(hidden, weight, labels, bias, wrt="hidden", **options)
+    assert results[0] is hidden and results[1:] == (None, None)
+    assert_between(hidden, ranges[0], "d_hidden")
+
+
 class OnGpu:
     __cuda_array_interface__ = {
         "shape": (2, 3),
@@ -382,15 +441,19 @@ def test_wrt_gives_those_gradients_and_no_others(wanted, with_out):
 
 
 @pytest.mark.large
-def test_a_frozen_layer_takes_no_memory():
-    arrays = make((4,), classes=8000, width=500)
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_a_frozen_layer_takes_no_memory(dtype, step):
+    arrays = make((4,), dtype, classes=8000 * step, width=1000)
+    arrays[1::2] = (each[::step] for each in arrays[1::2])
+    arrays[2] = arrays[2].clip(max=7999)
     tracemalloc.start()
     try:
         d_hidden, *others = linear_cross_entropy.grad(*arrays, wrt="hidden")
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (d_hidden.shape, others) == ((4, 500), [None, None])
+    assert (d_hidden.shape, others) == ((4, 1000), [None, None])
     assert peak < arrays[1].nbytes / 20
 
 

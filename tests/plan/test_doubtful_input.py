@@ -9,6 +9,8 @@ from support.catalog import (
     GEOMETRIES,
     LOSSES,
     PRECISIONS,
+    SCORES,
+    SCORES_GRAD,
     VARIANT,
     VARIANTS,
     bfloat16,
@@ -126,10 +128,13 @@ def test_an_unknown_keyword_names_the_function_and_our_keyword(variant):
         hints["weight"] = (
             "; use " + "class_weight or " * variant.takes("class_weight") + "sample_weight"
         )
-    for method in methods_of(variant.name):
-        function = getattr(getattr(cyloss, variant.name), method)
+    name, methods = variant.name, methods_of(variant.name)
+    if name == SCORES_GRAD:
+        name, methods = SCORES, ["grad"]
+    for method in methods:
+        function = getattr(getattr(cyloss, name), method)
         for keyword, hint in hints.items():
-            message = rf"^{variant.name}\(\) got an unexpected keyword argument '{keyword}'{hint}$"
+            message = rf"^{name}\(\) got an unexpected keyword argument '{keyword}'{hint}$"
             with pytest.raises(TypeError, match=message):
                 function(*case.arrays, **{keyword: 1})
 

@@ -334,7 +334,7 @@ def test_plain_function_axes(device, variant):
     refuses(device, good.but(axis=-3), ValueError, "axis", "-3")
 
 
-@each_variant([variant for variant in PLAIN if variant.target])
+@each_variant([variant for variant in PLAIN if variant.takes("grad_output")])
 @pytest.mark.parametrize("shape", [(), (3,), (4, 1), (4, 3, 1)], ids=str)
 def test_plain_gradients_do_not_broadcast(device, variant, shape):
     refuses(device, zeros_call(variant.name, (4, 3), shape), ValueError, "grad_output", str(shape))

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import reference
-from support.catalog import LOSS_NAMES, methods_of
+from support.catalog import LINEAR_NAMES, PUBLIC_NAMES, methods_of
 from support.devices import HAS_GPU
 from support.optional import has_packages
 
@@ -98,6 +98,10 @@ def test_the_docstrings_of_a_layer(library):
     layer = importlib.import_module(f"cyloss.{library}")
     for name in layer.__all__:
         function = getattr(layer, name)
+        if inspect.isclass(function):  # whose parameters are PyTorch's
+            assert f"cyloss.torch.{name}(" in function.__doc__
+            run_doctest(inspect.getdoc(function), {}, name)
+            continue
         for each in function, *filter(inspect.isfunction, vars(function).values()):
             text = inspect.getdoc(each)
             assert [
@@ -115,7 +119,7 @@ def test_page(page):
 @pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
 def test_every_function_is_described(page):
     text = (ROOT / page).read_text("utf-8")
-    assert [name for name in [*LOSS_NAMES, *reference.PLAIN] if f"`{name}" not in text] == []
+    assert [name for name in [*PUBLIC_NAMES, *LINEAR_NAMES] if f"`{name}" not in text] == []
 
 
 def test_the_recipes_for_policy_gradients_and_dpo_are_derivatives():
@@ -143,7 +147,7 @@ def test_the_recipes_for_policy_gradients_and_dpo_are_derivatives():
 
 
 def test_there_are_examples():
-    assert [name for name in [*LOSS_NAMES, *reference.PLAIN] if ">>>" not in DOCSTRINGS[name]] == []
+    assert [name for name in [*PUBLIC_NAMES, *LINEAR_NAMES] if ">>>" not in DOCSTRINGS[name]] == []
     assert ROOT / "README.md" in PAGES
 
 

@@ -20,7 +20,8 @@ LAYERS = [
     ["_cpu.pyx", "_cpu.pyi"],
     ["_api"],
     ["_interface.py", "boosting", "ctypes.py", "special.py"],
-    ["_linear", "dask", "torch"],
+    ["_linear"],
+    ["dask", "torch"],
     ["__init__.py", "__init__.pxd"],
 ]
 HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}
@@ -94,7 +95,7 @@ def test_there_is_no_cycle():
 @pytest.mark.parametrize("part", ["_linear", "dask", "torch"])
 def test_what_is_built_on_the_interface_uses_nothing_else(part):
     imported = {b.parts[0] for a, b in EDGES if a.parts[0] == part}
-    assert imported == {part, "_interface.py"}
+    assert imported == {part, "_interface.py", *["_linear"] * (part == "torch")}
 
 
 def test_loops_tiling_and_io_know_no_formula():

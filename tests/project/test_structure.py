@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 from support import reference
-from support.catalog import LOSS_NAMES, VARIANTS
+from support.catalog import LOSS_NAMES, VARIANTS, function_named
 
 import cyloss
 from cyloss._api import losses
-from cyloss._interface import ARRAY_PARAMETERS, FUNCTIONS
+from cyloss._interface import ARRAY_PARAMETERS, FUNCTIONS, SCORE_UPSTREAMS
 from cyloss._plan.plan import OPERATIONS
 from cyloss.cuda._kernel_index import INDEX
 
@@ -27,7 +27,7 @@ def test_the_catalog_has_every_operation():
 @each_operation
 def test_a_signature_has_the_tables_options_and_defaults(name):
     every_option = {option for row in OPERATIONS.values() for option in row["defaults"]}
-    parameters = inspect.signature(getattr(cyloss, name)).parameters
+    parameters = inspect.signature(function_named(name)).parameters
     defaults = {key: each.default for key, each in parameters.items() if key in every_option}
     assert defaults == OPERATIONS[name]["defaults"]
 
@@ -40,7 +40,8 @@ def test_the_linear_loss_has_the_options_of_softmax_cross_entropy():
 
 def test_the_parameters_that_take_arrays_are_those_annotated_so():
     parameters = [p for each in FUNCTIONS.values() for p in each.signature.parameters.values()]
-    assert {p.name for p in parameters if p.annotation.startswith("Array")} == ARRAY_PARAMETERS
+    annotated = {p.name for p in parameters if p.annotation.startswith("Array")}
+    assert {*annotated, *SCORE_UPSTREAMS} == ARRAY_PARAMETERS
 
 
 def test_type_checkers_are_told_of_every_hessian():

@@ -34,6 +34,9 @@ BCE, BCEL = "binary_cross_entropy", "binary_cross_entropy_with_logits"
 FOCAL, CE, NLL, SCE = "sigmoid_focal_loss", "cross_entropy", "nll_loss", "softmax_cross_entropy"
 SOFTMAX_FOCAL, KL = "softmax_focal_loss", "softmax_kl_divergence"
 DISTILLATION, ENTROPY, SCORES = "distillation_loss", "softmax_entropy", "label_scores"
+SCORES_GRAD = "label_scores_grad"
+PUBLIC_NAMES = [name for name in [*LOSS_NAMES, *reference.PLAIN] if name != SCORES_GRAD]
+LINEAR_NAMES = ["linear_cross_entropy", "linear_label_scores"]
 HESSIAN_NAMES = [BCEL, FOCAL, SCE, SOFTMAX_FOCAL]
 
 
@@ -54,9 +57,24 @@ def methods_of(name):
     return METHODS if name in LOSS_NAMES else METHODS[:1]
 
 
+def label_scores_grad(
+    logits, labels, /, *, d_log_prob=None, d_entropy=None, axis=None, ignore_index=-100,
+    temperature=1.0, softcap=None, out=None, device=None, stream=None,
+):  # fmt: skip
+    """`label_scores.grad`, with a keyword for each array, as the tests expect of any function."""
+    return cyloss.label_scores.grad(
+        logits, labels, grad_output=(d_log_prob, d_entropy), axis=axis, ignore_index=ignore_index,
+        temperature=temperature, softcap=softcap, out=out, device=device, stream=stream,
+    )  # fmt: skip
+
+
+def function_named(name):
+    return label_scores_grad if name == SCORES_GRAD else getattr(cyloss, name)
+
+
 def parameters_of(name):
     """test_interface.py pins them."""
-    return list(inspect.signature(getattr(cyloss, name)).parameters)
+    return list(inspect.signature(function_named(name)).parameters)
 
 
 def stacked(log_prob, entropy, rank):
@@ -93,7 +111,7 @@ class Call(NamedTuple):
         return stacked(*result) if self.name == SCORES else result
 
     def handed_to(self, device, method):
-        function, options = getattr(cyloss, self.name), dict(self.options)
+        function, options = function_named(self.name), dict(self.options)
         if method == "__call__":
             options.pop("grad_output", None)
         else:
@@ -179,6 +197,11 @@ def term_weights(rng, shape, axis):
     return weights(shape)
 
 
+def upstreams(rng, shape, axis):
+    """One for each sample, in eighths, which any dtype holds. Some are 0."""
+    return np.asarray(rng.integers(-6, 7, without(shape, axis)) / 8)
+
+
 def class_count(rng, shape, axis):
     return shape[axis]
 
@@ -253,6 +276,17 @@ VARIANTS = [
     row("entropy", ENTROPY, logits, temperature=1.3),
     row("scores", SCORES, logits, labels),
     row("scores_capped", SCORES, logits, labels, temperature=0.7, softcap=6.0),
+    row("scores_grad", SCORES_GRAD, logits, labels, d_log_prob=upstreams, d_entropy=upstreams),
+    row(
+        "scores_grad_capped",
+        SCORES_GRAD,
+        logits,
+        labels,
+        d_log_prob=-1.5,
+        d_entropy=upstreams,
+        temperature=0.7,
+        softcap=6.0,
+    ),
     row("log_softmax", "log_softmax", logits),
     row("log_softmax_floor", "log_softmax", logits, shift_floor=-6.0),
     row("softmax", "softmax", logits),

@@ -95,9 +95,8 @@ def _belongs(item):
     markers = {marker.name for marker in item.iter_markers()}
     if markers & ({"large", "real_gpu"} if standin.is_active() else {"standin"}):
         return False
-    if "torch_layer" in markers:
-        return "linear" not in item.name  # that loss has no GPU branch
-    return "device" in item.fixturenames or "cuda" in markers or GPU_TESTS in item.path.parents
+    is_marked = bool(markers & {"cuda", "torch_layer"})
+    return is_marked or "device" in item.fixturenames or GPU_TESTS in item.path.parents
 
 
 def _has_another_dtype(item):

@@ -390,9 +390,36 @@ def label_scores(logits, labels, *, axis=None, ignore_index=-100, temperature=1.
 
 
 def capped_entropy(x, t, w, temperature, softcap):
-    if softcap is not None:
-        x, temperature = capped(x, temperature, softcap)[0], 1
-    return softmax_entropy(x, t, w, temperature)
+    if softcap is None:
+        return softmax_entropy(x, t, w, temperature)
+    x, slope = capped(x, temperature, softcap)
+    value, gradient = softmax_entropy(x, t, w)
+    return value, sloped(gradient, slope, temperature)
+
+
+def sloped(exact, slope, temperature):
+    """Times the slope of a cap, which may itself flush. NaN stays NaN where the slope is 0."""
+    flushable = exact.flushable * slope + exact.magnitude * (1 + 1 / WIDE(temperature)) + 1
+    return Exact(exact.value * slope, exact.magnitude * slope, flushable)
+
+
+def label_scores_grad(
+    logits, labels, *, d_log_prob=None, d_entropy=None, axis=None, ignore_index=-100, **own
+):
+    """The cross entropy's gradient, negated, plus the entropy's."""
+    options = {"axis": -1 if axis is None else axis, "reduction": "none"}
+    options.update({"temperature": 1.0, "softcap": None, **own})
+    is_kept = np.full(np.shape(labels), ignore_index is None) | (
+        widen(labels) != widen(ignore_index or 0)
+    )
+    first, second = (widen(0 if each is None else each) for each in (d_log_prob, d_entropy))
+    kept = {"sample_weight": is_kept}
+    of_cost = class_axis_loss(
+        softmax_cross_entropy, logits, labels, ignore_index=None, grad_output=-first, **kept,
+        **options,
+    )[1]  # fmt: skip
+    of_entropy = class_axis_loss(capped_entropy, logits, grad_output=second, **kept, **options)[1]
+    return Exact(*map(np.add, of_cost, of_entropy))
 
 
 def by_name(*formulas):
@@ -411,7 +438,7 @@ CLASS_AXIS = by_name(
 )
 MAPS = by_name(sigmoid, log_sigmoid)
 PLAIN = by_name(log_softmax, softmax, logsumexp, log_softmax_grad, softmax_grad, label_scores)
-PLAIN.update(MAPS)
+PLAIN.update(MAPS, label_scores_grad=label_scores_grad)
 
 
 # Targets, weights and reductions, which all the losses of a family share.
@@ -586,8 +613,8 @@ def evaluate_with_hessian(name, *arrays, **options):
             results = elementwise_loss(ELEMENTWISE[name], *arrays, **options)
         elif name in CLASS_AXIS:
             results = class_axis_loss(CLASS_AXIS[name], *arrays, **options)
-        elif name == "label_scores":
-            results = [label_scores(*arrays, **options)]
+        elif name.startswith("label_scores"):
+            results = [PLAIN[name](*arrays, **options)]
         else:
             results = [plain_function(PLAIN[name], *arrays, **options)]
     return (*results, None, None)[:3]

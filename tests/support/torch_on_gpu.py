@@ -5,6 +5,7 @@ tensors for the length of the call.
 """
 
 import contextlib
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,13 +15,17 @@ import torch
 from pycuda import driver
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cyloss._interface import ARRAY_PARAMETERS
-from cyloss.torch import _tensors
+from cyloss.torch import _layer, _tensors
 from support import gpu
 
 CUDA = torch.device("cuda", 0)
-WAITS = Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__bool__, Tensor.__float__
+WAITS = (
+    Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.nonzero,
+    Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__,
+)  # fmt: skip
 
 
 def held_on_gpu(given, on_host):
@@ -33,20 +38,24 @@ def held_on_gpu(given, on_host):
     ]
 
 
-def run_on_real_gpu(function, given, method="", *, like_input):
+def tensors_in(results):
+    return [each for each in tree_leaves(results) if isinstance(each, Tensor)]
+
+
+def run_on_real_gpu(entry, function, given, *arguments, **options):
     moved = {name: given[name].cuda() for name in held_on_gpu(given, ())}
-    results = _tensors.run(function, {**given, **moved}, method, like_input=like_input)
-    return [each.cpu() for each in results] if isinstance(results, list) else results.cpu()
+    results = entry(function, {**given, **moved}, *arguments, **options)
+    return tree_map_only(Tensor, Tensor.cpu, results)
 
 
 class Posing(TorchFunctionMode):
-    """Its `run` stands for `_tensors.run`. Whatever would make the host wait is an error."""
+    """Runs a call on tensors that pose. Whatever would make the host wait is an error."""
 
     def __init__(self, on_host=(), is_capturing=False):
         super().__init__()
         self.on_host, self.is_capturing = on_host, is_capturing
 
-    def run(self, function, given, method="", *, like_input):
+    def run(self, entry, function, given, *arguments, **options):
         self.storages, self.pinned, self.adoptions = {}, [], contextlib.ExitStack()
         with gpu.current():
             self.stream = driver.Stream(gpu.NON_BLOCKING)
@@ -61,12 +70,12 @@ class Posing(TorchFunctionMode):
         with self.adoptions, cuda:
             try:
                 with self:
-                    results = _tensors.run(function, given, method, like_input=like_input)
+                    results = entry(function, given, *arguments, **options)
             finally:
                 self.finish_work()
                 with gpu.current():
                     del self.stream
-        assert all(map(self.poses, results if isinstance(results, list) else [results]))
+        assert all(map(self.poses, tensors_in(results)))
         self.storages.clear()
         return results
 
@@ -98,11 +107,12 @@ class Posing(TorchFunctionMode):
             self.pinned.append(function(*args, **kwargs))
             return self.pinned[-1]
         if kwargs.get("device") == CUDA:
-            assert function in (torch.empty, torch.full), f"{function} copies from the host"
+            assert function in (torch.empty, torch.full, torch.arange), f"{function} copies"
             return self.adopt(function(*args, **{**kwargs, "device": "cpu"}))
         if function is Tensor.to and args[1] == CUDA:
             return first if self.poses(first) else self.uploaded(first, **kwargs)
-        if not self.poses(first):
+        operands = tensors_in([args, kwargs])
+        if not any(map(self.poses, operands)):
             return function(*args, **kwargs)
         assert function not in WAITS, f"{function} waits for the GPU"
         for name, value in ("is_cuda", True), ("is_cpu", False), ("device", CUDA):
@@ -110,9 +120,13 @@ class Posing(TorchFunctionMode):
                 return value
         if function == Tensor.__cuda_array_interface__.__get__:
             return interface_of(first)
-        if function is Tensor.to:
+        assert all(self.poses(each) or not each.ndim for each in operands), "two devices"
+        if function.__name__ not in ("__get__", "detach"):
             self.finish_work()
             self.start_work()
+        if "out_dtype" in kwargs:  # which only a GPU's product takes
+            assert args[0].dtype == args[1].dtype and kwargs.pop("out_dtype") is torch.float32
+            args = [each.float() for each in args]
         result = function(*args, **kwargs)
         return self.adopt(result) if isinstance(result, Tensor) else result
 
@@ -139,4 +153,15 @@ def interface_of(tensor):
 def gpu_branch(**options):
     """A context in which every call takes that branch. The options are those of `Posing`."""
     run = Posing(**options).run if standin.is_active() else run_on_real_gpu
-    return mock.patch("cyloss.torch._rules.run", run)
+
+    def run_layer(function, given, method, wanted):
+        results = run(_layer.run_layer, function, given, method, wanted)
+        if method != "value_and_grad":
+            return results
+        # A tracer has seen CPU tensors, for which these gradients have at least 32 bits.
+        wide = [each.to(_layer.layer_dtype(given)) for each in results.gradients]
+        return results._replace(gradients=wide)
+
+    return mock.patch.multiple(
+        "cyloss.torch._rules", run=partial(run, _tensors.run), run_layer=run_layer
+    )
