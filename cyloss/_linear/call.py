@@ -81,7 +81,7 @@ class LinearCall(NamedTuple):
     def with_shared_divisor(self) -> LinearCall:
         """Checks the labels and weights, and makes a mean's divisor every chunk's `normalizer`."""
         divisor = self.mean_divisor()
-        if not self.outline.divisor_inputs:  # which any mean without a normalizer has
+        if not self.outline.divisor_inputs:  # the call is not a mean, or has its own normalizer
             divisor = single_number("normalizer", self.options.get("normalizer"))
         return self._replace(options={**self.options, "normalizer": divisor})
 
@@ -107,7 +107,9 @@ def checked_call(on_logits: Function, arguments: Arguments) -> LinearCall:
 
     working = working_dtype(array.dtype for array in layer if array is not None)
     whole = {**per_sample, **options, **upstreams, "axis": -1}
-    if classes < 2:  # or labels could pass for dense targets; `mean_divisor` checks the weights
+    # With one class, labels could pass for dense targets, so check as if there were two.
+    # `mean_divisor` checks the class weights.
+    if classes < 2:
         classes, whole["class_weight"] = 2, None
     outline = on_logits.outline({**whole, "logits": placeholder((*samples, classes), working)})
     for name, upstream in upstreams.items():

@@ -18,11 +18,9 @@ from cyloss._linear.library import Library
 CHUNK_BYTES = 76_000_000  # for a chunk's logits and its rows of `hidden`
 # More rows gain no speed, and BLAS would take tens of megabytes to pack them.
 MOST_CHUNK_ROWS = 2**13
-# A chunk takes no more memory than the unfused layer's logits would, but for this much.
-SLACK_BYTES = 2**21
-LEAST_BLOCK_ELEMENTS = (
-    2**16
-)  # of a converted `weight`; a smaller block's product is mostly overhead
+SLACK_BYTES = 2**21  # a chunk may exceed the unfused layer's logits by at most this
+# The smallest block in which `weight` is converted. A smaller one's product is mostly overhead.
+LEAST_BLOCK_ELEMENTS = 2**16
 _SKIPPED_VALUES = 0, 0, -1  # a loss or a log-probability, an entropy, and a rank
 
 Rows = Any  # increasing flat indices into the rows of `hidden`: a `range`, or a NumPy array
@@ -126,20 +124,24 @@ class ChunkLoop:
         is_view = isinstance(index, slice) and library.is_ready(hidden)
         if not is_view:  # indexing with arrays has made a copy already
             hidden = library.astype(hidden, library.dtype, copy=isinstance(index, slice))
-        for classes, weight in self._weight_blocks(len(rows)):
-            bias = None if self._bias is None else self._bias[classes]
-            library.multiply(logits[:, classes], hidden, weight.T, bias)
-        # A row that is not finite has logits that are not, and their gradient is NaN or all 0. A
-        # gradient of 0 must add nothing to d_weight, but 0 * NaN would.
+        self._write_logits(logits, hidden)
+        # A row that holds NaN or infinity may have a gradient of 0, as when it is ignored. Zero
+        # those entries, or 0 * NaN would spoil d_weight. Such a row has no finite logit.
         if self._gradients.weight is not None and not (
             library.is_on_host and math.isfinite(logits[:, 0].sum())
         ):
-            hidden, is_view = library.finite_copy(hidden), False
+            hidden, is_view = library.astype(hidden, library.dtype, copy=is_view), False
+            library.zero_non_finite(hidden)
 
         self._evaluate(rows, logits, per_sample)
         self._add_to_layer(logits, hidden)
         if self._gradients.hidden is not None:
             self._write_d_hidden(rows, logits, None if is_view else hidden)
+
+    def _write_logits(self, logits: Any, hidden: Any) -> None:
+        for classes, weight in self._weight_blocks(len(hidden)):
+            bias = None if self._bias is None else self._bias[classes]
+            self._library.multiply(logits[:, classes], hidden, weight.T, bias)
 
     def _evaluate(self, rows: Rows, logits: Any, per_sample: Arguments) -> None:
         """Stores the values of a chunk, and replaces its logits by their gradient."""

@@ -44,9 +44,10 @@ class Library:
         is_dense = self.is_contiguous(matrix) or self.is_contiguous(matrix.T)
         return is_dense and matrix.dtype == self.dtype
 
-    def finite_copy(self, array: Any) -> Any:
-        """A copy with 0 for each NaN and infinity."""
-        return np.nan_to_num(array, nan=0, posinf=0, neginf=0)
+    def zero_non_finite(self, matrix: Any) -> None:
+        """Replaces each NaN and infinity by 0."""
+        for row in matrix:  # so that the mask is small
+            row[~np.isfinite(row)] = 0
 
     def product(self, left: Any, right: Any) -> Any:
         """`left @ right`, in at least float32."""

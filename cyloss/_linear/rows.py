@@ -29,7 +29,7 @@ def _which_rows_count(call: LinearCall, span: dict[str, np.ndarray]) -> np.ndarr
     weights = {"sample_weight": span.get("sample_weight")}
     if call.outline.only_label_counts:
         weights["class_weight"] = options.get("class_weight")
-    if SCORE_UPSTREAMS[0] in span:  # the scores' gradient comes without their values
+    if SCORE_UPSTREAMS[0] in span:  # `.grad` gives no values, so a row of zero upstreams is idle
         weights["sample_weight"] = np.logical_or(*(span[name] for name in SCORE_UPSTREAMS))
     arguments = {
         "log_probabilities": placeholder((len(labels), len(call.layer.weight)), np.float32, -1),

@@ -32,7 +32,7 @@ FLOAT16_GRADIENT_SIZE = 64
 class LayerResults(NamedTuple):
     values: Sequence[Tensor]  # the loss, or the three scores
     gradients: Sequence[Tensor]  # those that were wanted; `scaled` completes them
-    factor: Tensor  # a 0-d float64 that has still to multiply the gradients
+    factor: Tensor  # the gradients must still be multiplied by this 0-d float64
 
 
 def layer_dtype(given: Arguments) -> torch.dtype:
@@ -143,7 +143,10 @@ def _gradient_size(call: LinearCall) -> Tensor:
 def _run_on_gpu(
     call: LinearCall, method: str, dtype: torch.dtype, gradients: Layer, factor: Tensor
 ) -> Sequence[Tensor]:
-    """Enqueues the call, and may change `factor`. No row is left out, since that needs a wait."""
+    """Enqueues the call. In float16, it writes the gradients' scale into `factor`.
+
+    Ignored rows are computed too, since finding them would wait for the GPU.
+    """
     device, rows = factor.device, range(len(call.per_sample["labels"]))
     if call.outline.divisor_inputs:
         call.options["normalizer"] = _mean_divisor(call)
@@ -169,7 +172,8 @@ def run_layer(
 ) -> LayerResults:
     """Runs a method of a linear function, on the device that holds the layer.
 
-    Under "value_and_grad", d_hidden has the `product_dtype`, since more may multiply it later.
+    Under "value_and_grad", d_hidden has the `product_dtype`, since the backward pass multiplies it
+    by the upstream gradient before rounding it.
     """
     layer = _layer_of(given)
     device, others = layer.hidden.device, {k: v for k, v in given.items() if k not in Layer._fields}

@@ -26,8 +26,8 @@ class _Tensors(Library):
     def is_contiguous(self, array: Tensor) -> bool:
         return array.is_contiguous()
 
-    def finite_copy(self, array: Tensor) -> Tensor:
-        return array.nan_to_num(0, 0, 0)
+    def zero_non_finite(self, matrix: Tensor) -> None:
+        matrix.nan_to_num_(0, 0, 0)
 
     def multiply(self, out: Tensor, left: Tensor, right: Tensor, bias: Any = None) -> None:
         if bias is None:

@@ -20,6 +20,13 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _reduction(name: str, input: Tensor) -> str:
+    """The reduction to apply. An empty mean is a sum, so that PyTorch's own loss gives 0 too."""
+    if name in ("mean", "elementwise_mean"):
+        return "mean" if input.numel() else "sum"
+    return name
+
+
 class CrossEntropyLoss(nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss`, computed by `softmax_cross_entropy`.
 
@@ -38,12 +45,13 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         axis, is_dense = min(input.ndim - 1, 1), target.shape == input.shape
+        reduction = _reduction(self.reduction, input)
         # cyloss refuses probabilities of a single class, since they are usually a mistake.
         if is_dense and input.shape[axis] == 1 or _is_learned(target, self.weight):
             weight = None if self.weight is None else _widened(self.weight)
             return nn.functional.cross_entropy(
                 _widened(input), target, weight, ignore_index=self.ignore_index,
-                reduction=self.reduction, label_smoothing=self.label_smoothing,
+                reduction=reduction, label_smoothing=self.label_smoothing,
             )  # fmt: skip
         loss = _cross_entropy(
             input,
@@ -52,9 +60,11 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             class_weight=self.weight,
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,
-            reduction=self.reduction,
+            reduction=reduction,
         )
-        return loss.to(torch.promote_types(loss.dtype, target.dtype))
+        others = (target, self.weight) if is_dense else ()
+        is_double = any(each is not None and each.dtype is torch.float64 for each in others)
+        return loss.double() if is_double else loss
 
 
 class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
@@ -74,14 +84,18 @@ class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
     __module__ = "cyloss.torch"
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        reduction = _reduction(self.reduction, input)
         if _is_learned(target, self.weight, self.pos_weight):
-            return super().forward(_widened(input), _widened(target))
+            return nn.functional.binary_cross_entropy_with_logits(
+                _widened(input), _widened(target), self.weight,
+                pos_weight=self.pos_weight, reduction=reduction,
+            )  # fmt: skip
         loss = _binary_cross_entropy(
-            _widened(input) if self.reduction == "none" else input,
+            _widened(input) if reduction == "none" else input,
             target,
             weight=self.weight,
             pos_weight=self.pos_weight,
-            reduction=self.reduction,
+            reduction=reduction,
         )
         # PyTorch's loss has the dtype of the target.
         is_float = target.is_floating_point()

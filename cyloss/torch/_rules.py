@@ -21,9 +21,8 @@ from cyloss.torch._tensors import empty_like, run, working_dtype
 
 Tensors = Sequence[Tensor]
 
-WIDENED_BYTES = (
-    2**24
-)  # the most that a forward pass keeps of d_hidden in a wider dtype than its own
+# The most that a forward pass keeps of d_hidden in a wider dtype than its own.
+WIDENED_BYTES = 2**24
 
 
 def _empty_values(x: Tensor, given: Arguments, axes: Any) -> Tensor:
@@ -226,8 +225,8 @@ class LinearLoss(Rule):
         hidden, weight = given["hidden"], given["weight"]
         if "hidden" not in expected or not (isinstance(weight, Tensor) and weight.ndim):
             return expected
-        # d_hidden is rounded to its own dtype only after the upstream gradient has multiplied it.
-        # Until then the wider copy must be small, also beside the unfused layer's logits.
+        # d_hidden stays in the products' dtype until the upstream gradient is known. If that dtype
+        # is wider, the copy must be small: at most WIDENED_BYTES, and at most a byte per logit.
         dtype = product_dtype(given)
         if dtype == hidden.dtype or not hidden.ndim:
             return expected

@@ -138,7 +138,7 @@ def for_gpu(name: str, value: Any, device: torch.device) -> Any:
             return value.to(device)
         if is_array and value.ndim and not is_divisor:
             return _uploaded(name, value, device)
-        if value.ndim == 0:  # the planner reads a divisor with axes, and refuses any other option
+        if value.ndim == 0 or is_divisor and value.numel() == 1:  # the planner refuses the rest
             value = value.item()
     if value is None or is_divisor or not is_array:
         return value

@@ -82,6 +82,15 @@ def test_arrays_on_the_host_are_uploaded_without_a_wait_but_not_in_a_capture():
 
 
 @pytest.mark.standin
+@pytest.mark.parametrize("dtype", ["float16"])
+def test_a_normalizer_on_the_host_may_have_an_axis(dtype):
+    hidden = torch.zeros(1, 2, dtype=getattr(torch, dtype), requires_grad=True)
+    with on_gpu.gpu_branch(on_host=["normalizer"]):
+        layer.linear_cross_entropy(hidden, torch.eye(2).half(), [0], normalizer=[4]).backward()
+    assert hidden.grad.tolist() == [[-0.125, 0.125]]
+
+
+@pytest.mark.standin
 def test_a_layer_on_two_devices_is_refused():
     refusal = pytest.raises(ValueError, match="^weight is on cpu, but hidden is on cuda:0")
     with on_gpu.gpu_branch(on_host=["weight"]), refusal:

@@ -66,6 +66,7 @@ def test_the_rarer_forms_of_cross_entropy(reduction):
     compare(CE, x, labels_for((6,), 4, 1), weight=tensor(weights(4)), ignore_index=1, **options)
     compare(CE, x, tensor(weights((6, 4)), "float64"), **options)
     compare(CE, x, tensor(weights((6, 4))).requires_grad_(), **options)
+    compare(CE, x, tensor(weights((6, 4))), weight=tensor(weights(4), "float64"), **options)
     compare(CE, x.detach().T, labels_for((4,), 6), **options)
     if reduction != "mean":
         compare(CE, x[:0].detach(), labels_for((0,), 4), **options)
@@ -132,3 +133,5 @@ def test_a_wholly_ignored_batch_gives_zero():
     x = torch.ones(3, 4, requires_grad=True)
     loss = layer.CrossEntropyLoss()(x, torch.full((3,), -100))
     assert loss == 0 and not torch.autograd.grad(loss, x)[0].any()
+    assert layer.CrossEntropyLoss()(x[:0, :1], x[:0, :1].detach()) == 0
+    assert layer.BCEWithLogitsLoss()(x[:0], x[:0]) == 0

@@ -24,10 +24,16 @@ def recipes():
 
 @pytest.fixture(scope="module")
 def batch():
-    """The tokens, and their labels, in which the padding is ignored."""
+    """The labels and the model's inputs. Every other text is padded on the left."""
     labels = torch.from_numpy(example.padded_batch(example.MODEL, example.TEXTS))
-    assert (labels == -100).any()
-    return labels.clamp(min=0), labels
+    for row in labels[::2]:
+        row[:] = row.roll(int((row == -100).sum()))
+    is_real = labels != -100
+    inputs = {"input_ids": labels.clamp(min=0), "attention_mask": is_real.long()}
+    inputs["position_ids"] = (is_real.cumsum(1) - 1).clamp(min=0)
+    assert not is_real[:, 0].all() and not is_real[:, -1].all()
+    labels[:, 1:][~is_real[:, :-1]] = -100  # nothing predicts a text's first token
+    return labels, inputs
 
 
 @pytest.fixture
@@ -37,8 +43,8 @@ def models():
     return model, copy.deepcopy(model).double()
 
 
-def pytorchs_loss(model, tokens, labels, **options):
-    logits = model(tokens).logits[:, :-1].flatten(0, 1)
+def pytorchs_loss(model, labels, inputs, **options):
+    logits = model(**inputs).logits[:, :-1].flatten(0, 1)
     return torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), **options)
 
 
@@ -54,9 +60,9 @@ def assert_same_step(models, losses):
 def test_fine_tuning(recipes, models, batch):
     optimizers, history = [torch.optim.SGD(each.parameters(), lr=1e-3) for each in models], []
     for _ in range(3):
-        losses = recipes["next_token_loss"](models[0], *batch), pytorchs_loss(models[1], *batch)
-        assert_same_step(models, losses)
-        history.append(losses[0].item())
+        ours = recipes["next_token_loss"](models[0], batch[0], **batch[1])
+        assert_same_step(models, (ours, pytorchs_loss(models[1], *batch)))
+        history.append(ours.item())
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -64,20 +70,20 @@ def test_fine_tuning(recipes, models, batch):
 
 
 def test_a_policy_gradient_step(recipes, models, batch):
-    tokens, labels = batch
+    (labels, inputs), tokens = batch, batch[1]["input_ids"]
     advantages, is_real = torch.linspace(-0.5, 1.5, len(tokens))[:, None], labels[:, 1:] != -100
-    policy = torch.distributions.Categorical(logits=models[1](tokens).logits[:, :-1] / 0.8)
+    policy = torch.distributions.Categorical(logits=models[1](**inputs).logits[:, :-1] / 0.8)
     gains = advantages * policy.log_prob(tokens[:, 1:]) + 0.01 * policy.entropy()
-    ours = recipes["policy_loss"](models[0], tokens, labels, advantages, temperature=0.8)
+    ours = recipes["policy_loss"](models[0], labels, advantages, temperature=0.8, **inputs)
     assert_same_step(models, (ours, -gains[is_real].mean()))
 
 
 @pytest.mark.parametrize("count", [None, 500])
 def test_a_models_loss_function(recipes, models, batch, count):
-    tokens, labels = batch
-    own = models[0](tokens, labels=labels, num_items_in_batch=count and torch.tensor(count)).loss
+    inputs = {**batch[1], "labels": batch[0], "num_items_in_batch": count and torch.tensor(count)}
+    own = models[0](**inputs).loss
     models[0].loss_function = recipes["causal_lm_loss"]
-    ours = models[0](tokens, labels=labels, num_items_in_batch=count and torch.tensor(count)).loss
+    ours = models[0](**inputs).loss
     assert ours.item() == pytest.approx(own.item(), rel=2e-5) and "Direct" in ours.grad_fn.name()
     exact = pytorchs_loss(models[1], *batch, reduction="sum" if count else "mean") / (count or 1)
     assert_same_step(models, (ours, exact))

@@ -119,7 +119,7 @@ cdef inline void set_gradient_factors(Sample* s, real slope, vec odds, vec half)
     s.label_gradient = s.scale * per_total * (splat(1) - odds + rest) + (
         term(odds, half - s.factors[HALF_MEAN]) * s.factors[PER_HALF_DISTANCE]
     )
-    s.scale = magnitude(s.scale) + magnitude(s.second_scale)
+    s.scale = magnitude(s.scale) + magnitude(s.second_scale)  # now only whether the sample counts
 
 
 cdef inline vec gradient_over_odds(vec half, const vec* factors) noexcept nogil:

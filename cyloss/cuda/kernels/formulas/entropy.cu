@@ -90,7 +90,7 @@ template <class Logits> struct ScoresGradient : EntropySums<Logits> {
         const real of_entropy = odds * beyond_mean(k, s.picked, odds, f) * f.of[PER_HALF_DISTANCE];
         f.label_gradient = Logits::times_slope(k, s.picked, Logits::top_of(f),
                                                of_entropy - f.of[PER_ODDS] * (1 - odds + rest));
-        f.scale = fabs(f.scale) + fabs(s.second_scale);
+        f.scale = fabs(f.scale) + fabs(s.second_scale);  // now only whether the sample counts
     }
     static INLINE real emit(const Constants &k, Entry e, const Factors &f) {
         const real odds = Logits::odds(k, e.x, Logits::top_of(f));
