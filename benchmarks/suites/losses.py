@@ -15,6 +15,7 @@ CASES = [
     Case("softmax CE 16384x1000", SOFTMAX_CE, (16384, 1000)),
     Case("softmax CE 512x50257", SOFTMAX_CE, (512, 50257)),
     Case("softmax CE 2^20x10", SOFTMAX_CE, (2**20, 10)),
+    Case("softmax CE 2^23x2", SOFTMAX_CE, (2**23, 2)),
     Case("softmax CE 8x21x256x256, axis 1", SOFTMAX_CE, (8, 21, 256, 256), options={"axis": 1}),
     Case("softmax CE 8192x1000, float64", SOFTMAX_CE, (8192, 1000), dtype="float64"),
     Case("softmax CE 16384x1000, soft labels", SOFTMAX_CE, (16384, 1000), "soft"),

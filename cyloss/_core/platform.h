@@ -132,17 +132,20 @@ static inline void leave_kernel_mode(FloatMode before) { _mm_setcsr(before); }
 
 /* Elsewhere flushing would lose subnormal inputs too, so kernels use the default mode. */
 #ifdef __aarch64__
-typedef unsigned long long FloatMode;
+typedef struct {
+    unsigned long long control, flags;
+} FloatMode;
 
 static inline FloatMode enter_kernel_mode(void) {
     FloatMode before;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(before));
-    if (before) __asm__ volatile("msr fpcr, xzr" ::: "memory");
+    __asm__ volatile("mrs %0, fpcr\n\tmrs %1, fpsr" : "=r"(before.control), "=r"(before.flags));
+    if (before.control) __asm__ volatile("msr fpcr, xzr" ::: "memory");
     return before;
 }
 
 static inline void leave_kernel_mode(FloatMode before) {
-    if (before) __asm__ volatile("msr fpcr, %0" ::"r"(before) : "memory");
+    if (before.control) __asm__ volatile("msr fpcr, %0" ::"r"(before.control) : "memory");
+    __asm__ volatile("msr fpsr, %0" ::"r"(before.flags) : "memory");
 }
 #else
 #include <fenv.h>

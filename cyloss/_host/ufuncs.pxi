@@ -1,11 +1,10 @@
 # Builds the NumPy ufuncs `expit` and `log_expit` of cyloss.special. _cpu.pyx includes this file.
 from cpython.exc cimport PyErr_NoMemory
 from libc.stdlib cimport llabs
-from libc.string cimport memset
 
 from cyloss._core.lowering cimport set_defaults
 from cyloss._core.operations cimport LOG_SIGMOID, OPERATION_COUNT, SIGMOID
-from cyloss._core.problem cimport FLOAT32, FLOAT64, Operand
+from cyloss._core.problem cimport FLOAT32, FLOAT64, Operand, Settings
 from cyloss._host.from_pointers cimport overlap
 
 
@@ -53,6 +52,7 @@ cdef char[6] ufunc_types = [
 ]
 cdef UfuncLoop[3] ufunc_loops = [float64_loop, float32_loop, longdouble_loop]
 cdef void* ufunc_operations[OPERATION_COUNT][3]  # each loop's `data`
+cdef Settings[OPERATION_COUNT] ufunc_settings
 
 cdef Vectorcall numpy_call
 
@@ -92,25 +92,22 @@ Examples
 """
 
 
-cdef inline void clear_flags_since(int before) noexcept nogil:
-    """Clears the floating-point flags raised since `before`, of which NumPy would warn."""
-    cdef int raised = fetestexcept(FE_ALL_EXCEPT) & ~before
-    if raised:
-        feclearexcept(raised)
-
-
 cdef void kernel_loop(
     char** arrays, Py_ssize_t count, const Py_ssize_t* strides, Operation operation, Dtype dtype
 ) noexcept nogil:
-    """Runs the CPU's kernel as the inner loop of a ufunc."""
+    """Runs the CPU's kernel as the inner loop of a ufunc.
+
+    `run` restores the floating-point flags, so NumPy finds nothing to warn of.
+    """
     cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Axis source = Axis(count, strides[0]), target = Axis(count, strides[1])
-    cdef int flags = fetestexcept(FE_ALL_EXCEPT)
     cdef Problem problem
     cdef double unused
-    memset(&problem, 0, sizeof(problem))
-    set_defaults(&problem.settings, operation)
-    problem.count, problem.classes, problem.inner = count, 1, 1
+    problem.settings = ufunc_settings[<int>operation]
+    problem.count, problem.classes, problem.inner, problem.found_zero = count, 1, 1, NULL
+    problem.target.data = problem.weight.data = problem.class_weight.data = NULL
+    problem.pos_weight.data = problem.grad_output.data = problem.second_grad_output.data = NULL
+    problem.values.data = problem.hessian.data = problem.second.data = problem.rank.data = NULL
     problem.prediction = Operand(arrays[0], dtype, 1, &source, 0)
     problem.result = Operand(arrays[1], dtype, 1, &target, 0)
     # NumPy may pass an output that lags behind its input in one buffer. Threads would race there.
@@ -119,7 +116,6 @@ cdef void kernel_loop(
     if run(&problem, &resources, &unused) != DONE:
         with gil:
             PyErr_NoMemory()
-    clear_flags_since(flags)
 
 
 cdef bint partly_overlap(char** arrays, Py_ssize_t count, const Py_ssize_t* strides) noexcept nogil:
@@ -161,7 +157,7 @@ cdef void longdouble_loop(
         else:
             result = x - log1pl(odds) if x < 0 else -log1pl(odds)
         (<long double*>(arrays[1] + i * strides[1]))[0] = result
-    clear_flags_since(flags)
+    feclearexcept(fetestexcept(FE_ALL_EXCEPT) & ~flags)  # or NumPy would warn of them
 
 
 cdef object call_reusing(ufunc, PyObject** arguments, size_t count, PyObject* keywords):
@@ -190,6 +186,7 @@ cdef object new_ufunc(Operation operation, const char* name, const char* doc):
     cdef int i
     if np.dtype(np.longdouble).itemsize == 8:  # as on Windows, where MinGW's long double is wider
         ufunc_loops[2] = float64_loop
+    set_defaults(&ufunc_settings[<int>operation], operation)
     for i in range(3):
         ufunc_operations[<int>operation][i] = <void*><size_t>operation
     ufunc = (<FromFuncAndData>table[<int>FROM_FUNC_AND_DATA])(

@@ -14,7 +14,7 @@ from cyloss._kernels.loops.sample_state cimport (
     load_backlog, load_stats, save_backlog, state_row,
 )
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane,
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PIECE_LANES, any_lane, assume, divide_up, first_lane,
     items_to_boundary, lane_numbers, last_lanes, less, load, max_of_lanes, maximum, only, prefetch,
     real, splat, store, sum_in_order, sum_of_lanes, vec,
 )
@@ -27,6 +27,10 @@ cdef enum:
     # From this length, it pays to start at an aligned address, so that no vector straddles two
     # cache lines. Sums never do so, since their rounding must not depend on an array's address.
     LONG_ROW = 4 * LANES
+    ALIGNING_PAYS = LANES > PIECE_LANES  # a 16-byte vector seldom straddles
+    # The lanes of so many rows' sums are added up in a loop of their own. At the end of each short
+    # row, the core would sit waiting for that chain of additions.
+    ROW_GROUP = 16
 
 
 cdef inline vec splat_state(const Sweep* sweep, int row, Py_ssize_t sample) noexcept nogil:
@@ -78,7 +82,8 @@ cdef inline vec top_of(const real* x, Py_ssize_t length) noexcept nogil:
     cdef vec[4] tops
     cdef int i
     if length >= LONG_ROW:
-        top, at = maximum(load(x), top), items_to_boundary(x)
+        if ALIGNING_PAYS:
+            top, at = maximum(load(x), top), items_to_boundary(x)
         for i in range(4):
             tops[i] = top
         while at + 4 * LANES <= length:
@@ -115,6 +120,20 @@ cdef inline void find_weighted_tops_along(const Sweep* sweep, Terms formula) noe
         sweep.partial[sample] = max_of_lanes(top)
 
 
+cdef inline void move_memory(
+    const char** ahead, Backlog* backlog, Traits traits, Py_ssize_t at, int vectors
+) noexcept nogil:
+    """Prefetches that many vectors of a later row, and sends as many of the backlog."""
+    cdef int i, operand
+    if ahead == NULL:  # a lone row has neither
+        return
+    send_vectors(backlog, vectors)
+    for operand in range(3 if traits.dense else 2):
+        for i in range(vectors):
+            if i * sizeof(vec) % CACHE_LINE == 0:
+                prefetch(ahead[operand] + (at + i * LANES) * sizeof(real))
+
+
 cdef inline void add_vectors(
     const Constants* k, const Row* row, Py_ssize_t at, int vectors, vec top,
     Traits traits, Terms formula, const char** ahead, Backlog* backlog, vec* sums,
@@ -127,12 +146,7 @@ cdef inline void add_vectors(
     cdef Entry[IN_FLIGHT] entries
     cdef vec[MAX_SUMS] terms, batch
     cdef int i, j
-    if ahead != NULL:
-        send_vectors(backlog, vectors)
-        for j in range(3 if traits.dense else 2):
-            for i in range(vectors):
-                if i * sizeof(vec) % CACHE_LINE == 0:
-                    prefetch(ahead[j] + (at + i * LANES) * sizeof(real))
+    move_memory(ahead, backlog, traits, at, vectors)
     load_entries(k, row, row.x, at, vectors, entries)
     for i in range(vectors):
         entries[i].x = formula(k, entries[i], top, terms)
@@ -160,6 +174,7 @@ cdef inline void sum_row(
         total[i] = splat(0)
     # The overlapping vector is read first and written last, since `out` may be `x`.
     if tail:
+        move_memory(ahead, backlog, traits, whole, 1)
         load_entries(k, &row, row.x, row.length - LANES, 1, &entry)
         tail_kept = formula(k, entry, top, block)
         for i in range(traits.sums):
@@ -188,20 +203,29 @@ cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formul
     cdef Constants k = sweep.constants[0]
     cdef Backlog backlog = load_backlog(sweep)
     cdef const char* ahead[3]
+    cdef vec[ROW_GROUP][MAX_SUMS] totals
     cdef vec[MAX_SUMS] total
     cdef vec[STATS] stats
-    cdef Py_ssize_t sample
+    cdef Py_ssize_t sample, last, first = 0
     cdef int i
-    for sample in range(sweep.samples):
-        for i in range(3):
-            ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
-        sum_row(
-            &k, row_at(sweep, traits, sample, stats),
-            splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
-            traits, formula, ahead, &backlog, total,
-        )
-        for i in range(traits.sums):
-            sweep.partial[i * sweep.state_pitch + sample] = sum_of_lanes(total[i])
+    while first < sweep.samples:
+        last = min(first + ROW_GROUP, sweep.samples)
+        for sample in range(first, last):
+            for i in range(3):
+                ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
+            sum_row(
+                &k, row_at(sweep, traits, sample, stats),
+                splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
+                traits, formula, ahead, &backlog, total,
+            )
+            for i in range(traits.sums):
+                totals[sample - first][i] = total[i]
+        for sample in range(first, last):
+            for i in range(traits.sums):
+                sweep.partial[i * sweep.state_pitch + sample] = sum_of_lanes(
+                    totals[sample - first][i]
+                )
+        first = last
     save_backlog(sweep, backlog)
 
 
@@ -243,13 +267,14 @@ cdef inline void emit_row(
     cdef const real* x = <const real*>row.out if traits.keeps or not traits.sums else row.x
     cdef Py_ssize_t at = 0, last = row.length - LANES
     cdef Entry entry
+    cdef bint starts_aligned = ALIGNING_PAYS and row.length >= LONG_ROW
     cdef vec tail, head = splat(0)
     if not active:
         memset(row.out, 0, row.length * sizeof(real))
         return
     load_entries(k, &row, x, last, 1, &entry)
     tail = formula(k, entry, factors)
-    if row.length >= LONG_ROW:
+    if starts_aligned:
         load_entries(k, &row, x, 0, 1, &entry)
         head, at = formula(k, entry, factors), items_to_boundary(row.out)
     while at + BATCH - LANES < last:
@@ -259,7 +284,7 @@ cdef inline void emit_row(
         emit_vectors(k, &row, x, at, 1, factors, formula)
         at += LANES
     store(row.out + last, tail)
-    if row.length >= LONG_ROW:
+    if starts_aligned:
         store(row.out, head)
 
 

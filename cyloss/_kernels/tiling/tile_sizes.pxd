@@ -24,7 +24,7 @@ from cyloss._core.problem cimport Axis, Operand, Problem, address_of, is_element
 cdef enum:
     NARROW_CLASSES = 32  # shorter rows are transposed and swept across
     NARROW_VECTORS = 5  # and so are rows of fewer vectors than this
-    WIDE_CLASSES = 64  # but not rows this long, for which transposing is slower on a Xeon
+    WIDE_CLASSES = 56  # but not rows this long, for which transposing is slower on a Xeon
     ALONG_CHUNK_BYTES = 8192
     ACROSS_CHUNK = 32  # classes
     ACROSS_SPARE = 8  # further classes that the last chunk may take
@@ -35,7 +35,7 @@ cdef enum:
     MOST_COLUMNS = 1 << 24  # an across sweep holds labels as reals, which must be exact
     HUGE_BYTES = 32 << 20  # so large a result would not stay in any cache
     NONTEMPORAL_RUN_BYTES = 256  # at least; the cache lines at the ends of a run are slow
-    NONTEMPORAL_ROW_VECTORS = 8  # at least; a shorter row's loop is too brief to hide the stores
+    NONTEMPORAL_ROW_CLASSES = 80  # at least; a shorter row's loop is too brief to hide the stores
     MIN_TRANSPOSED_SAMPLES = 64  # from here on, rows are transposed for an `out` in columns
     ROW_TILE = 512  # samples, at most
     SHARED_TILE_ELEMENTS = 131072  # from here on, threads can share one tile's chunks
@@ -167,7 +167,7 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         tile_bytes = PLAIN_TILE_BYTES
     if is_huge(problem) and not tiling.across:
         tile_bytes = HUGE_TILE_BYTES
-    if not tiling.across and classes < NONTEMPORAL_ROW_VECTORS * LANES:
+    if not tiling.across and classes < NONTEMPORAL_ROW_CLASSES:
         job.nontemporal = False
     if count > 1:
         fitting = tile_bytes // <Py_ssize_t>sizeof(real) // max(classes, 1)
