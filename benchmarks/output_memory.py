@@ -22,7 +22,7 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 LOSSES: dict[str, Loss] = {
     "unfused": lambda x, w, y: torch.nn.functional.cross_entropy(x @ w.T, y),
     "loss": cyloss.torch.linear_cross_entropy,
-    "scores": lambda *layer: sum(cyloss.torch.linear_label_scores(*layer)[:2]).mean(),
+    "scores": lambda *layer: torch.add(*cyloss.torch.linear_label_scores(*layer)[:2]).mean(),
     "compiled": lambda *layer: torch.compile(LOSSES["loss"], fullgraph=True)(*layer),
 }
 

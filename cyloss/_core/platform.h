@@ -73,11 +73,17 @@ static inline Py_ssize_t stack_left(void) {
     return left < size ? (Py_ssize_t)left : 0; /* 0 on a coroutine's stack, of unknown size */
 }
 
-/* Whether the address's page has been touched. The system clears a new page at the first store. */
-static inline int is_resident(const char *address) {
-    unsigned char state = 0;
-    mincore((void *)(address - (size_t)address % sysconf(_SC_PAGESIZE)), 1, &state);
-    return state & 1;
+/* Whether every page of a range is in memory. A page that has never been touched is not. */
+static inline int is_resident(const char *address, size_t size) {
+    unsigned char states[2048], all = 1;
+    const size_t page = sysconf(_SC_PAGESIZE), end = (size_t)address + size;
+    for (size_t at = (size_t)address / page * page; at < end && all; at += sizeof states * page) {
+        const size_t left = (end - at - 1) / page + 1;
+        const size_t pages = left < sizeof states ? left : sizeof states;
+        if (mincore((void *)at, pages * page, states)) return 0;
+        for (size_t i = 0; i < pages; i++) all &= states[i];
+    }
+    return all;
 }
 
 #define physical_memory() ((size_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
@@ -101,7 +107,7 @@ static inline int mark_unused(void *block, size_t size) {
 #define IS_LINUX 0
 #define openmp_came_first() 0
 #define stack_left() PY_SSIZE_T_MAX
-#define is_resident(address) 0
+#define is_resident(address, size) 0
 #endif
 
 #ifdef __x86_64__

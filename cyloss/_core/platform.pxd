@@ -13,7 +13,7 @@ cdef extern from "_core/platform.h" nogil:
     bint openmp_came_first()
     int call_around_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
     Py_ssize_t stack_left()
-    bint is_resident(const char* address)
+    bint is_resident(const char* address, size_t size)
     size_t physical_memory()
     bint has_memory_limit()
     bint mark_unused(void* block, size_t size)

@@ -12,7 +12,7 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uint8_t
 from libc.string cimport memcpy, memmove, memset
 
-from cyloss._core.platform cimport has_memory_limit, mark_unused, physical_memory
+from cyloss._core.platform cimport has_memory_limit, is_resident, mark_unused, physical_memory
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -35,6 +35,7 @@ ctypedef object (*GetAllocator)()
 ctypedef struct BlockHeader:
     void* allocation
     size_t capacity  # bytes of data
+    size_t used  # the size of its largest result so far
 
 cdef enum:
     SET_ALLOCATOR = 304  # this and the next two are indices in NumPy's C API
@@ -112,16 +113,22 @@ cdef bint may_keep(size_t size) noexcept nogil:
 cdef void* allocate_block(void* context, size_t size) noexcept nogil:
     """Returns a kept block that suits `size` bytes, or else a new one."""
     cdef char* data = take_kept(size)
+    cdef size_t capacity = size
     cdef void* allocation
-    if data != NULL:
+    # Huge pages that the system has taken back return as small ones, and the block would then make
+    # every later call twice as slow. A new block costs no more page faults.
+    if data != NULL and is_resident(data, header_of(data).used):
+        header_of(data).used = max(header_of(data).used, size)
         return data
+    if data != NULL:
+        free_block(data)
     if may_keep(size + size // 4):  # room for a larger batch costs nothing until it is written
-        size += size // 4
-    allocation = default_allocator.malloc(default_allocator.context, size + BLOCK_OVERHEAD)
+        capacity += size // 4
+    allocation = default_allocator.malloc(default_allocator.context, capacity + BLOCK_OVERHEAD)
     if allocation == NULL:
         return NULL
     data = <char*>allocation + BLOCK_OVERHEAD - <size_t>allocation % BLOCK_ALIGNMENT
-    header_of(data)[0] = BlockHeader(allocation, size)
+    header_of(data)[0] = BlockHeader(allocation, capacity, size)
     return data
 
 

@@ -1,6 +1,7 @@
 """The memory of large results is reused, within its bounds, and never while it is in use."""
 
 import ctypes
+import mmap
 import os
 import pickle
 import resource
@@ -59,6 +60,18 @@ def test_a_block_is_reused_only_after_its_last_view_has_gone(name):
 def test_batches_of_other_sizes_share_a_block():
     addresses = {cyloss.softmax(zeros(rows)).ctypes.data for rows in (9000, 8200, 11_000, 9001)}
     assert len(addresses) == _cpu._free_kept_blocks() == 1
+
+
+@pytest.mark.parametrize("lost_row", [None, 10, ROWS - 50])
+def test_a_block_that_has_lost_a_page_is_replaced(lost_row):
+    """It would have lost its huge pages too. Only a reused block still holds the old result."""
+    start, page = cyloss.softmax(zeros()).ctypes.data, mmap.PAGESIZE
+    if lost_row is not None:
+        lost = ctypes.c_void_p((start + 4 * CLASSES * lost_row) // page * page + page)
+        assert ctypes.CDLL(None).madvise(lost, ctypes.c_size_t(page), mmap.MADV_DONTNEED) == 0
+    blank = _cpu._empty_result((ROWS - 100, CLASSES), np.float32)
+    assert (blank[200, 0] == 1 / CLASSES) == (lost_row is None)
+    assert _cpu._free_kept_blocks() == 0
 
 
 def test_a_result_is_an_ordinary_array():

@@ -78,7 +78,7 @@ cdef inline bint should_bypass_cache(const Problem* problem) noexcept nogil:
         run *= problem.classes
     run *= axis.length if axis.stride == run else 1
     return is_working_dtype(result.dtype) and run >= NONTEMPORAL_RUN_BYTES and is_resident(
-        address_of(result, problem.count // 2) + problem.classes // 2 * result.class_stride
+        address_of(result, problem.count // 2) + problem.classes // 2 * result.class_stride, 1
     )
 
 
