@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 from cyloss._interface import EXAMPLE_INPUTS, Arguments, docstring_of
 from cyloss.torch._layer import scaled
-from cyloss.torch._operators import STRUCTURAL, Operators
+from cyloss.torch._operators import REVISION, STRUCTURAL, Operators
 from cyloss.torch._rules import Rule, Tensors, rule_for
 from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array, working_dtype
 
@@ -106,7 +106,7 @@ def _save_for_operator(operators: Operators, ctx: Any, inputs: Any, output: Tens
 
 
 def _backward_of_operator(ctx: Any, upstreams: Tensors) -> Any:
-    return _backward(ctx, ctx.operators.names, upstreams)
+    return _backward(ctx, [*ctx.operators.names, "revision"], upstreams)
 
 
 class _Direct(torch.autograd.Function):
@@ -182,7 +182,7 @@ def differentiable(name: str, public_name: str | None = None) -> Callable[..., T
             expected = (
                 _needing_gradients(tensors) if is_guarded and rule.has_early_gradients else ""
             )
-            return rule.returned(operators.forward(expected, *operators.arguments(given)))
+            return rule.returned(operators.forward(expected, *operators.arguments(given), REVISION))
         expected = _needing_gradients(tensors)
         if not expected:
             return rule.returned(rule.forward(given, ()))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,13 +19,18 @@ from cyloss.torch._tensors import empty_like, tensor_of_number
 STRUCTURAL = {"axis": "int[]?", "reduction": "str", "keepdims": "bool", "return_sign": "bool"}
 # An operator reads those numbers on the host. A CUDA graph of the compiler's would keep the first.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
+# torch.compile keeps backward graphs on disk, and finds them by the forward graph alone. So that
+# graph holds a checksum of this package, or an upgrade would run an older release's backward pass.
+REVISION = str(
+    zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+)
 
 
 class Operators:
     """The forward and the backward operator of a rule.
 
     The first argument of each names the gradients that are expected or wanted, with spaces between.
-    The last arguments are all those of the function.
+    Then come all those of the function. The forward operator also takes REVISION, and ignores it.
     """
 
     def __init__(self, rule: Rule) -> None:
@@ -33,7 +40,7 @@ class Operators:
             f"cyloss::{rule.name}",
             self._forward,
             mutates_args=(),
-            schema=f"(str expected, {schema}) -> Tensor[]",
+            schema=f"(str expected, {schema}, str revision) -> Tensor[]",
             tags=_TAGS,
         )
         self.backward = torch.library.custom_op(

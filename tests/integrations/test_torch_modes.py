@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import uuid
 import weakref
 
 import numpy as np
@@ -352,6 +353,22 @@ def test_the_compiler_keeps_the_operators_out_of_its_cuda_graphs():
             getattr(torch.ops.cyloss, f"{name}_backward"),
         ):
             assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+def test_the_compilers_cache_tells_releases_apart(monkeypatch):
+    """It would otherwise run the backward graph that an earlier release traced."""
+    counts = torch._dynamo.utils.counters["aot_autograd"]
+
+    def is_found(revision):
+        monkeypatch.setattr(layer._autograd, "REVISION", revision)
+        torch.compiler.reset()
+        hits = counts["autograd_cache_hit"]
+        step = torch.compile(lambda v: layer.softmax_cross_entropy(v, Y))
+        assert gradient_of(step, [[0, 0]]) == [[-0.5, 0.5]]
+        return counts["autograd_cache_hit"] > hits
+
+    old, new = uuid.uuid4().hex, uuid.uuid4().hex
+    assert [is_found(old), is_found(old), is_found(new)] == [False, True, False]
 
 
 def test_torch_func_is_refused_by_name():
