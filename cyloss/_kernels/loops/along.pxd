@@ -268,6 +268,8 @@ cdef inline void emit_row(
     cdef Py_ssize_t at = 0, last = row.length - LANES
     cdef Entry entry
     cdef bint starts_aligned = ALIGNING_PAYS and row.length >= LONG_ROW
+    # Before AVX-512, a batch of dense entries spills registers, which a short formula never repays.
+    cdef bint spills = sizeof(vec) < 64 and traits.dense and traits.keeps and not traits.features
     cdef vec tail, head = splat(0)
     if not active:
         memset(row.out, 0, row.length * sizeof(real))
@@ -277,7 +279,7 @@ cdef inline void emit_row(
     if starts_aligned:
         load_entries(k, &row, x, 0, 1, &entry)
         head, at = formula(k, entry, factors), items_to_boundary(row.out)
-    while at + BATCH - LANES < last:
+    while not spills and at + BATCH - LANES < last:
         emit_vectors(k, &row, x, at, IN_FLIGHT, factors, formula)
         at += BATCH
     while at < last:
