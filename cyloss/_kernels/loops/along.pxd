@@ -268,7 +268,8 @@ cdef inline void emit_row(
     cdef Py_ssize_t at = 0, last = row.length - LANES
     cdef Entry entry
     cdef bint starts_aligned = ALIGNING_PAYS and row.length >= LONG_ROW
-    # Before AVX-512, a batch of dense entries spills registers, which a short formula never repays.
+    # A batch of dense entries overflows the 16 registers of SSE2 and AVX2. Where `terms` has kept
+    # the exponentials, the formula is too short for batching to repay those spills.
     cdef bint spills = sizeof(vec) < 64 and traits.dense and traits.keeps and not traits.features
     cdef vec tail, head = splat(0)
     if not active:
