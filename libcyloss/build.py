@@ -18,7 +18,8 @@ import setup
 C_FUNCTIONS = runpy.run_path("cyloss/_host/c_functions.py")
 (VERSION,) = re.findall(r'__version__ = "(.+)"', Path("cyloss/_api/config.py").read_text("utf-8"))
 SONAME = "libcyloss.so.0"  # releases only add to the interface, so this number stays
-EXPORTED = ["version", "status_message", *(name for name, _, _ in C_FUNCTIONS["functions"]())]
+EXPORTED = ["version", "status_message", "init_options"]
+EXPORTED += [name for name, _, _ in C_FUNCTIONS["functions"]()]
 LINK_FLAGS = [
     "-shared",
     # Drop the modules' set-up, and fail if anything else needs Python.
@@ -28,7 +29,7 @@ LINK_FLAGS = [
     "-Wl,--allow-multiple-definition",
 ]
 # OpenMP's idle threads outlive a `dlclose`, so the code that they run must stay loaded.
-ELF_FLAGS = [f"-Wl,-soname,{SONAME}", "-Wl,-z,nodelete"]
+ELF_FLAGS = [f"-Wl,-soname,{SONAME}", "-Wl,-z,nodelete", "-ldl"]
 
 
 class BuildLibrary(setup.BuildForCompiler):

@@ -5,13 +5,16 @@ The linker drops the module's set-up code, so no module-level statement runs, an
 Python fails the link. `cyloss_start` does the set-up when the library loads.
 """
 from libc.stdlib cimport getenv
+from libc.string cimport memcpy
+
+from cyloss._cpu cimport Options, default_options
 
 # The included files use these.
 from cyloss._cpu cimport (
     STATUS_BAD_CLASS_WEIGHT, STATUS_BAD_LABEL, STATUS_BAD_OPTION,  # no-cython-lint
     STATUS_BAD_PREDICTION, STATUS_BAD_SIZE, STATUS_BAD_TARGET, STATUS_BAD_WEIGHT,  # no-cython-lint
     STATUS_NO_MEMORY, STATUS_NOT_IMPORTED, STATUS_NULL_ARGUMENT, STATUS_OK,  # no-cython-lint
-    STATUS_OVERLAP, Options,  # no-cython-lint
+    STATUS_OVERLAP,  # no-cython-lint
 )
 
 include "cyloss/_host/dispatch.pxi"
@@ -38,6 +41,14 @@ cdef public const char* cyloss_status_message(int status) noexcept nogil:
 
 cdef public const char* cyloss_version() noexcept nogil:
     return CYLOSS_VERSION
+
+
+cdef public void cyloss_init_options(Options* options, size_t size) noexcept nogil:
+    """Writes the defaults into a struct of `size` bytes, which an earlier release may have set."""
+    cdef Options defaults = default_options()
+    defaults.size = size
+    if options != NULL:
+        memcpy(options, &defaults, min(size, sizeof(Options)))
 
 
 cdef public void cyloss_start() noexcept nogil:

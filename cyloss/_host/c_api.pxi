@@ -45,8 +45,8 @@ cdef const char* status_message(int status) noexcept nogil:
         return "a size is negative, or the sizes' product is too large"
     if status == STATUS_BAD_OPTION:
         return (
-            "an option (or CYLOSS_SIMD) is out of range or not for this function, "
-            "or an output does not suit the reduction"
+            "the option at byte offset bad_index is out of range or not for this function; "
+            "if that is -1, an output does not suit the reduction, or CYLOSS_SIMD is unknown"
         )
     if status == STATUS_OVERLAP:
         return "an output overlaps another array, other than by being the prediction"

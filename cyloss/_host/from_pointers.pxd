@@ -87,86 +87,120 @@ cdef inline bint set_alpha(Settings* settings, double alpha) noexcept nogil:
     return set_if_taken(settings, ALPHA, alpha)
 
 
-cdef inline bint set_numbers(Settings* settings, const Options* options) noexcept nogil:
-    """Sets the numeric options, and returns False if any is refused.
+# Each of the next four functions returns the first field of `options` that it refuses, or NULL.
+
+cdef inline const void* set_numbers(Settings* settings, const Options* options) noexcept nogil:
+    """Sets the numeric options.
 
     An option that the operation lacks is refused if the caller could expect it to change the
     result, and is otherwise ignored.
     """
+    if options.reserved != 1:
+        return &options.reserved
+    if not set_alpha(settings, options.alpha):
+        return &options.alpha
+    if options.normalizer != 0 and not set_if_taken(settings, NORMALIZER, options.normalizer):
+        return &options.normalizer
+    if not isnan(options.log_floor) and not set_if_taken(settings, LOG_FLOOR, options.log_floor):
+        return &options.log_floor
     if settings.operation in (SOFTMAX, LOGSUMEXP) and options.shift_floor != -INFINITY:
-        return False
-    return (
-        options.reserved == 1 and set_alpha(settings, options.alpha)
-        and (options.normalizer == 0 or set_if_taken(settings, NORMALIZER, options.normalizer))
-        and (isnan(options.log_floor) or set_if_taken(settings, LOG_FLOOR, options.log_floor))
-        and set_if_taken(settings, SHIFT_FLOOR, options.shift_floor)
-        and set_if_taken(settings, GAMMA, options.gamma)
-        and set_if_taken(settings, BETA, options.beta)
-        and set_or_refuse(settings, TEMPERATURE, options.temperature)
-        and set_or_refuse(settings, SOFTCAP, options.softcap)
-        and (not is_loss(settings) or (
-            set_or_refuse(settings, LABEL_SMOOTHING, options.label_smoothing)
-            and set_or_refuse(settings, Z_LOSS, options.z_loss)
-        ))
-    )
+        return &options.shift_floor
+    if not set_if_taken(settings, SHIFT_FLOOR, options.shift_floor):
+        return &options.shift_floor
+    if not set_if_taken(settings, GAMMA, options.gamma):
+        return &options.gamma
+    if not set_if_taken(settings, BETA, options.beta):
+        return &options.beta
+    if not set_or_refuse(settings, TEMPERATURE, options.temperature):
+        return &options.temperature
+    if not set_or_refuse(settings, SOFTCAP, options.softcap):
+        return &options.softcap
+    if is_loss(settings) and not set_or_refuse(settings, LABEL_SMOOTHING, options.label_smoothing):
+        return &options.label_smoothing
+    if is_loss(settings) and not set_or_refuse(settings, Z_LOSS, options.z_loss):
+        return &options.z_loss
+    return NULL
 
 
-cdef inline bint arrays_apply(
-    const Settings* settings, const Options* options, const Pointers* pointers
-) noexcept nogil:
-    """Whether every optional array that was given suits this loss and its reduction."""
-    if options.reduction == REDUCTION_NONE:
-        if pointers.loss != NULL:
-            return False
-    elif pointers.values != NULL or options.grad_outputs != NULL:
-        return False
-    return (
-        (options.pos_weight == NULL or settings.features & POS_WEIGHTS != 0)
-        and (options.class_weight == NULL or settings.features & CLASS_WEIGHTS != 0)
-        and (options.weight == NULL or is_elementwise(settings) and options.sample_weight == NULL)
-    )
-
-
-cdef inline bint set_labels(
+cdef inline const void* set_labels(
     Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
-    """Sets how labels and `ignore_index` are read, and returns False if an option is refused."""
+    """Sets how labels and `ignore_index` are read."""
     settings.has_labels = pointers.labels != NULL
     if is_elementwise(settings):
         if settings.has_labels and not set_background(
             settings, options.background, pointers.classes
         ):
-            return False
+            return &options.background
         # The struct's default index is meant for class-axis losses. Here it means Python's None.
         if options.has_ignore_index and options.ignore_index != default_options().ignore_index:
             settings.ignore_index = options.ignore_index
             settings.ignored_target = options.ignore_index
             settings.has_ignored_target = is_loss(settings) and not settings.has_labels
-        return True
-    if not (settings.features & LABELS and options.has_ignore_index):
-        return True
-    settings.has_ignore_index, settings.ignore_index = True, options.ignore_index
-    return allows_ignore_index(settings, options.ignore_index < 0)
+    elif settings.features & LABELS and options.has_ignore_index:
+        settings.has_ignore_index, settings.ignore_index = True, options.ignore_index
+        if not allows_ignore_index(settings, options.ignore_index < 0):
+            return &options.ignore_index
+    return NULL
 
 
-cdef inline bint set_settings(
+cdef inline const void* set_loss_options(
     Settings* settings, const Options* options, const Pointers* pointers
 ) noexcept nogil:
-    """Copies the options into `settings`, and returns False if any is refused."""
-    if not set_numbers(settings, options):
-        return False
+    """Sets a loss's reduction, and checks that its optional arrays and its Hessian apply."""
+    settings.reduction, settings.grad_output = <Reduction>options.reduction, options.grad_output
+    settings.weight_counts = options.sample_weight != NULL
+    if not REDUCTION_MEAN <= options.reduction <= REDUCTION_NONE:
+        return &options.reduction
+    if options.grad_outputs != NULL and options.reduction != REDUCTION_NONE:
+        return &options.grad_outputs
+    if options.pos_weight != NULL and not settings.features & POS_WEIGHTS:
+        return &options.pos_weight
+    if options.class_weight != NULL and not settings.features & CLASS_WEIGHTS:
+        return &options.class_weight
+    if options.weight != NULL and (options.sample_weight != NULL or not is_elementwise(settings)):
+        return &options.weight
+    if pointers.hessian != NULL and not allows_hessian(settings):
+        return &options.softcap if options.softcap != 0 else &options.z_loss
+    return NULL
+
+
+cdef inline const void* set_settings(
+    Settings* settings, const Options* options, const Pointers* pointers
+) noexcept nogil:
+    """Copies the options into `settings`."""
+    if not 0 <= options.threads <= MAX_THREADS:
+        return &options.threads
+    cdef const void* refused = set_numbers(settings, options)
+    if refused == NULL:
+        refused = set_labels(settings, options, pointers)
+    if refused != NULL:
+        return refused
+    if is_loss(settings):
+        return set_loss_options(settings, options, pointers)
     if settings.features & SECOND_UPSTREAM:  # where NULL stands for zeros
         settings.grad_output = pointers.grad_output != NULL
         settings.second_grad_output = pointers.second_grad_output != NULL
-    if not is_loss(settings):
-        return options.weight == NULL and set_labels(settings, options, pointers)
-    settings.reduction, settings.grad_output = <Reduction>options.reduction, options.grad_output
-    settings.weight_counts = options.sample_weight != NULL
-    return (
-        REDUCTION_MEAN <= options.reduction <= REDUCTION_NONE
-        and arrays_apply(settings, options, pointers) and set_labels(settings, options, pointers)
-        and (pointers.hessian == NULL or allows_hessian(settings))
-    )
+    if options.weight != NULL:
+        return &options.weight
+    return NULL
+
+
+cdef inline bint outputs_suit_reduction(
+    const Options* options, const Pointers* pointers
+) noexcept nogil:
+    if options.reduction == REDUCTION_NONE:
+        return pointers.loss == NULL
+    return pointers.values == NULL
+
+
+cdef inline int refuse_field(
+    const Options* options, const void* field, Py_ssize_t* bad_index
+) noexcept nogil:
+    """Stores the byte offset of a field that is at fault, and returns the status for it."""
+    if bad_index != NULL:
+        bad_index[0] = <const char*>field - <const char*>options
+    return STATUS_BAD_OPTION
 
 
 cdef inline Operand contiguous(const void* data, Dtype dtype, const Axis* axis) noexcept nogil:
@@ -277,6 +311,7 @@ cdef inline int read_call(
     cdef Problem* problem = &call.problem
     cdef Options options = default_options()
     cdef Py_ssize_t samples, elements, whole, each
+    cdef const void* refused
     cdef bint takes_target
     set_defaults(&problem.settings, operation)
     takes_target = problem.settings.features & (DENSE_TARGETS | LABELS | TEACHER_LOGITS)
@@ -293,7 +328,7 @@ cdef inline int read_call(
         elif sizeof(size_t) <= given.size < sizeof(Options):
             memcpy(&options, given, given.size)
         else:
-            return STATUS_BAD_OPTION
+            return refuse_field(given, &given.size, pointers.bad_index)
     if (
         min(pointers.outer, pointers.classes, pointers.inner) < 0
         or product_overflows(pointers.outer, pointers.inner, &samples)
@@ -307,13 +342,14 @@ cdef inline int read_call(
         or (takes_target and pointers.labels == NULL and pointers.targets == NULL)
     ):
         return STATUS_NULL_ARGUMENT
-    if not 0 <= options.threads <= MAX_THREADS or not set_settings(
-        &problem.settings, &options, pointers
-    ):
-        return STATUS_BAD_OPTION
+    refused = set_settings(&problem.settings, &options, pointers)
+    if refused != NULL:
+        return refuse_field(&options, refused, pointers.bad_index)
     if not is_loss(&problem.settings):
         options.sample_weight = options.class_weight = options.pos_weight = NULL
         options.grad_outputs = pointers.grad_output
+    elif not outputs_suit_reduction(&options, pointers):
+        return STATUS_BAD_OPTION
     set_operands(problem, dtype, &options, pointers, &call.axes)
     whole, each = elements * call.axes.each.stride, problem.count * call.axes.each.stride
     problem.second = contiguous(pointers.second, dtype, &call.axes.each)

@@ -25,6 +25,10 @@ extern "C" {
 const char *cyloss_version(void);
 const char *cyloss_status_message(int status);
 
+/* Does what cyloss_default_options does, for languages that cannot call an inline function. `size`
+ * is the size of the caller's struct, and no byte beyond that is written. */
+void cyloss_init_options(cyloss_options *options, size_t size);
+
 @PROTOTYPES@
 
 #ifdef __cplusplus

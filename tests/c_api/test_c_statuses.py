@@ -34,13 +34,14 @@ KEY_WORDS = {
 }
 SHAPE = (6, 5)
 NAN, INF = math.nan, math.inf
+OFFSETS = {name: offset for offset, _, name, _ in pins.OPTIONS}
 
 
-def assert_refused(c_call, status, **changes):
-    """Before anything is written."""
-    outputs = c_call.outputs.values()
+def assert_refused(c_call, status, field=None, **changes):
+    """Before anything is written, but for the offset of the field that is at fault."""
+    outputs, index = c_call.outputs.values(), OFFSETS[field] if field else -1
     assert c_call.run(**changes) == status
-    assert c_call.arguments.get("bad_index", -1) == -1
+    assert c_call.arguments.get("bad_index", index) == index
     assert all(np.all(output == UNWRITTEN) for output in outputs)
 
 
@@ -102,7 +103,10 @@ BAD_OPTIONS = [
     *[("sce", {"z_loss": z_loss}) for z_loss in (-1, INF, NAN)],
     ("softmax_focal", {"gamma": -1}),
     *[("distil", {"beta": beta}) for beta in (-0.1, 1.1, NAN)],
-    ("softmax", {"temperature": 0}),
+    *[(id, {"temperature": 0}) for id in ("softmax", "sce")],
+    ("softmax_focal", {"alpha": 0.5}),
+    ("sce", {"reserved": 2}),
+    ("scores", {"weight": ONES}),
     ("scores", {"softcap": -1}),
     ("sce_dense", {"ignore_index": 0}),
     # Options that the loss does not have.
@@ -125,13 +129,13 @@ def brief(item):
 
 @pytest.mark.parametrize(("id", "fields"), BAD_OPTIONS, ids=brief)
 def test_a_bad_option(id, fields):
-    assert_refused(CCall(VARIANT[id].make(SHAPE), **fields), "BAD_OPTION")
+    assert_refused(CCall(VARIANT[id].make(SHAPE), **fields), "BAD_OPTION", next(iter(fields)))
 
 
 def test_what_a_hessian_refuses():
     call = VARIANT["sce"].make(SHAPE)
     for fields in ({"softcap": 30}, {"z_loss": 0.1}):
-        assert CCall(call, "_grad_and_hess", **fields).run() == "BAD_OPTION"
+        assert_refused(CCall(call, "_grad_and_hess", **fields), "BAD_OPTION", *fields)
     assert CCall(call, "_grad_and_hess").run(grad=None) == "NULL_ARGUMENT"
     c_call = CCall(call, "_grad_and_hess")
     assert c_call.run(hess=c_call.arguments["grad"]) == "OVERLAP"

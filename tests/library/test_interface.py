@@ -13,6 +13,7 @@ from support.library import WARNINGS, pkg_config
 import cyloss
 
 FUNCTIONS = {**pins.FUNCTIONS, "version": ("const char*", "void")}
+FUNCTIONS["init_options"] = "void", "Options* options, size_t size"
 
 
 def test_the_files(prefix):
@@ -69,3 +70,13 @@ def test_the_header_compiles_cleanly_and_has_the_defaults(prefix, tmp_path, comp
     run(compiler, *language.split(), *WARNINGS, f"-I{prefix}/include", "defaults", cwd=tmp_path)
     run(os.path.join(tmp_path, "a.out"), cwd=tmp_path)
     assert (tmp_path / "bytes").read_bytes() == bytes(default_options())
+
+
+@pytest.mark.parametrize("change", [0, -40, 16], ids=["this release", "earlier", "later"])
+def test_init_options_fills_a_struct_of_any_release(prefix, change):
+    init_options = ctypes.CDLL(str(prefix / "lib/libcyloss.so")).cyloss_init_options
+    defaults, memory = default_options(), ctypes.create_string_buffer(b"\xff" * 300, 300)
+    defaults.size += change
+    for address in memory, None:
+        init_options(address, ctypes.c_size_t(defaults.size))
+    assert memory.raw == bytes(defaults)[: defaults.size].ljust(300, b"\xff")

@@ -10,6 +10,8 @@ import pytest
 from support.environments import ROOT, run
 from support.library import assert_classifier_learns, build_classifier, run_alone
 
+import cyloss
+
 CPP = Path(__file__).with_name("cpp")
 
 
@@ -49,9 +51,28 @@ def test_first_calls_from_many_threads_of_a_cmake_project(prefix, tmp_path):
     assert {run_alone(tmp_path / "first_calls") for _ in range(20)} == {(0, "16 right\n", "")}
 
 
-def test_cmake_refuses_a_release_that_is_too_old(prefix, tmp_path):
-    with pytest.raises(AssertionError, match='requested version "99"'):
-        run("cmake", CPP, f"-DCMAKE_PREFIX_PATH={prefix}", "-DLEAST=99", cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("wanted", "pointer_bytes", "is_found"),
+    [
+        *[(each, 8, True) for each in ("", "0.1", "0.3", "0.3.0 EXACT", "0.1...0.3", "0.3...<1")],
+        *[(each, 8, False) for each in ("0.4", "0.1 EXACT", "0.1...0.2", "0.1...<0.3", "1...2")],
+        ("0.1", "", True),
+        ("0.1", 4, False),
+        ("", 4, False),
+    ],
+)
+def test_which_projects_cmake_gives_release_0_3(prefix, tmp_path, wanted, pointer_bytes, is_found):
+    folder = shutil.copytree(prefix / "lib/cmake/cyloss", tmp_path / "lib/cmake/cyloss")
+    file = folder / "cyloss-config-version.cmake"
+    file.write_text(file.read_text().replace(cyloss.__version__, "0.3.0"))
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.19)
+        project(user NONE)
+        set(CMAKE_SIZEOF_VOID_P {pointer_bytes})
+        find_package(cyloss {wanted} QUIET PATHS {folder} NO_DEFAULT_PATH)
+        message("found: ${{cyloss_FOUND}}")
+    """)
+    assert f"found: {is_found:d}" in run("cmake", ".", cwd=tmp_path)
 
 
 def test_the_benchmark_times_it(prefix):

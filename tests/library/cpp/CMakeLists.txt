@@ -1,8 +1,7 @@
 cmake_minimum_required(VERSION 3.13)
 project(first_calls CXX)
 
-set(LEAST 0.1 CACHE STRING "The oldest release of cyloss that will do")
-find_package(cyloss ${LEAST} REQUIRED)
+find_package(cyloss 0.1 REQUIRED)
 find_package(Threads REQUIRED)
 
 add_executable(first_calls first_calls.cpp)
