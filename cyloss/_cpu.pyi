@@ -9,7 +9,7 @@ from cyloss._plan.plan import Plan
 
 _instruction_set: str
 _has_openmp: bool
-_threads_of_task: ContextVar[int]
+_is_task: ContextVar[bool]
 __pyx_capi__: dict[str, object]
 
 def set_num_threads(n: int | None) -> None: ...

@@ -41,8 +41,9 @@ cdef object numpy_core = importlib.import_module(
 )
 cdef list LEVELS = [name_of_level(level).decode() for level in range(AVX512 + 1)]
 _has_openmp = HAS_OPENMP
-# Overrides the number of threads for a caller that keeps every core busy, as Dask does. 0 is unset.
-_threads_of_task = contextvars.ContextVar("threads_of_task", default=0)
+# Set within a task of Dask, which gives every core a task and limits each worker's memory. A call
+# there uses one thread, and keeps no blocks.
+_is_task = contextvars.ContextVar("is_task", default=False)
 
 
 cdef inline raise_unless_done(Plan plan, Status status):
@@ -61,8 +62,8 @@ cdef object execute(Plan plan, bint* found_zero):
     cdef Problem problem
     cdef Status status
     cdef double loss
-    cdef int requested
-    plan.bind_outputs(host_empty if elements < LARGE_BYTES // 8 else _empty_result)
+    cdef bint is_task = elements >= GIL_ELEMENTS and _is_task.get()
+    plan.bind_outputs(host_empty if elements < LARGE_BYTES // 8 or is_task else begin_large_call())
     views = (
         plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
         plan.grad_output, plan.second_grad_output, plan.values, plan.result, plan.hessian,
@@ -73,9 +74,8 @@ cdef object execute(Plan plan, bint* found_zero):
     if elements < GIL_ELEMENTS:
         status = run(&problem, &resources, &loss)
     else:
-        requested = _threads_of_task.get()
         with nogil:
-            choose_threads(&resources, elements, requested)
+            choose_threads(&resources, elements, 1 if is_task else 0)
             status = run(&problem, &resources, &loss)
     PyMem_Free(memory)
     raise_unless_done(plan, status)

@@ -21,7 +21,7 @@ from cyloss._api.function import (
 from cyloss._api.plain_functions import LabelScores, with_named_upstreams
 from cyloss._api.public import publish, signature_of, with_methods
 from cyloss._api.signature import ARRAY_PARAMETERS, SCORE_UPSTREAMS, Arguments
-from cyloss._cpu import _threads_of_task as threads_of_task
+from cyloss._cpu import _is_task as is_task
 from cyloss._host.openmp import load_pytorchs_runtime
 from cyloss._plan.dlpack import RAW_BFLOAT16
 from cyloss._plan.errors import in_whole_array
@@ -51,5 +51,5 @@ __all__ = [
     # Arrays.
     "RAW_BFLOAT16", "as_array", "host_array", "host_output", "refuse_masks", "single_number",
     # Threads and streams.
-    "LendingStream", "load_pytorchs_runtime", "threads_of_task",
+    "LendingStream", "is_task", "load_pytorchs_runtime",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """Replacements for five functions of `scipy.special`, with its signatures and special values.
 
 The kernels do the work. The helpers here give the results SciPy's dtypes, and use NumPy for what
-the kernels lack: long double, subnormal results, and SciPy's treatment of infinities.
+the kernels lack: long double, complex numbers, subnormal results, and SciPy's infinities.
 """
 
 from __future__ import annotations
@@ -28,16 +28,16 @@ __all__ = ["expit", "log_expit", "log_softmax", "logsumexp", "softmax"]
 _TINY_LOGARITHMS = {4: 1e-20, 8: 1e-160}
 
 
-def _real_array(name: str, source: object) -> np.ndarray:
+def _numeric_array(name: str, source: object) -> np.ndarray:
     array = source if type(source) is np.ndarray else as_array(name, source)
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers or bools")
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise TypeError(f"{name} has dtype {array.dtype}; expected numbers or bools")
     return array
 
 
 def _has_kernels(array: np.ndarray) -> bool:
-    """Whether the kernels take the array's dtype. Only long double is left to NumPy."""
-    return array.itemsize <= 8
+    """Whether the kernels take the array's dtype. NumPy computes in long double and complex."""
+    return array.itemsize <= 8 and array.dtype.kind != "c"
 
 
 def _kernel_axis(x: np.ndarray, axis: Axes) -> Axes:
@@ -68,7 +68,7 @@ def _recompute(result: Any, is_special: Any, axis: Axes, formula: Any, *arrays: 
 
 def _softmax_input(x: ArrayLike, axis: Axes) -> tuple[np.ndarray, np.dtype[Any]]:
     """Checks the input of a softmax, and returns it with the dtype of SciPy's result."""
-    array = _real_array("x", x)
+    array = _numeric_array("x", x)
     if array.size == 0:
         array.max(axis)  # raises if a sample is empty
     is_integer = array.dtype.kind in "biu"
@@ -100,7 +100,7 @@ def softmax(x: ArrayLike, axis: Axes = None) -> Floats:
     Parameters
     ----------
     x
-        An array of real numbers, of any shape.
+        An array of any shape.
     axis
         The axis to normalise along, or a tuple of axes. By default, the whole array.
 
@@ -132,7 +132,7 @@ def log_softmax(x: ArrayLike, axis: Axes = None) -> Floats:
     Parameters
     ----------
     x
-        An array of real numbers, of any shape.
+        An array of any shape.
     axis
         The axis to normalise along, or a tuple of axes. By default, the whole array.
 
@@ -163,7 +163,8 @@ def log_softmax(x: ArrayLike, axis: Axes = None) -> Floats:
 
 
 def _direct_sum(a: np.ndarray, b: np.ndarray, axis: Axes) -> Any:
-    return (b * np.exp(a)).sum(axis, keepdims=True)
+    terms = np.exp(a)  # a complex infinity would get a NaN from its product with 1
+    return np.where(b == 1, terms, b * terms).sum(axis, keepdims=True)
 
 
 def _tiny_logsumexp(a: np.ndarray, b: np.ndarray, size: np.ndarray, axis: Axes) -> Any:
@@ -174,19 +175,28 @@ def _tiny_logsumexp(a: np.ndarray, b: np.ndarray, size: np.ndarray, axis: Axes) 
     return np.where(abs(tail) < _TINY_LOGARITHMS[size.itemsize], tail, size)
 
 
-def _longdouble_logsumexp(a: np.ndarray, b: np.ndarray, axis: Axes) -> tuple[Any, Any]:
+def _sign(z: np.ndarray) -> np.ndarray:
+    """`z / abs(z)`, or 0. Before NumPy 2, `np.sign` gives the sign of the real part."""
+    with np.errstate(all="ignore"):
+        return np.where(z.imag == 0, np.sign(z), z / abs(z))
+
+
+def _numpy_logsumexp(a: np.ndarray, b: np.ndarray, axis: Axes, has_sign: bool) -> tuple[Any, Any]:
+    """The logarithm of the sum, or of its size if `has_sign`, and the sum's sign."""
     a = np.where(b == 0, -np.inf, a)
-    top = a.max(axis, keepdims=True, initial=-np.inf)
+    top = a.real.max(axis, keepdims=True, initial=-np.inf)
     with np.errstate(all="ignore"):
         total = _direct_sum(a - top, b, axis)
-        return top + np.log(abs(total)), np.sign(total)
+        return top + np.log(abs(total) if has_sign else total), _sign(total)
 
 
-def _logsumexp_dtype(*given: Any) -> np.dtype[Any]:
-    """Returns the dtype of SciPy's result. A Python number takes the dtype of a float array."""
-    arrays = [np.asarray(each) for each in given if type(each) not in (bool, int, float)]
-    dtype = np.result_type(*(array.dtype for array in arrays)) if arrays else np.dtype(float)
-    return np.dtype(float) if dtype.kind in "biu" else dtype
+def _logsumexp_dtype(given: list[Any], arrays: list[Any]) -> np.dtype[Any]:
+    """Returns the dtype of SciPy's result. A Python number takes the precision of a float array."""
+    numbers = bool, int, float, complex
+    dtypes = [array.dtype for each, array in zip(given, arrays) if type(each) not in numbers]
+    dtype = np.result_type(*dtypes) if dtypes else np.dtype(float)
+    dtype = np.dtype(float if dtype.kind in "biu" else dtype.type)  # in native byte order
+    return np.promote_types(dtype, np.complex64) if complex in map(type, given) else dtype
 
 
 @overload
@@ -223,7 +233,7 @@ def logsumexp(
     Parameters
     ----------
     a
-        An array of real numbers, of any shape.
+        An array of any shape.
     axis
         The axis to sum over, or a tuple of axes. By default, the whole array.
     b
@@ -244,13 +254,13 @@ def logsumexp(
     >>> round(float(logsumexp([0.0, 0.0], b=[1, 3])), 6)
     1.386294
     """
-    x, weights = _real_array("a", a), None if b is None else _real_array("b", b)
+    x, weights = _numeric_array("a", a), None if b is None else _numeric_array("b", b)
     if b is None and not return_sign and x.dtype.char in "fd" and x.ndim and x.size:
         plan = _plan("logsumexp", x=x, axis=axis, keepdims=bool(keepdims))
         result = _cpu._ordinary_logsumexp(plan, _TINY_LOGARITHMS[x.itemsize])
         if result is not None:
             return result
-    dtype = _logsumexp_dtype(*([x] if b is None else [a, b]))
+    dtype = _logsumexp_dtype([x] if b is None else [a, b], [x, weights])
     if weights is not None:
         x, weights = np.broadcast_arrays(x.astype(dtype, copy=False), weights)
     if x.ndim == 0:
@@ -261,15 +271,15 @@ def logsumexp(
             x, axis=axis, weights=weights, keepdims=True, return_sign=True
         )
     else:
-        size, sign = _longdouble_logsumexp(x, factors, axis)
-    if size.itemsize <= 8 and x.size:
+        size, sign = _numpy_logsumexp(x, factors, axis, return_sign)
+    if _has_kernels(x) and x.size:
         is_tiny = abs(size) < _TINY_LOGARITHMS[size.itemsize]
         if np.count_nonzero(is_tiny):
             exponents = x.astype(size.dtype, copy=False)
             _recompute(size, is_tiny, axis, _tiny_logsumexp, exponents, factors, size)
     # Where the result is not finite, SciPy gives that of the naive formula.
     is_special = ~np.isfinite(size)
-    if weights is not None and not return_sign:
+    if weights is not None and not return_sign and _has_kernels(x):
         is_special |= sign < 0
     if x.size == 0:
         size[...], sign[...] = -np.inf, -1
@@ -279,12 +289,11 @@ def logsumexp(
         total = total[is_special]
         with np.errstate(all="ignore"):
             size[is_special] = np.log(abs(total) if return_sign else total)
-        sign[is_special] = np.sign(total)
-    results = [
-        _scalar_if_0d((each if keepdims else each.squeeze(axis)).astype(dtype, copy=False))
-        for each in (size, sign)[: 1 + bool(return_sign)]
-    ]
-    return tuple(results) if return_sign else results[0]
+        sign[is_special] = _sign(total)
+    if not keepdims:
+        size, sign = size.squeeze(axis), sign.squeeze(axis)
+    size, sign = (each.astype(dtype, copy=False) for each in (size, sign))
+    return (_scalar_if_0d(size.real), _scalar_if_0d(sign)) if return_sign else _scalar_if_0d(size)
 
 
 expit, log_expit = _cpu._new_expit_and_log_expit()

@@ -25,8 +25,8 @@ settings.load_profile("seeded")
 
 if sys.platform != "linux":  # these read /proc, map pages by hand, fork or run Linux's compilers
     collect_ignore = [
-        *(f"host/test_{name}.py" for name in ("fork", "guard_pages", "leaks", "memory")),
-        *(f"host/test_{name}.py" for name in ("large_results", "neighbours", "thread_count")),
+        *(f"host/test_{name}.py" for name in ("fork", "guard_pages", "kept_blocks", "leaks")),
+        *(f"host/test_{name}.py" for name in ("memory", "neighbours", "thread_count")),
         *(f"c_api/test_c_{name}.py" for name in ("benchmark", "declarations", "memory")),
         "kernels/test_vector_math.py",
     ]

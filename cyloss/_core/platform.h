@@ -17,11 +17,27 @@
 #define omp_get_max_threads() 1
 #define omp_get_num_procs() 1
 #define omp_get_thread_limit() 1
-#define omp_pause_resource_all(kind) 0
 #endif
 
-/* Ends the helper threads that OpenMP keeps for the caller. False inside a parallel region. */
-#define end_helpers() (omp_pause_resource_all(omp_pause_soft) == 0)
+/* The type of omp_pause_resource_all, which ends the threads that OpenMP keeps for the caller. It
+ * returns 0 if it did so, which it cannot inside a parallel region. */
+typedef int (*PauseOpenmp)(int kind);
+#define SOFT_PAUSE 1
+
+#if HAS_OPENMP && !defined(_WIN32)
+#include <dlfcn.h>
+
+/* Finds that function in the runtime that runs our loops, or returns NULL. Linking to it would stop
+ * cyloss from loading beside a runtime that has only OpenMP 4.5, as PyTorch 2.6's does. */
+static inline PauseOpenmp find_openmp_pause(void) {
+    Dl_info runtime;
+    if (!dladdr((void *)omp_get_max_threads, &runtime)) return NULL;
+    void *library = dlopen(runtime.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+    return library ? (PauseOpenmp)dlsym(library, "omp_pause_resource_all") : NULL;
+}
+#else
+#define find_openmp_pause() NULL
+#endif
 
 /* Reads a monotonic clock. OpenMP's own clock ticks only every 16 ms on Windows. */
 static inline double seconds_now(void) {
@@ -86,8 +102,6 @@ static inline int is_resident(const char *address, size_t size) {
     return all;
 }
 
-#define physical_memory() ((size_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
-
 static inline int has_memory_limit(void) {
     struct rlimit addresses, data;
     return getrlimit(RLIMIT_AS, &addresses) || getrlimit(RLIMIT_DATA, &data) ||
@@ -101,7 +115,6 @@ static inline int mark_unused(void *block, size_t size) {
     return !madvise((char *)block + skipped, (size - skipped) / huge_page * huge_page, MADV_FREE);
 }
 #else
-#define physical_memory() 0
 #define has_memory_limit() 0
 #define mark_unused(block, size) 0
 #define IS_LINUX 0

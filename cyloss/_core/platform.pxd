@@ -9,12 +9,13 @@ cdef extern from "_core/platform.h" nogil:
     int omp_get_num_procs()
     int omp_get_thread_limit()
     double seconds_now()
-    bint end_helpers()
+    ctypedef int (*PauseOpenmp)(int kind) noexcept nogil
+    const int SOFT_PAUSE
+    PauseOpenmp find_openmp_pause()
     bint openmp_came_first()
     int call_around_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
     Py_ssize_t stack_left()
     bint is_resident(const char* address, size_t size)
-    size_t physical_memory()
     bint has_memory_limit()
     bint mark_unused(void* block, size_t size)
     FloatMode enter_kernel_mode()

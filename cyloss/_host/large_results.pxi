@@ -1,18 +1,18 @@
 # Reuses the memory of large results. _cpu.pyx includes this file.
 #
 # glibc maps each allocation of over 32 MB afresh, and the system clears its pages as they are first
-# written, which takes as long as a loss. So a few freed blocks are kept. They are marked as unused,
-# which lets the system take their pages back whenever it is short of memory.
+# written, which takes as long as a loss. So the freed blocks of one call are kept. They are marked
+# as unused, which lets the system take their pages back whenever it is short of memory.
 #
 # The blocks come from NumPy's default allocator, through an allocator of ours that is active only
-# while a large result, or a ufunc's result for a large array, is made. NumPy frees such a result
-# like any other, after its last view has gone.
+# while a large result is made. NumPy frees such a result like any other, after its last view has
+# gone.
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uint8_t
-from libc.string cimport memcpy, memmove, memset
+from libc.string cimport memcpy, memset
 
-from cyloss._core.platform cimport has_memory_limit, is_resident, mark_unused, physical_memory
+from cyloss._core.platform cimport IS_LINUX, has_memory_limit, is_resident, mark_unused
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -35,16 +35,16 @@ ctypedef object (*GetAllocator)()
 ctypedef struct BlockHeader:
     void* allocation
     size_t capacity  # bytes of data
-    size_t used  # the size of its largest result so far
+    size_t used  # the size of its largest result so far; the rest takes no memory
+    size_t call  # the number of the call that its latest result came from
 
 cdef enum:
     SET_ALLOCATOR = 304  # this and the next two are indices in NumPy's C API
     GET_ALLOCATOR = 305
     DEFAULT_ALLOCATOR = 306
     LARGE_BYTES = 31 << 20  # a little under glibc's limit
-    KEPT_BLOCKS = 4
-    KEPT_SHARE = 8  # kept blocks total at most the machine's memory divided by this
-    MOST_WASTE = 4  # a block may be this many times the size of its result
+    KEPT_BLOCKS = 3  # the most results that a call has
+    MOST_WASTE = 2  # a block may be this many times the size of its result
     BLOCK_ALIGNMENT = 64
     BLOCK_OVERHEAD = 128  # for the header and the alignment
 
@@ -53,7 +53,8 @@ cdef Allocator* default_allocator
 cdef Allocator reusing_allocator
 cdef object reusing_capsule = None  # stays None if NumPy or the system cannot serve
 cdef size_t most_kept_bytes
-cdef char* kept_blocks[KEPT_BLOCKS]  # their data, oldest first
+cdef size_t latest_call  # counts the calls that may have had large results
+cdef char* kept_blocks[KEPT_BLOCKS]  # their data
 cdef int kept_count
 # Nobody waits for this lock: whoever finds it taken does without the kept blocks. So a fork at any
 # moment cannot leave the child stuck.
@@ -75,34 +76,53 @@ cdef char* remove_kept(int index) noexcept nogil:
     global kept_count
     cdef char* data = kept_blocks[index]
     kept_count -= 1
-    memmove(&kept_blocks[index], &kept_blocks[index] + 1, (kept_count - index) * sizeof(char*))
+    kept_blocks[index] = kept_blocks[kept_count]
     return data
 
 
-cdef void trim_kept(int blocks, size_t size) noexcept nogil:
-    """Frees the oldest kept blocks until at most `blocks` blocks and `size` bytes remain."""
-    cdef size_t total = 0
-    cdef int i
-    for i in range(kept_count):
-        total += header_of(kept_blocks[i]).capacity
-    while kept_count > blocks or total > size:
-        total -= header_of(kept_blocks[0]).capacity
+cdef void free_kept() noexcept nogil:
+    while kept_count:
         free_block(remove_kept(0))
 
 
 cdef char* take_kept(size_t size) noexcept nogil:
-    """Returns the smallest kept block that suits `size` bytes, or NULL."""
+    """Returns the smallest kept block that suits `size` bytes, or frees them all and gives NULL."""
     cdef size_t capacity, least = MOST_WASTE * size
     cdef int i, best = -1
+    cdef char* data = NULL
     if pthread_mutex_trylock(&kept_lock):
         return NULL
     for i in range(kept_count):
         capacity = header_of(kept_blocks[i]).capacity
         if size <= capacity <= least:
             best, least = i, capacity
-    cdef char* data = remove_kept(best) if best >= 0 else NULL
+    # Huge pages that the system has taken back return as small ones, and the block would then make
+    # every later call twice as slow. A new block costs no more page faults.
+    if best >= 0 and is_resident(kept_blocks[best], header_of(kept_blocks[best]).used):
+        data = remove_kept(best)
+    else:
+        free_kept()
     pthread_mutex_unlock(&kept_lock)
     return data
+
+
+cdef bint keep(char* data) noexcept nogil:
+    """Keeps a block in place of those of any other call. Returns False if there is no room."""
+    global kept_count
+    cdef size_t total = header_of(data).used
+    cdef int i
+    if pthread_mutex_trylock(&kept_lock):
+        return False
+    if kept_count and header_of(kept_blocks[0]).call != header_of(data).call:
+        free_kept()
+    for i in range(kept_count):
+        total += header_of(kept_blocks[i]).used
+    cdef bint has_room = kept_count < KEPT_BLOCKS and total <= most_kept_bytes
+    if has_room:
+        kept_blocks[kept_count] = data
+        kept_count += 1
+    pthread_mutex_unlock(&kept_lock)
+    return has_room
 
 
 cdef bint may_keep(size_t size) noexcept nogil:
@@ -115,35 +135,25 @@ cdef void* allocate_block(void* context, size_t size) noexcept nogil:
     cdef char* data = take_kept(size)
     cdef size_t capacity = size
     cdef void* allocation
-    # Huge pages that the system has taken back return as small ones, and the block would then make
-    # every later call twice as slow. A new block costs no more page faults.
-    if data != NULL and is_resident(data, header_of(data).used):
-        header_of(data).used = max(header_of(data).used, size)
-        return data
     if data != NULL:
-        free_block(data)
-    if may_keep(size + size // 4):  # room for a larger batch costs nothing until it is written
+        header_of(data).used, header_of(data).call = max(header_of(data).used, size), latest_call
+        return data
+    if may_keep(size):  # room for a larger batch costs nothing until it is written
         capacity += size // 4
     allocation = default_allocator.malloc(default_allocator.context, capacity + BLOCK_OVERHEAD)
     if allocation == NULL:
         return NULL
     data = <char*>allocation + BLOCK_OVERHEAD - <size_t>allocation % BLOCK_ALIGNMENT
-    header_of(data)[0] = BlockHeader(allocation, capacity, size)
+    header_of(data)[0] = BlockHeader(allocation, capacity, size, latest_call)
     return data
 
 
 cdef void release_block(void* context, void* data, size_t size) noexcept nogil:
     """Keeps a block that NumPy has finished with, or frees it if it may not be kept."""
-    global kept_count
     if data == NULL:
         return
-    cdef size_t capacity = header_of(data).capacity
-    if may_keep(capacity) and mark_unused(data, capacity) and not pthread_mutex_trylock(&kept_lock):
-        trim_kept(KEPT_BLOCKS - 1, most_kept_bytes - capacity)
-        kept_blocks[kept_count] = <char*>data
-        kept_count += 1
-        pthread_mutex_unlock(&kept_lock)
-    else:
+    cdef BlockHeader* header = header_of(data)
+    if not (may_keep(header.used) and mark_unused(data, header.capacity) and keep(<char*>data)):
         free_block(data)
 
 
@@ -165,26 +175,9 @@ def _free_kept_blocks():
     if reusing_capsule is None or pthread_mutex_trylock(&kept_lock):
         return 0
     count = kept_count
-    trim_kept(0, 0)
+    free_kept()
     pthread_mutex_unlock(&kept_lock)
     return count
-
-
-cdef object start_reusing():
-    """Makes NumPy use our allocator, and returns the one to restore, or None if it did nothing.
-
-    A program that has installed an allocator of its own keeps it.
-    """
-    if reusing_capsule is None:
-        return None
-    if (<GetAllocator>numpy_api[<int>GET_ALLOCATOR])() is not default_capsule():
-        return None
-    return (<SetAllocator>numpy_api[<int>SET_ALLOCATOR])(reusing_capsule)
-
-
-cdef stop_reusing(before):
-    if before is not None:
-        (<SetAllocator>numpy_api[<int>SET_ALLOCATOR])(before)
 
 
 cdef object default_capsule():
@@ -192,21 +185,42 @@ cdef object default_capsule():
 
 
 def _empty_result(tuple shape, dtype):
-    """Like `np.empty`, but a large array may get a kept block."""
-    if math.prod(shape) * np.dtype(dtype).itemsize < LARGE_BYTES:
+    """Like `np.empty`, but a large array may get a kept block.
+
+    A program that has installed an allocator of its own gets its results from that.
+    """
+    if (
+        reusing_capsule is None or math.prod(shape) * np.dtype(dtype).itemsize < LARGE_BYTES
+        or (<GetAllocator>numpy_api[<int>GET_ALLOCATOR])() is not default_capsule()
+    ):
         return np.empty(shape, dtype)
-    before = start_reusing()
+    cdef SetAllocator set_allocator = <SetAllocator>numpy_api[<int>SET_ALLOCATOR]
+    set_allocator(reusing_capsule)
     try:
         return np.empty(shape, dtype)
     finally:
-        stop_reusing(before)
+        set_allocator(default_capsule())
+
+
+cdef object begin_large_call():
+    """Returns the function that allocates the results of a call whose arrays may be large."""
+    global latest_call
+    latest_call += 1
+    return _empty_result
+
+
+cdef size_t kept_bytes_setting() except? 0:
+    text = os.environ.get("CYLOSS_KEPT_MB") or "1024"
+    if not text.isdecimal():
+        raise ValueError(f"CYLOSS_KEPT_MB is {text!r}; expected a whole number of megabytes")
+    return min(int(text), 1 << 40) << 20
 
 
 cdef set_up_large_results(multiarray):
     """Builds the reusing allocator, if NumPy and the system support it."""
     global default_allocator, most_kept_bytes, numpy_api, reusing_allocator, reusing_capsule
-    most_kept_bytes = physical_memory() // KEPT_SHARE
-    if most_kept_bytes == 0 or not hasattr(multiarray, "get_handler_name"):
+    most_kept_bytes = kept_bytes_setting()
+    if not (IS_LINUX and most_kept_bytes and hasattr(multiarray, "get_handler_name")):
         return
     pthread_mutex_init(&kept_lock, NULL)
     numpy_api = <void**>PyCapsule_GetPointer(multiarray._ARRAY_API, NULL)

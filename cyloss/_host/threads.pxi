@@ -6,9 +6,9 @@ from cython.parallel cimport parallel, prange, threadid
 from libc.stdlib cimport calloc, free, getenv, malloc
 
 from cyloss._core.platform cimport (
-    FloatMode, call_around_fork, end_helpers, enter_kernel_mode, leave_kernel_mode,
-    omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit, openmp_came_first, seconds_now,
-    stack_left,
+    SOFT_PAUSE, FloatMode, PauseOpenmp, call_around_fork, enter_kernel_mode, find_openmp_pause,
+    leave_kernel_mode, omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit,
+    openmp_came_first, seconds_now, stack_left,
 )
 from cyloss._core.problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
 from cyloss._host.crowding cimport CallerWork, ThreadSavings, add_task, update_savings
@@ -53,6 +53,7 @@ cdef bint is_forked
 cdef bint may_have_lost_helpers  # a forked child's OpenMP may count on the parent's helpers
 cdef int thread_ceiling  # MAX_THREADS, or lower once the system has refused a thread
 cdef pthread_key_t teams  # finds each calling thread's Team
+cdef PauseOpenmp pause_openmp  # NULL if the runtime cannot end its helpers
 
 
 # A fork copies only the thread that calls it. In the child, GNU OpenMP would wait for ever on the
@@ -61,8 +62,8 @@ cdef pthread_key_t teams  # finds each calling thread's Team
 cdef void before_fork() noexcept nogil:
     """Ends the helpers, if cyloss has used them. The parent's next call starts new ones."""
     cdef Team* team = <Team*>pthread_getspecific(teams)
-    if team != NULL:
-        team.ended_for_fork = not may_have_lost_helpers and end_helpers()
+    if team != NULL and pause_openmp != NULL:
+        team.ended_for_fork = not may_have_lost_helpers and pause_openmp(SOFT_PAUSE) == 0
 
 
 cdef void note_fork() noexcept nogil:
@@ -77,10 +78,11 @@ cdef void note_fork() noexcept nogil:
 
 cdef bint start_threads() noexcept nogil:
     """Sets this file's variables and the handlers for forks. Returns False if that fails."""
-    global environment_decides, quota_threads, thread_ceiling
+    global environment_decides, pause_openmp, quota_threads, thread_ceiling
     cdef const char* count = getenv("OMP_NUM_THREADS")
     environment_decides = count != NULL and count[0] != 0
     quota_threads, thread_ceiling = own_cpu_quota(), MAX_THREADS
+    pause_openmp = find_openmp_pause()
     if pthread_key_create(&teams, free) or call_around_fork(before_fork, note_fork):
         return False
     if is_forked_child() and openmp_came_first():  # the parent may have had helpers

@@ -18,16 +18,6 @@ cdef extern from "<math.h>" nogil:
     long double fabsl(long double x)
     long double log1pl(long double x)
 
-ctypedef Py_ssize_t (*ArraySize)(PyObject* array) noexcept  # 0 for any other object
-ctypedef object (*Vectorcall)(object, PyObject**, size_t, PyObject*)
-
-cdef extern from *:
-    """
-    #define vectorcall_of(o) ((void *)((char *)(o) + Py_TYPE(o)->tp_vectorcall_offset))
-    """
-    Vectorcall* vectorcall_of(object callable)  # where an object holds the function that calls it
-    Py_ssize_t PyVectorcall_NARGS(size_t count)
-
 # The little that this needs of NumPy's C API is the same in NumPy 1 and 2. Declaring it here spares
 # the build NumPy's headers, which differ for each platform that it targets.
 ctypedef void (*UfuncLoop)(
@@ -40,7 +30,6 @@ ctypedef object (*FromFuncAndData)(
 
 cdef enum:
     FROM_FUNC_AND_DATA = 1  # the index of PyUFunc_FromFuncAndData in that API's table
-    ARRAY_SIZE = 59  # the index of PyArray_Size in the table for arrays
     NO_IDENTITY = -1
     NPY_FLOAT = 11
     NPY_DOUBLE = 12
@@ -53,8 +42,6 @@ cdef char[6] ufunc_types = [
 cdef UfuncLoop[3] ufunc_loops = [float64_loop, float32_loop, longdouble_loop]
 cdef void* ufunc_operations[OPERATION_COUNT][3]  # each loop's `data`
 cdef Settings[OPERATION_COUNT] ufunc_settings
-
-cdef Vectorcall numpy_call
 
 cdef const char* EXPIT_DOC = b"""The logistic sigmoid of each element: `1 / (1 + exp(-x))`.
 
@@ -160,43 +147,22 @@ cdef void longdouble_loop(
     feclearexcept(fetestexcept(FE_ALL_EXCEPT) & ~flags)  # or NumPy would warn of them
 
 
-cdef object call_reusing(ufunc, PyObject** arguments, size_t count, PyObject* keywords):
-    """Calls a ufunc as NumPy does, but lets the result for a large array have a kept block."""
-    cdef ArraySize size_of = <ArraySize>numpy_api[<int>ARRAY_SIZE]
-    # A call with more arguments may write in place, and so could not be tried again.
-    if (
-        PyVectorcall_NARGS(count) != 1 or keywords != NULL
-        or size_of(arguments[0]) < LARGE_BYTES // 8
-    ):
-        return numpy_call(ufunc, arguments, count, keywords)
-    before = start_reusing()
-    try:
-        return numpy_call(ufunc, arguments, count, keywords)
-    except MemoryError:
-        if not _free_kept_blocks():
-            raise
-        return numpy_call(ufunc, arguments, count, keywords)
-    finally:
-        stop_reusing(before)
-
-
 cdef object new_ufunc(Operation operation, const char* name, const char* doc):
-    global numpy_call
     cdef void** table = <void**>PyCapsule_GetPointer(numpy_core._UFUNC_API, NULL)
     cdef int i
     if np.dtype(np.longdouble).itemsize == 8:  # as on Windows, where MinGW's long double is wider
         ufunc_loops[2] = float64_loop
+    # Before 1.22, NumPy takes the first loop that fits, even if a later one is an exact match.
+    if np.lib.NumpyVersion(np.__version__) < "1.22.0":
+        ufunc_loops[0], ufunc_loops[1] = float32_loop, float64_loop
+        ufunc_types[:4] = [NPY_FLOAT, NPY_FLOAT, NPY_DOUBLE, NPY_DOUBLE]
     set_defaults(&ufunc_settings[<int>operation], operation)
     for i in range(3):
         ufunc_operations[<int>operation][i] = <void*><size_t>operation
-    ufunc = (<FromFuncAndData>table[<int>FROM_FUNC_AND_DATA])(
+    return (<FromFuncAndData>table[<int>FROM_FUNC_AND_DATA])(
         ufunc_loops, ufunc_operations[<int>operation], ufunc_types, 3, 1, 1, NO_IDENTITY, name, doc,
         0,
     )
-    if reusing_capsule is not None:
-        call = vectorcall_of(ufunc)
-        numpy_call, call[0] = call[0], call_reusing
-    return ufunc
 
 
 def _new_expit_and_log_expit():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Callable, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
@@ -16,7 +16,7 @@ from dask.base import tokenize
 from dask.core import flatten, get_deps
 from dask.highlevelgraph import HighLevelGraph
 
-from cyloss._interface import Arguments, as_array, in_whole_array, placeholder, threads_of_task
+from cyloss._interface import Arguments, as_array, in_whole_array, is_task, placeholder
 
 
 class Operand(NamedTuple):
@@ -66,6 +66,16 @@ def reshaped(array: da.Array, shape: Sequence[int]) -> da.Array:
     return bare[tuple(None if length == 1 else slice(None) for length in shape)]
 
 
+@contextlib.contextmanager
+def as_task() -> Iterator[None]:
+    """A context in which calls use one thread, and keep no memory for later ones."""
+    token = is_task.set(True)
+    try:
+        yield
+    finally:
+        is_task.reset(token)
+
+
 class _Task:
     """Runs a function on one block.
 
@@ -89,34 +99,46 @@ class _Task:
             arguments[name] = np.squeeze(as_array(name, next(rest)), dropped)
         for name in self.whole:
             arguments[name] = as_array(name, next(rest))[()]
-        token = threads_of_task.set(1)  # Dask gives every core a block of its own
         try:
-            return self.function(arguments)
+            with as_task():
+                return self.function(arguments)
         except ValueError as error:
             shapes = {name: layout[:2] for name, layout in self.layouts.items()}
             raise in_whole_array(error, next(rest), shapes) from None
-        finally:
-            threads_of_task.reset(token)
 
 
 def _last(*inputs: Any) -> Any:
     return inputs[-1]
 
 
-def with_one_root(array: da.Array) -> da.Array:
-    """A copy of the array whose graph begins at one task, and not at one for each block.
+def groups_that_share_tasks(arrays: dict[str, da.Array]) -> list[set[str]]:
+    """Groups the arrays' names, so that no task is in the graphs of two groups."""
+    groups: list[set[str]] = []
+    for name, array in arrays.items():
+        layers = array.dask.layers.keys()
+        joined = [each for each in groups if any(layers & arrays[key].dask.layers for key in each)]
+        groups = [each for each in groups if each not in joined] + [{name}.union(*joined)]
+    return groups
+
+
+def with_one_root(*arrays: da.Array) -> Sequence[da.Array]:
+    """Copies of the arrays, whose one graph begins at one task, and not at one for each block.
 
     To order a graph, Dask keeps each task's set of roots. If every block's task reads a sum over
     all the blocks, and also has a root of its own, those sets grow with the square of the blocks.
     """
-    if any(hasattr(task, "client") for task in array.dask.values()):
-        return array  # a copy would let go of a cluster's futures
-    (copy,) = dask.optimize(array.map_blocks(_last, meta=array._meta, token="with-one-root"))
-    tasks, root = dict(copy.dask), f"root-{copy.name}"
+    if any(hasattr(task, "client") for each in arrays for task in each.dask.values()):
+        return arrays  # a copy would let go of a cluster's futures
+    copies = [each.map_blocks(_last, meta=each._meta, token="with-one-root") for each in arrays]
+    # `dask.optimize` would take the arrays one by one, and so repeat the tasks that they share.
+    graph = HighLevelGraph.merge(*(each.dask for each in copies))
+    tasks = dict(da.optimize(graph, [each.__dask_keys__() for each in copies]))
+    root = f"root-{copies[0].name}"
     for key, needed in get_deps(tasks)[0].items():
         if not needed:
             tasks[key] = (_last, root, tasks[key])
-    return da.Array({**tasks, root: (int,)}, copy.name, copy.chunks, meta=copy._meta)
+    tasks[root] = (int,)
+    return [da.Array(tasks, each.name, each.chunks, meta=each._meta) for each in copies]
 
 
 def _origins(name: str, chunks: Sequence[tuple[int, ...]], awaited: list[Any]) -> da.Array:

@@ -65,7 +65,9 @@ def _as_array(name: str, value: Any) -> Any:
             "pass its to_dask_array(lengths=True)"
         )
     if dask.is_dask_collection(value):
-        return da.asarray(value)
+        array = da.asarray(value)
+        # Dask does not rechunk an empty array, whose blocks then need not match the others'.
+        return np.empty(array.shape, array.dtype) if array.size == 0 else array
     return host_array(name, value) if name in ARRAY_PARAMETERS and np.ndim(value) else value
 
 
@@ -153,17 +155,18 @@ class _Call:
         The divisor's tasks get zeros for the arrays that they do not read. If they waited for the
         prediction, all its blocks would be in memory at once.
         """
-        changes, unread = {}, {}
-        operands = {key: each for key, each in self.arguments.items() if isinstance(each, Operand)}
-        for key, each in operands.items():
-            array, others = each.array, (operands[other] for other in operands if other != key)
-            if key not in self.outline.divisor_inputs:
+        changes, unread, read = {}, {}, self.outline.divisor_inputs
+        arrays = {k: each.array for k, each in self.arguments.items() if isinstance(each, Operand)}
+        for key, array in arrays.items():
+            if key not in read:
                 zeros = da.broadcast_to(np.zeros((), array.dtype), array.shape, array.chunks)
-                unread[key] = each._replace(array=with_one_root(zeros))
-            # `with_one_root` copies a graph, so tasks that two operands share would run twice.
-            elif not any(array.dask.layers.keys() & other.array.dask.layers for other in others):
-                changes[key] = each._replace(array=with_one_root(array))
-        totals = self._each_block(_divisor, **changes, **unread)
+                unread[key] = self.arguments[key]._replace(array=with_one_root(zeros)[0])
+        # A task that two operands share would run twice if only one of them were copied.
+        for group in map(sorted, _blocks.groups_that_share_tasks(arrays)):
+            if self.eager.prediction not in group and any(key in read for key in group):
+                for key, array in zip(group, with_one_root(*(arrays[key] for key in group))):
+                    changes[key] = self.arguments[key]._replace(array=array)
+        totals = self._each_block(_divisor, **{**changes, **unread})
         return {**changes, "normalizer": _divisors.whole_normalizer(totals)}
 
     def _value(self, results: da.Array) -> da.Array:

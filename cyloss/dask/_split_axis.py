@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 
 from cyloss._interface import FUNCTIONS
+from cyloss.dask._blocks import as_task
 
 Axes = tuple[int, ...]
 
@@ -48,7 +49,8 @@ def _log_sizes(parts: np.ndarray, top: np.ndarray, temperature: float) -> np.nda
 def _joined(temperature: float, parts: np.ndarray, axis: Axes, keepdims: bool) -> np.ndarray:
     top = np.where(parts["sign"] == 0, -np.inf, parts["top"]).max(axis, keepdims=True)
     sizes = _log_sizes(parts, top, temperature)
-    return _parts(top, *_logsumexp(sizes, axis, parts["sign"]))
+    with as_task():
+        return _parts(top, *_logsumexp(sizes, axis, parts["sign"]))
 
 
 def whole_sums(parts: da.Array, axes: Axes, temperature: float = 1.0) -> da.Array:

@@ -8,7 +8,7 @@ import warnings
 import joblib
 import pytest
 from isolation import run_function, run_script
-from neighbour import build_neighbour
+from neighbour import build_neighbour, build_old_openmp
 from outcomes import checksum, checksums, threaded_calls
 from support.catalog import VARIANT
 
@@ -133,6 +133,14 @@ print(True, flush=True)
 )
 def test_a_child_and_its_other_libraries_may_use_threads(tmp_path, steps):
     script = GENERATIONS.format(library=build_neighbour(tmp_path), steps=steps)
+    assert run_script(script, OMP_NUM_THREADS="3", OPENBLAS_NUM_THREADS="1")
+
+
+def test_beside_a_runtime_with_only_openmp_4_5(tmp_path):
+    """It cannot end its threads before a fork, so the child must not wait for them."""
+    steps = "ours_on_helpers(); fork(); ours_on_helpers(); fork(); ours_on_helpers()"
+    script = f"import ctypes; ctypes.CDLL({build_old_openmp(tmp_path)!r}, ctypes.RTLD_GLOBAL)"
+    script += GENERATIONS.format(library=build_neighbour(tmp_path), steps=steps)
     assert run_script(script, OMP_NUM_THREADS="3", OPENBLAS_NUM_THREADS="1")
 
 

@@ -37,6 +37,7 @@ distributed, layer = import_or_skip("distributed"), import_or_skip("cyloss.dask"
 Callback, dumps = import_or_skip("dask.callbacks").Callback, import_or_skip("cloudpickle").dumps
 convert_legacy_graph = import_or_skip("dask._task_spec").convert_legacy_graph
 _flattened = import_or_skip("cyloss.dask._functions")._flattened
+psutil = import_or_skip("psutil")
 SHAPE = 5, 4, 3
 
 
@@ -153,6 +154,24 @@ def test_empty_blocks_no_samples_and_numpy_arrays():
         assert_between(loss.compute(), expected(call)[0], "value")
 
 
+@each_variant([*{each.name: each for each in VARIANTS}.values()])
+def test_arrays_that_were_filtered_to_nothing(variant):
+    def filtered(array):
+        lazy = da.from_array(array, 2)
+        return lazy[da.arange(len(array), chunks=2) < 0].compute_chunk_sizes()
+
+    call = variant.make((6,) if variant.is_elementwise and not variant.has_labels else (6, 3))
+    options = {
+        key: each for key, each in call.options.items() if not np.ndim(each) or len(each) != 6
+    }
+    if variant.name == SCORES_GRAD:
+        options.update(d_log_prob=1.0, d_entropy=1.0)
+    function = function_of(call.name)
+    results = getattr(function, "value_and_grad", function)(*map(filtered, call.arrays), **options)
+    for result in computed(results):
+        assert result.shape[:1] == (0,) or result == 0
+
+
 def test_the_sign_of_logsumexp():
     x = da.zeros((2, 2), chunks=1)
     size, sign = computed(layer.logsumexp(x, weights=[[1, -3], [1, 1]], return_sign=True))
@@ -202,7 +221,7 @@ def test_nothing_runs_early_and_each_block_runs_once_on_one_thread(monkeypatch, 
         return block
 
     def execute(*arguments):
-        kernels.append(_cpu._threads_of_task.get())
+        kernels.append(_cpu._is_task.get())
         return real_execute(*arguments)
 
     call, real_execute = variant.make((6, 4)), _cpu._execute
@@ -211,8 +230,8 @@ def test_nothing_runs_early_and_each_block_runs_once_on_one_thread(monkeypatch, 
     results = getattr(layer, variant.name).value_and_grad(logits, chunked(call.target, 3))
     assert loads == kernels == []
     dask.compute(*results)
-    assert (loads, kernels) == ([(2, 4)] * 3, [1] * 3)
-    assert _cpu._threads_of_task.get() == 0
+    assert (loads, kernels) == ([(2, 4)] * 3, [True] * 3)
+    assert not _cpu._is_task.get()
 
 
 def test_a_loss_joins_a_split_class_axis_in_blocks_of_the_same_size():
@@ -295,12 +314,22 @@ def test_the_graph_grows_in_step_with_the_blocks(variant):
         assert_linear(lambda n: graph_of(variant, n, True))
 
 
-@pytest.mark.parametrize("source", ["numpy", "lazy", "the logits"])
-def test_the_sets_of_roots_by_which_dask_orders_a_mean_grow_in_step_too(source):
+@pytest.mark.parametrize("source", ["numpy", "lazy", "random", "the logits"])
+@pytest.mark.parametrize("use", ["labels", "labels and weights", "targets and weights"])
+def test_the_sets_of_roots_by_which_dask_orders_a_mean_grow_in_step_too(source, use):
     def size(blocks):
-        logits, labels = da.zeros((blocks, 4), chunks=(1, 4)), np.zeros(blocks)
-        labels = {"numpy": labels, "lazy": da.zeros(blocks, chunks=1)}.get(source, logits[:, 0])
-        (whole,) = dask.optimize(layer.softmax_cross_entropy.grad(logits, labels).sum())
+        logits = da.zeros((blocks, 4), chunks=(1, 4))
+        labels = {
+            "numpy": np.zeros(blocks),
+            "lazy": da.zeros(blocks, chunks=1),
+            "random": da.random.default_rng(0).integers(2, size=blocks, chunks=1),
+        }.get(source, logits[:, 0])
+        options = {"sample_weight": labels != 0} if "weights" in use else {}
+        if "labels" in use:
+            gradient = layer.softmax_cross_entropy.grad(logits, labels, **options)
+        else:
+            gradient = layer.binary_cross_entropy_with_logits.grad(logits[:, 0], labels, **options)
+        (whole,) = dask.optimize(gradient.sum())
         needs, roots = dask.core.get_deps(dict(whole.dask))[0], {}
         for key in graphlib.TopologicalSorter(needs).static_order():
             roots[key] = frozenset().union(*map(roots.get, needs[key])) or frozenset([key])
@@ -321,6 +350,17 @@ def test_labels_that_share_a_task_with_the_logits_share_its_result():
     gradient, labels = dask.compute(gradient, whole[:, 2])
     assert next(draws) == 4
     assert gradient[:, 0].tolist() == (labels / 4 - 1 / 8).tolist()
+
+
+def test_weights_that_share_a_task_with_the_labels_share_its_result():
+    draws = itertools.count()
+    shard = dask.delayed(lambda: np.array([next(draws) % 2]))
+    labels = da.concatenate([da.from_delayed(shard(), (1,), int) for _ in range(4)])
+    gradient = layer.softmax_cross_entropy.grad(
+        da.zeros((4, 2), chunks=(1, 2)), labels, sample_weight=labels != 0
+    )
+    assert sorted(gradient.compute().tolist()) == [[0, 0]] * 2 + [[0.25, -0.25]] * 2
+    assert next(draws) == 4
 
 
 def test_masks_and_series_are_refused():
@@ -370,6 +410,26 @@ def test_a_wrong_call_fails_at_once():
         layer.softmax(logits, temperature=0)
     with pytest.raises(ValueError, match="x has chunks of unknown size"):
         layer.softmax(logits[logits[:, 0] > 0])
+
+
+def test_a_task_keeps_no_memory():
+    _cpu._free_kept_blocks()
+    total = layer.softmax(da.zeros((9000, 1024), np.float32, chunks=-1)).sum()
+    assert total.compute() == 9000
+    assert _cpu._free_kept_blocks() == 0
+
+
+def test_an_idle_worker_holds_no_results():
+    settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with dask.config.set(scheduler=None), ExitStack() as stack:
+        cluster = distributed.LocalCluster(n_workers=1, memory_limit="600MB", **settings)
+        client = stack.enter_context(distributed.Client(stack.enter_context(cluster)))
+        sizes = []
+        for megabytes in 1, 110, 140, 180, 230:
+            x = da.zeros((250 * megabytes, 1000), np.float32, chunks=-1)
+            assert layer.softmax(x).sum().compute() == pytest.approx(len(x), rel=1e-4)
+            sizes += client.run(lambda: psutil.Process().memory_info().rss).values()
+    assert max(sizes) < sizes[0] + 30e6
 
 
 def test_logits_far_beyond_the_workers_memory():

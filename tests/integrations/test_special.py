@@ -4,7 +4,6 @@ import inspect
 import pickle
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -13,13 +12,11 @@ import scipy.special
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from support.newest_scipy import of_scipy
 from support.optional import HAS_EXTENDED_PRECISION
 
 from cyloss import special
 
-pytestmark = pytest.mark.skipif(
-    tuple(map(int, scipy.__version__.split(".")[:2])) < (1, 17), reason="it follows SciPy 1.17"
-)
 WIDEST = np.longdouble if HAS_EXTENDED_PRECISION else np.float64
 FLOATS = [np.float16, np.float32, np.float64, WIDEST, np.dtype(">f4")]
 WHOLE = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint64, np.bool_]
@@ -46,18 +43,13 @@ def axes_of(array):
     return st.none() | st.integers(-rank, rank - 1) | hnp.valid_tuple_axes(rank)
 
 
-def of_scipy(name, *args, **kwargs):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return getattr(scipy.special, name)(*args, **kwargs)
-
-
 def assert_agree(ours, theirs, floor=0.0):
     """To 100 units in the last place of the result, or of `floor`; 8 in float16."""
     assert (type(ours), ours.dtype, ours.shape) == (type(theirs), theirs.dtype, theirs.shape)
-    info = np.finfo(ours.dtype)
+    # SciPy wraps a complex logarithm around a pi that is only a float64.
+    info = np.finfo(complex if ours.dtype == np.clongdouble else ours.dtype)
     unit = info.eps * (8 if info.bits == 16 else 100)
-    ours, theirs = np.longdouble(ours), np.longdouble(theirs)
+    ours, theirs = (np.asarray(x, np.promote_types(x.dtype, np.longdouble)) for x in (ours, theirs))
     np.testing.assert_allclose(
         ours, theirs, unit, unit * floor + 2 * np.longdouble(info.tiny) * info.eps
     )
@@ -191,7 +183,7 @@ def test_subnormal_results(cpu, dtype):
         ("log_expit", -tail, {}),
         ("expit", tail[:7], {}),  # beyond which SciPy overflows, and gives 0
         ("softmax", rows + 8, {"axis": 1}),
-        ("softmax", np.concatenate([tail, [0, 0]], dtype=dtype), {}),
+        ("softmax", np.append(tail, [0, 0]).astype(dtype), {}),
         ("logsumexp", rows, {"axis": 1}),
         ("logsumexp", rows[6], {}),
         ("logsumexp", rows, {"axis": 1, "b": np.array([1, 3, -2, 1], dtype)}),
@@ -214,10 +206,48 @@ def test_a_mask_is_refused_and_dim_is_explained(name):
 
 
 @pytest.mark.parametrize("name", special.__all__)
-def test_complex_input_is_refused(name):
-    message = "not supported" if name.endswith("expit") else "has dtype complex128; expected real"
-    with pytest.raises(TypeError, match=message):
-        getattr(special, name)(np.zeros(2, complex))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_float_keeps_its_dtype(name, dtype):
+    for x in np.zeros(3, dtype), np.zeros(3, np.dtype(dtype).newbyteorder()), dtype(0):
+        assert getattr(special, name)(x).dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128, np.promote_types(WIDEST, "F")])
+@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])
+def test_complex_input(dtype, axis):
+    rng = np.random.default_rng(0)
+    z, b = (rng.normal(0, 3, (2, 3, 4, 5, 2)) @ [1, 1j]).astype(dtype)
+    z[0, 0, 0], z[1] = -np.inf, z[1] + 200
+    for name in "softmax", "log_softmax":
+        assert_agree(getattr(special, name)(z, axis), of_scipy(name, z, axis), floor=1)
+    b[2, 1], edges = 0, np.array([[-np.inf] * 2, [np.inf, 1], [np.nan, 0]], dtype)[..., None]
+    for a, factors in (z, None), (z, b), (z, b.real), (z.real, b), (z.real, 2j), (edges, None):
+        for keepdims in False, True:
+            arguments = a, axis, factors, keepdims
+            assert_agree(special.logsumexp(*arguments), of_scipy("logsumexp", *arguments), 1)
+        if a is not edges:
+            pairs = zip(
+                special.logsumexp(*arguments, True), of_scipy("logsumexp", *arguments, True)
+            )
+            for ours, theirs in pairs:
+                assert_agree(ours, theirs, floor=1)
+    assert_agree(special.logsumexp(z[:0], 0), of_scipy("logsumexp", z[:0], 0))
+
+
+def test_a_complex_step_gives_the_derivative():
+    result = special.logsumexp([1e-20j, 0])
+    assert (result.real, result.imag) == pytest.approx((np.log(2), 5e-21), rel=1e-15, abs=0)
+    x = np.array([1000 + 1e-20j, 1000 + np.log(3)])
+    assert special.logsumexp(x, b=[2, 1]).imag == pytest.approx(0.4e-20, rel=1e-12, abs=0)
+    np.testing.assert_allclose(special.softmax(x).imag, [3e-20 / 16, -3e-20 / 16], rtol=1e-12)
+    np.testing.assert_allclose(special.log_softmax(x).imag, [0.75e-20, -0.25e-20], rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["expit", "log_expit"])
+def test_the_ufuncs_refuse_complex_input_as_scipys_do(name):
+    for module in special, scipy.special:
+        with pytest.raises(TypeError, match="not supported"):
+            getattr(module, name)(np.zeros(2, complex))
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])

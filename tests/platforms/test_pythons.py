@@ -5,6 +5,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from support import newest_scipy
 from support.contents import assert_installed_whole
 from support.environments import (
     BASELINE_ONLY,
@@ -16,8 +17,10 @@ from support.environments import (
     from_conda_forge,
     script,
 )
+from support.lent_reference import lending
 
 SHORT_TESTS = [EACH_OPERATION, "tests/api/test_interface.py", "tests/api/test_configuration.py"]
+SPECIAL_TESTS = "tests/integrations/test_special.py"
 NEWER = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 
 
@@ -52,7 +55,13 @@ def test_the_oldest_python_and_numpy_and_then_numpy_2(source):
     # These are slow, and test the kernels, which are the same on every Python.
     left_out += ["kernels/test_widths.py", "c_api/test_c_memory.py"]
     left_out += [f"host/test_{name}.py" for name in ("guard_pages", "memory", "size", "threads")]
+    left_out += ["integrations/test_special.py"]  # which runs next, with a newer SciPy's results
     environment.run_tests("--thin", *(f"--ignore=tests/{name}" for name in left_out))
+    with lending(newest_scipy.answer) as variables:
+        environment.run_tests(SPECIAL_TESTS, **variables)
+    for version in "1.21.6", "1.22.0":  # between which NumPy changed how it picks a ufunc's loop
+        environment.install(f"numpy=={version}")
+        environment.run_tests(f"{SPECIAL_TESTS}::test_a_float_keeps_its_dtype")
 
     environment.install("numpy>=2", "ml_dtypes")
     assert environment.printed_by(numpy_version).startswith("2.")
