@@ -98,7 +98,7 @@ test-platforms: build $(call needs,test) $(call needs,dist)
 	$(python) -m pytest -n 2 --dist loadgroup tests/platforms $(ARGS)
 
 # Downloads two GPT-2 models, 900 MB, from Hugging Face.
-test-models: build $(call needs,test) $(call needs,models)
+test-models: build $(call needs,test) $(call needs,torch)
 	$(python) -m pytest tests/models $(ARGS)
 
 test-cuda: build $(call needs,test) $(call needs,torch) $(call needs_pycuda,.venv)

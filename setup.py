@@ -119,7 +119,8 @@ def write_c_functions() -> None:
 def extensions(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Extension]:
     """Every extension module, with its C written."""
     write_c_functions()
-    modules = map(translate, ["cyloss._cpu", "cyloss._plan.plan", "cyloss._plan.view"])
+    names = ["_cpu", "_plan.dlpack", "_plan.plan", "_plan.view"]
+    modules = [translate(f"cyloss.{name}") for name in names]
     found = [*kernel_variants(instruction_sets), *modules]
     sources = GENERATED / "cyloss/_cpu.c", GENERATED / "cyloss/_kernels/kernels.c"
     text = "".join(source.read_text("utf-8") for source in sources)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import re
+from functools import partial
 from pathlib import Path
 from typing import Callable
 
@@ -32,13 +33,23 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(kibibytes)
 
 
-def peak_bytes(loss: Loss, hidden: Tensor, weight: Tensor, labels: Tensor) -> int:
+def return_freed_memory() -> None:
+    """Makes glibc give memory back to the system as soon as it is freed."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
+
+
+def peak_bytes(step: Callable[[], object]) -> int:
+    """How far a step raises the resident size. The step must drop its own gradients."""
     for _ in range(2):  # the first step also loads and compiles
-        hidden.grad = weight.grad = None
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = _status_bytes("VmRSS")
-        (3 * loss(hidden, weight, labels)).backward()
+        step()
     return _status_bytes("VmHWM") - before
+
+
+def _step(loss: Loss, hidden: Tensor, weight: Tensor, labels: Tensor) -> None:
+    (3 * loss(hidden, weight, labels)).backward()
+    hidden.grad = weight.grad = None
 
 
 def main() -> None:
@@ -51,14 +62,15 @@ def main() -> None:
     add("--dtype", default="float32")
     add("--frozen", action="store_true", help="the weight needs no gradient")
     given = parser.parse_args()
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)  # so that freed memory leaves at once
+    return_freed_memory()
     dtype = getattr(torch, given.dtype)
     hidden = torch.randn(given.rows, given.width, dtype=dtype).requires_grad_()
     weight = torch.randn(given.classes, given.width, dtype=dtype).mul_(given.width**-0.5)
     labels = torch.randint(given.classes, (given.rows,))
     weight.requires_grad_(not given.frozen)
     for name in given.losses:
-        print(name, f"{peak_bytes(LOSSES[name], hidden, weight, labels) / 1e6:.1f}")
+        peak = peak_bytes(partial(_step, LOSSES[name], hidden, weight, labels))
+        print(name, f"{peak / 1e6:.1f}")
 
 
 if __name__ == "__main__":

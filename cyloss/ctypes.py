@@ -17,7 +17,7 @@ import numpy as np
 from cyloss import _cpu
 from cyloss._api.config import get_include
 from cyloss._host.c_functions import functions
-from cyloss._plan.dlpack import capsule_name, capsule_pointer
+from cyloss._plan.dlpack import capsule_address
 
 _HEADER = Path(get_include(), "cyloss.h").read_text("utf-8")
 _DTYPES = {"size_t": "uintp", "int": "intc", "int64_t": "i8", "double": "f8", "const void": "uintp"}
@@ -43,10 +43,9 @@ def default_options(**fields: float) -> np.ndarray:
 
 
 def _bind(name: str, result: Any, parameters: list[str]) -> Any:
-    capsule = _cpu.__pyx_capi__[name]
     kinds = {"int": ctypes.c_int, "Py_ssize_t": ctypes.c_ssize_t}  # the rest are pointers
     types = [kinds.get(each.split()[0], ctypes.c_void_p) for each in parameters]
-    return ctypes.CFUNCTYPE(result, *types)(capsule_pointer(capsule, capsule_name(capsule)))
+    return ctypes.CFUNCTYPE(result, *types)(capsule_address(_cpu.__pyx_capi__[name]))
 
 
 _NAMES = {

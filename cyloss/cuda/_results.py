@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from cyloss._plan.dlpack import BFLOAT, CUDA_DEVICE, Tensor, capsule_pointer
+from cyloss._plan.dlpack import CUDA_DEVICE, move_to_cuda
 from cyloss.cuda._memory import Buffer, Pool
 from cyloss.cuda._streams import LEGACY_STREAM, Stream, make_wait
 
@@ -67,11 +67,7 @@ class _Exports:
         address, _ = interface["data"]
         described["data"] = address or id(self), False  # NumPy rejects null, even with no elements
         capsule = np.asarray(SimpleNamespace(__array_interface__=described, of=self)).__dlpack__()
-        tensor = Tensor.from_address(capsule_pointer(capsule, b"dltensor"))
-        tensor.data = address
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        if is_bfloat16:
-            tensor.dtype_code = BFLOAT
+        move_to_cuda(capsule, address, self.__dlpack_device__()[1], is_bfloat16)
         return capsule
 
 

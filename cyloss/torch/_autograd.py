@@ -8,57 +8,37 @@ rule, and share `_save` and `_backward`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from cyloss._interface import EXAMPLE_INPUTS, Arguments, docstring_of
 from cyloss.torch._layer import scaled
+from cyloss.torch._modes import backward_obstacle, is_exported, is_traced, obstacle, unsupported
 from cyloss.torch._operators import REVISION, STRUCTURAL, Operators
-from cyloss.torch._rules import Rule, Tensors, rule_for
+from cyloss.torch._rules import ModuleLoss, Rule, Tensors, rule_for
 from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array, working_dtype
-
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
-
-
-def _is_traced(tensors: Iterable[Tensor]) -> bool:
-    """Whether something may be recording the call, or the tensors hold no plain data."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-    ):
-        return True
-    return any(type(each) not in _PLAIN_TYPES or each.is_meta for each in tensors)
-
-
-def _refuse_transforms(name: str, tensors: Iterable[Tensor]) -> None:
-    """Raises under `torch.func` and forward-mode AD, where a tangent would be silently dropped."""
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            f"cyloss.torch.{name} does not work under the transforms of torch.func; "
-            "use PyTorch's own function there"
-        )
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(each).tangent is not None for each in tensors
-    ):
-        raise NotImplementedError(f"cyloss.torch.{name} has no forward-mode derivative (jvp)")
 
 
 def _save(
     ctx: Any, operators: Operators, given: Arguments, expected: str, results: Tensors
 ) -> None:
-    """Keeps what the backward pass needs in autograd's context."""
+    """Keeps what the backward pass needs in autograd's context.
+
+    A checkpoint may run a call traced, and recompute it directly. So both ways save the same
+    tensors in the same order. Neither saves a number, which an operator gets as a 0-d tensor.
+    """
     rule, tensors, ctx.options = operators.rule, {}, {}
-    for name, value in given.items():
+    for name in filter(given.__contains__, operators.names):
+        value = given[name]
         if not isinstance(value, Tensor):
             ctx.options[name] = value
         elif name == rule.prediction and not rule.keeps_prediction:
             tensors[name] = results[0]
+        elif name != rule.prediction and value.ndim == 0 and value.is_cpu:
+            ctx.options[name] = value.clone()
         else:  # autograd cannot keep a tensor that was made under inference_mode
             tensors[name] = value.clone() if value.is_inference() else value
     ctx.operators, ctx.saved_names, ctx.expected = operators, list(tensors), expected
@@ -72,7 +52,7 @@ def _from_early_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors) -> T
     """Multiplies the forward pass's gradients by the upstream one, without a second copy of any."""
     *gradients, factor = kept
     factor = factor * upstream
-    if _is_traced([upstream]):  # the compiler reuses the memory by itself
+    if is_traced([upstream]):  # the compiler reuses the memory by itself
         return [
             torch.where(factor == 0, 0, each.to(working_dtype(each)) * factor).to(x.dtype)
             for each, x in zip(gradients, inputs)
@@ -91,13 +71,18 @@ def _backward(ctx: Any, names: Sequence[str], upstreams: Tensors) -> tuple[Tenso
     if not used:
         return (None,) * (1 + len(names))
     upstreams = [used[0].new_zeros(()) if each is None else each for each in upstreams]
-    if kept and ctx.expected.split() == wanted and not torch.is_grad_enabled():
+    rule, cause = operators.rule, backward_obstacle(upstreams)
+    if isinstance(rule, ModuleLoss) and (cause or torch.is_grad_enabled()):
+        gradients = rule.pytorchs_gradients(given, upstreams[0])
+    elif cause:
+        raise unsupported(rule.name, cause)
+    elif kept and ctx.expected.split() == wanted and not torch.is_grad_enabled():
         ctx.expected = ""  # this uses them up, so a second pass computes its own
         gradients = _from_early_gradients(kept, upstreams[0], [given[name] for name in wanted])
-    elif torch.is_grad_enabled() or _is_traced(upstreams):
+    elif torch.is_grad_enabled() or is_traced(upstreams):
         gradients = operators.backward(" ".join(wanted), upstreams, *operators.arguments(given))
     else:
-        gradients = operators.rule.gradients(given, wanted, upstreams)
+        gradients = rule.gradients(given, wanted, upstreams)
     return None, *map(dict(zip(wanted, gradients)).get, names)
 
 
@@ -113,15 +98,15 @@ class _Direct(torch.autograd.Function):
     """The way into a rule for a call that is not traced."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Operators, Arguments, str], *tensors: Tensor) -> Any:
-        operators, given, expected = call
+    def forward(ctx: Any, call: tuple[Operators, Arguments, str, Any], *tensors: Tensor) -> Any:
+        operators, given, expected, ctx.names = call
         results = operators.rule.forward(given, expected.split())
         _save(ctx, operators, given, expected, results)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> Any:
-        return _backward(ctx, ctx.saved_names, upstreams)
+        return _backward(ctx, ctx.names, upstreams)
 
 
 def _needing_gradients(tensors: Arguments) -> str:
@@ -129,6 +114,29 @@ def _needing_gradients(tensors: Arguments) -> str:
     if not torch.is_grad_enabled():
         return ""
     return " ".join([name for name, each in tensors.items() if each.requires_grad])
+
+
+def operators_of(rule: Rule) -> Operators:
+    """Registers a rule's operators, with their derivative."""
+    operators = Operators(rule)
+    operators.forward.register_autograd(
+        _backward_of_operator, setup_context=functools.partial(_save_for_operator, operators)
+    )
+    return operators
+
+
+def call(operators: Operators, given: Arguments) -> Any:
+    """Runs a rule under autograd. Each array in `given` is a tensor, and meets no `obstacle`."""
+    rule = operators.rule
+    tensors = {name: given[name] for name in operators.names if isinstance(given.get(name), Tensor)}
+    expected = _needing_gradients(tensors)
+    if is_traced(tensors.values()):
+        # An exported graph is not traced again when other gradients are needed, or none.
+        expected = expected if rule.has_early_gradients and not is_exported() else ""
+        return rule.returned(operators.forward(expected, *operators.arguments(given), REVISION))
+    if not expected:
+        return rule.returned(rule.forward(given, ()))
+    return rule.returned(_Direct.apply((operators, given, expected, [*tensors]), *tensors.values()))
 
 
 def _example(rule: Rule) -> str:
@@ -160,32 +168,23 @@ def _docstring(rule: Rule) -> str:
 def differentiable(name: str, public_name: str | None = None) -> Callable[..., Tensor]:
     """Makes the function of `cyloss.torch` that stands for `cyloss.<name>`, once."""
     rule = rule_for(name, public_name or name)
-    operators = Operators(rule)
-    operators.forward.register_autograd(
-        _backward_of_operator, setup_context=functools.partial(_save_for_operator, operators)
-    )
+    operators = operators_of(rule)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        given, tensors = rule.signature.bind(args, kwargs), {}
-        x = given[rule.prediction]
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{rule.prediction} is a {type(x).__name__}; expected a tensor")
+        given, tensors = rule.signature.bind(args, kwargs), []
         for key, value in given.items():
             if isinstance(value, Tensor):
-                tensors[key] = value
+                tensors.append(value)
+            elif isinstance(value, torch.fx.Proxy):
+                raise unsupported(rule.name, "torch.fx.symbolic_trace")
+            elif key == rule.prediction:
+                raise TypeError(f"{key} is a {type(value).__name__}; expected a tensor")
             elif not (isinstance(value, NUMBER_TYPES) or value is None or key in STRUCTURAL):
-                tensors[key] = given[key] = tensor_of_array(key, value)
-        _refuse_transforms(rule.name, tensors.values())
-        if _is_traced(tensors.values()):
-            # Only torch.compile traces again when other gradients are needed.
-            is_guarded = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-            expected = (
-                _needing_gradients(tensors) if is_guarded and rule.has_early_gradients else ""
-            )
-            return rule.returned(operators.forward(expected, *operators.arguments(given), REVISION))
-        expected = _needing_gradients(tensors)
-        if not expected:
-            return rule.returned(rule.forward(given, ()))
-        return rule.returned(_Direct.apply((operators, given, expected), *tensors.values()))
+                given[key] = tensor_of_array(key, value)
+        if cause := obstacle(tensors):
+            raise unsupported(rule.name, cause)
+        if is_exported() and torch.onnx.is_in_onnx_export():
+            raise unsupported(rule.name, "export to ONNX")
+        return call(operators, given)
 
     return rule.signature.apply_to(function, "cyloss.torch", _docstring(rule))

@@ -1,19 +1,43 @@
-"""Replacements for PyTorch's loss modules, with its constructors, buffers and shapes."""
+"""Replacements for PyTorch's loss modules, with its constructors, buffers and shapes.
 
-from __future__ import annotations
+Wherever the kernels cannot serve, a module calls PyTorch's own loss.
+"""
+
+# No `from __future__ import annotations`: torch.fx cannot pickle a graph whose types are strings.
+import functools
+from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
 
-from cyloss.torch._autograd import differentiable
+from cyloss._interface import Arguments, gpu_is_available
+from cyloss.torch._autograd import call, operators_of
+from cyloss.torch._modes import is_exported, obstacle
+from cyloss.torch._rules import ModuleLoss
 
-_cross_entropy = differentiable("softmax_cross_entropy")
-_binary_cross_entropy = differentiable("binary_cross_entropy_with_logits")
+_gpu_is_available = functools.cache(gpu_is_available)
 
 
-def _is_learned(*tensors: Tensor | None) -> bool:
-    """Whether a target or a weight needs a gradient, which only PyTorch's own loss can give."""
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+@torch.compiler.assume_constant_result
+def _has_gpu_kernels() -> bool:
+    return torch.version.hip is None and _gpu_is_available()  # AMD's GPUs are "cuda" too
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether a tensor holds its own real numbers, unlike a wrapper such as `DTensor`."""
+    return not x.is_complex() and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _kernels_serve(input: Tensor, *others: Optional[Tensor]) -> bool:
+    """Whether cyloss can compute this loss, and every gradient that autograd will ask for."""
+    others_given = [each for each in others if each is not None]
+    tensors = [input, *others_given]
+    return (
+        not (is_exported() or obstacle(tensors))
+        and all(map(_is_ordinary, tensors))
+        and (input.is_cpu or input.is_cuda and _has_gpu_kernels())
+        and not (torch.is_grad_enabled() and any(each.requires_grad for each in others_given))
+    )
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -25,6 +49,42 @@ def _reduction(name: str, input: Tensor) -> str:
     if name in ("mean", "elementwise_mean"):
         return "mean" if input.numel() else "sum"
     return name
+
+
+def _pytorchs_cross_entropy(
+    logits: Tensor, targets: Tensor, class_weight: Any, reduction: str, **options: Any
+) -> Tensor:
+    ignore_index, smoothing = int(options["ignore_index"]), float(options["label_smoothing"])
+    logits, has_labels = _widened(logits), not targets.is_floating_point()
+    if has_labels:
+        targets = targets.long()
+    if class_weight is not None:
+        class_weight = class_weight.to(logits.dtype) if has_labels else _widened(class_weight)
+    loss = nn.functional.cross_entropy(
+        logits, targets, class_weight,
+        ignore_index=ignore_index, reduction=reduction, label_smoothing=smoothing,
+    )  # fmt: skip
+    if has_labels and reduction == "mean":  # of a wholly ignored batch, PyTorch's is NaN
+        return loss.masked_fill((targets == ignore_index).all(), 0)
+    return loss
+
+
+def _pytorchs_binary_cross_entropy(
+    logits: Tensor, targets: Tensor, weight: Any, pos_weight: Any, reduction: str, **unused: Any
+) -> Tensor:
+    return nn.functional.binary_cross_entropy_with_logits(
+        _widened(logits), _widened(targets), weight, pos_weight=pos_weight, reduction=reduction
+    )
+
+
+_cross_entropy = operators_of(
+    ModuleLoss("softmax_cross_entropy", "CrossEntropyLoss", _pytorchs_cross_entropy)
+)
+_binary_cross_entropy = operators_of(
+    ModuleLoss(
+        "binary_cross_entropy_with_logits", "BCEWithLogitsLoss", _pytorchs_binary_cross_entropy
+    )
+)
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
@@ -44,24 +104,23 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
     __module__ = "cyloss.torch"  # the name that pickles keep
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not (isinstance(input, Tensor) and isinstance(target, Tensor)):  # as under torch.fx
+            return super().forward(input, target)
         axis, is_dense = min(input.ndim - 1, 1), target.shape == input.shape
-        reduction = _reduction(self.reduction, input)
-        # cyloss refuses probabilities of a single class, since they are usually a mistake.
-        if is_dense and input.shape[axis] == 1 or _is_learned(target, self.weight):
-            weight = None if self.weight is None else _widened(self.weight)
-            return nn.functional.cross_entropy(
-                _widened(input), target, weight, ignore_index=self.ignore_index,
-                reduction=reduction, label_smoothing=self.label_smoothing,
-            )  # fmt: skip
-        loss = _cross_entropy(
-            input,
-            target,
-            axis=axis,
-            class_weight=self.weight,
-            ignore_index=self.ignore_index,
-            label_smoothing=self.label_smoothing,
-            reduction=reduction,
-        )
+        given: Arguments = {
+            "logits": input,
+            "targets": target.squeeze() if input.ndim == 1 and not is_dense else target,
+            "axis": axis,
+            "class_weight": self.weight,
+            "ignore_index": self.ignore_index,
+            "label_smoothing": self.label_smoothing,
+            "reduction": _reduction(self.reduction, input),
+        }
+        # PyTorch refuses integers as probabilities, and takes a single class; cyloss does neither.
+        rules_differ = is_dense and not (target.is_floating_point() and input.shape[axis] > 1)
+        if rules_differ or not _kernels_serve(input, target, self.weight):
+            return _pytorchs_cross_entropy(**given)
+        loss = call(_cross_entropy, given)
         others = (target, self.weight) if is_dense else ()
         is_double = any(each is not None and each.dtype is torch.float64 for each in others)
         return loss.double() if is_double else loss
@@ -84,19 +143,19 @@ class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
     __module__ = "cyloss.torch"
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+            return super().forward(input, target)
         reduction = _reduction(self.reduction, input)
-        if _is_learned(target, self.weight, self.pos_weight):
-            return nn.functional.binary_cross_entropy_with_logits(
-                _widened(input), _widened(target), self.weight,
-                pos_weight=self.pos_weight, reduction=reduction,
-            )  # fmt: skip
-        loss = _binary_cross_entropy(
-            _widened(input) if reduction == "none" else input,
-            target,
-            weight=self.weight,
-            pos_weight=self.pos_weight,
-            reduction=reduction,
-        )
+        given: Arguments = {
+            "logits": _widened(input) if reduction == "none" else input,
+            "targets": target,
+            "weight": self.weight,
+            "pos_weight": self.pos_weight,
+            "reduction": reduction,
+        }
+        if not _kernels_serve(input, target, self.weight, self.pos_weight):
+            return _pytorchs_binary_cross_entropy(**given)
+        loss = call(_binary_cross_entropy, given)
         # PyTorch's loss has the dtype of the target.
         is_float = target.is_floating_point()
         return loss.to(torch.promote_types(target.dtype, torch.float32)) if is_float else loss

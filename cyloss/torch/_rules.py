@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -111,6 +111,24 @@ class Loss(Rule):
     def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
         given["grad_output"] = upstreams[0]
         return [run(self.function, given, "grad", like_input=True)]
+
+
+class ModuleLoss(Loss):
+    """A module's loss. Where autograd asks for more than a plain gradient, PyTorch's loss gives it.
+
+    `pytorchs_loss` takes the same arguments as the function `name`.
+    """
+
+    def __init__(self, name: str, public_name: str, pytorchs_loss: Callable[..., Tensor]) -> None:
+        super().__init__(name, public_name)
+        self.pytorchs_loss = pytorchs_loss
+
+    def pytorchs_gradients(self, given: Arguments, upstream: Tensor) -> Tensors:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            logits = given["logits"].view_as(given["logits"])  # or its hooks would run twice
+            loss = self.pytorchs_loss(**{**given, "logits": logits})
+            return torch.autograd.grad(loss, logits, upstream, create_graph=create_graph)
 
 
 class Softmax(Rule):

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from cyloss._interface import (
     ARRAY_PARAMETERS,
-    RAW_BFLOAT16,
     Arguments,
     Function,
     LendingStream,
+    array_of_capsule,
     host_array,
 )
 
@@ -71,9 +72,10 @@ def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def _on_host(tensor: Tensor) -> np.ndarray:
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy(force=True).view(RAW_BFLOAT16)
-    return tensor.numpy(force=True)
+    """A NumPy view of a tensor. `Tensor.numpy` would stop the tensor from ever being resized."""
+    if not tensor.is_cpu or tensor.is_neg() or tensor._is_zerotensor():
+        tensor = tensor.cpu().clone()  # whose memory holds its values
+    return array_of_capsule(to_dlpack(tensor))
 
 
 def _from_host(result: Any, x: Tensor) -> Tensor:
@@ -157,7 +159,7 @@ def run_on_gpu(function: Function, given: Arguments, method: str, out: Any = Non
 
 def require_cpu_or_cuda(name: str, x: Tensor) -> None:
     if not (x.is_cpu or x.is_cuda):
-        raise ValueError(f"{name} is on {x.device}; expected the CPU or a CUDA GPU")
+        raise NotImplementedError(f"{name} is on {x.device}; expected the CPU or a CUDA GPU")
 
 
 def run(function: Function, given: Arguments, method: str = "", *, like_input: bool) -> Any:

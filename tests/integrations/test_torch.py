@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import runpy
 
 import numpy as np
 import pytest
@@ -326,3 +327,9 @@ def test_bad_input_raises_as_in_cyloss_or_gives_nan_on_a_gpu(pytestconfig):
         return
     with pytest.raises(ValueError, match=r"labels\[1\] is 3; expected a whole number from 0 to 2"):
         layer.softmax_cross_entropy(*arguments)
+
+
+def test_an_older_pytorch_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0+cu124"))
+    with pytest.raises(ImportError, match=r"needs PyTorch 2.8 or later, but this is 2.6.0\+cu124"):
+        runpy.run_path(layer.__file__)

@@ -4,6 +4,7 @@ import gc
 import inspect
 import uuid
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,12 @@ torch = pytest.importorskip("torch")
 layer, formulas = pytest.importorskip("cyloss.torch"), pytest.importorskip("torch_formulas")
 make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 CompileCounter = pytest.importorskip("torch._dynamo.testing").CompileCounterWithBackend
+FlopCounterMode = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode
+tree_leaves = torch.utils._pytree.tree_leaves
 pytestmark = pytest.mark.torch_layer
 
 LINEAR, NO_GRADIENT = "linear_cross_entropy", ("softmax_grad", "log_softmax_grad")
-FUNCTIONS = [name for name in layer.__all__ if name.islower()]
+FUNCTIONS = [name for name in layer.__all__ if name.islower() and "fuse" not in name]
 SMALL, LARGE = (6, 5), (700, 50)  # the second takes threads
 X, Y = torch.tensor([[0.0, 1.0]]), torch.tensor([0])
 
@@ -284,6 +287,39 @@ def test_a_loss_that_is_dropped_has_no_gradient(rows):
         lambda v: layer.linear_cross_entropy(v, torch.eye(2), labels),
     ):
         assert not np.any(gradient_of(lambda v, f=loss: f(v).nan_to_num(), [[np.nan, 0]] * rows))
+
+
+@each_case
+def test_the_traced_and_the_direct_way_save_the_same_tensors(id):
+    def saved_under(mode):
+        saved, x = [], case.x.clone().requires_grad_()
+        with mode, torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            case(x, case.numbers)
+        return saved
+
+    case = Case(id)
+    case.options = dict(reversed(case.options.items()))
+    direct, traced = saved_under(nullcontext()), saved_under(FlopCounterMode(display=False))
+    assert direct
+    torch.testing.assert_close(direct, traced, rtol=0, atol=0)
+
+
+@each_case
+def test_every_input_may_be_resized_afterwards(id):
+    case = Case(id)
+    x, numbers = case.x.requires_grad_(case.name not in NO_GRADIENT), as_tensors(case.numbers)
+    result = tree_leaves(case(x, numbers))[0]
+    upstream = torch.ones_like(result)
+    if x.requires_grad:
+        result.backward(upstream)
+    for each in tree_leaves([x, upstream, numbers, case.others, case.options]):
+        assert not torch.is_tensor(each) or each.untyped_storage().resizable()
+
+
+def test_tensors_whose_memory_does_not_hold_their_values():
+    negated = torch.complex(X, -X).conj().imag
+    assert negated.is_neg() and torch.equal(layer.sigmoid(negated) > 0.5, X > 0)
+    assert gradient_of(lambda v: layer.softmax_cross_entropy(v, Y).sgn(), [[0, 1]]) == [[0, 0]]
 
 
 @pytest.mark.parametrize("id", ["sce", "linear"])

@@ -62,6 +62,10 @@ def test_cross_entropy(reduction, dtype, shape):
 def test_the_rarer_forms_of_cross_entropy(reduction):
     x, options = tensor(signed((6, 4))), {"reduction": reduction}
     compare(CE, x[0, :1].clone(), torch.tensor(0), **options)
+    one_sample = (
+        getattr(each, CE)(**options)(x[0], torch.tensor([2])) for each in (layer, torch.nn)
+    )
+    torch.testing.assert_close(*one_sample)
     compare(CE, x, labels_for((6,), 4, 1).to(torch.uint8), ignore_index=1, **options)
     compare(CE, x, labels_for((6,), 4, 1), weight=tensor(weights(4)), ignore_index=1, **options)
     compare(CE, x, tensor(weights((6, 4)), "float64"), **options)
@@ -85,6 +89,15 @@ def test_binary_cross_entropy(reduction, dtype, shape):
         compare(BCE, x, target, weight=weight, pos_weight=pos_weight, reduction=reduction)
     compare(BCE, x, target.double(), reduction=reduction)
     compare(BCE, x, target.requires_grad_(), reduction=reduction)
+
+
+@each_dtype(["int64", "uint8", "bool"])
+@pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 3), (4, 3, 2)], ids=str)
+def test_integers_in_the_shape_of_the_input_are_not_probabilities(dtype, shape):
+    target = torch.ones(shape, dtype=getattr(torch, dtype))
+    for module in layer.CrossEntropyLoss(), torch.nn.CrossEntropyLoss():
+        with pytest.raises(RuntimeError, match="Expected floating point type for target"):
+            module(torch.zeros(shape), target)
 
 
 def cases():

@@ -1,25 +1,14 @@
 """The PyTorch recipes of docs/language-models.md on distilgpt2, against PyTorch's own steps."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
+from support.tiny_models import policy_loss, pytorchs_policy_loss
 from transformers import AutoModelForCausalLM
 
+import cyloss.torch
 from examples import language_model as example
-
-PAGE = Path(__file__).parents[2] / "docs/language-models.md"
-
-
-@pytest.fixture(scope="module")
-def recipes():
-    """The functions that the page defines."""
-    namespace, text = {}, PAGE.read_text("utf-8")
-    for code in re.findall(r"<!-- needs: torch -->\n```python\n(.*?)```", text, re.DOTALL):
-        exec(code, namespace)
-    return namespace
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +28,10 @@ def batch():
 @pytest.fixture
 def models():
     """Two copies, without dropout. The head is tied to the embedding."""
-    model = AutoModelForCausalLM.from_pretrained(example.MODEL).eval()
-    return model, copy.deepcopy(model).double()
+    rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    model = AutoModelForCausalLM.from_pretrained(example.MODEL, **rates).train()
+    exact = copy.deepcopy(model).double()
+    return cyloss.torch.fuse_causal_lm_loss(model), exact
 
 
 def pytorchs_loss(model, labels, inputs, **options):
@@ -57,33 +48,26 @@ def assert_same_step(models, losses):
         assert (ours.grad - theirs.grad).norm() < 5e-4 * theirs.grad.norm(), name
 
 
-def test_fine_tuning(recipes, models, batch):
+def test_fine_tuning(models, batch):
     optimizers, history = [torch.optim.SGD(each.parameters(), lr=1e-3) for each in models], []
     for _ in range(3):
-        ours = recipes["next_token_loss"](models[0], batch[0], **batch[1])
-        assert_same_step(models, (ours, pytorchs_loss(models[1], *batch)))
-        history.append(ours.item())
+        ours = models[0](labels=batch[0], **batch[1])
+        assert ours.logits is None
+        assert_same_step(models, (ours.loss, pytorchs_loss(models[1], *batch)))
+        history.append(ours.loss.item())
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
     assert history[0] > history[1] > history[2]
 
 
-def test_a_policy_gradient_step(recipes, models, batch):
-    (labels, inputs), tokens = batch, batch[1]["input_ids"]
-    advantages, is_real = torch.linspace(-0.5, 1.5, len(tokens))[:, None], labels[:, 1:] != -100
-    policy = torch.distributions.Categorical(logits=models[1](**inputs).logits[:, :-1] / 0.8)
-    gains = advantages * policy.log_prob(tokens[:, 1:]) + 0.01 * policy.entropy()
-    ours = recipes["policy_loss"](models[0], labels, advantages, temperature=0.8, **inputs)
-    assert_same_step(models, (ours, -gains[is_real].mean()))
+def test_a_share_of_an_accumulated_batch(models, batch):
+    ours = models[0](labels=batch[0], num_items_in_batch=torch.tensor(500), **batch[1]).loss
+    assert_same_step(models, (ours, pytorchs_loss(models[1], *batch, reduction="sum") / 500))
 
 
-@pytest.mark.parametrize("count", [None, 500])
-def test_a_models_loss_function(recipes, models, batch, count):
-    inputs = {**batch[1], "labels": batch[0], "num_items_in_batch": count and torch.tensor(count)}
-    own = models[0](**inputs).loss
-    models[0].loss_function = recipes["causal_lm_loss"]
-    ours = models[0](**inputs).loss
-    assert ours.item() == pytest.approx(own.item(), rel=2e-5) and "Direct" in ours.grad_fn.name()
-    exact = pytorchs_loss(models[1], *batch, reduction="sum" if count else "mean") / (count or 1)
-    assert_same_step(models, (ours, exact))
+def test_a_policy_gradient_step(models, batch):
+    (labels, inputs), advantages = batch, torch.linspace(-0.5, 1.5, len(batch[0]))[:, None]
+    ours = policy_loss(models[0], labels, advantages, temperature=0.8, **inputs)
+    theirs = pytorchs_policy_loss(models[1], labels, advantages, 0.8, **inputs)
+    assert_same_step(models, (ours, theirs))

@@ -1,6 +1,8 @@
 """Host arrays that export DLPack are read where they lie, and may be `out`."""
 
+import ctypes
 import gc
+import struct
 import sys
 import weakref
 
@@ -12,6 +14,7 @@ from support.devices import CPU_DEVICES
 from support.layouts import fortran, reversed_axes, sliced
 
 import cyloss
+import cyloss.special
 from cyloss._plan import dlpack
 
 CPU = CPU_DEVICES[-1]
@@ -30,9 +33,36 @@ class OldExporter:
         self.__dlpack__ = lambda stream=None: array.__dlpack__()
 
 
-@needs_exporter
+class HandMadeExporter:
+    """Lays out dlpack.h's DLTensor itself, so that old versions of NumPy are tested too."""
+
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_char_p] * 2, ctypes.c_void_p)(
+        ("PyCapsule_New", ctypes.pythonapi)
+    )
+
+    def __init__(self, array, code=None):
+        code = code or {"i": 0, "u": 1, "f": 2, "b": 6}[array.dtype.kind]
+        self.array, self.name = array, b"dltensor"
+        self.axes = np.int64([array.shape, np.array(array.strides) // array.itemsize])
+        shape, strides = (each.ctypes.data for each in self.axes)
+        place = array.ctypes.data - 24, 1, 0  # the address before its offset, and the CPU
+        layout = shape, 0 if array.flags.c_contiguous else strides, 24
+        self.tensor = struct.pack(
+            "PiiiBBHPPQ", *place, array.ndim, code, 8 * array.itemsize, 1, *layout
+        )
+
+    def __dlpack__(self):
+        return self.new_capsule(self.tensor, self.name, None)
+
+
 @each_variant(WITH_OUT)
-@pytest.mark.parametrize("kind", [Exporter, OldExporter])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        HandMadeExporter,
+        *(pytest.param(each, marks=needs_exporter) for each in (Exporter, OldExporter)),
+    ],
+)
 def test_inputs_and_out(variant, kind):
     for layout in np.copy, fortran, sliced, reversed_axes:
         made = variant.make((3, 4, 5))
@@ -79,6 +109,13 @@ def has_ml_dtypes(request, monkeypatch):
     dlpack._bfloat16.cache_clear()
 
 
+def test_bfloat16_without_pytorch(has_ml_dtypes):
+    bits = np.uint16([0x4100, 0x4100])  # 8.0
+    logits = HandMadeExporter(bits, code=4)
+    assert cyloss.softmax(logits, out=logits) is logits
+    assert bits.tolist() == [0x3F00] * 2  # 0.5
+
+
 def test_a_bfloat16_tensor(has_ml_dtypes):
     torch, made = pytest.importorskip("torch"), VARIANT["sce"].make((37, 5))
     logits, loss = (
@@ -108,3 +145,27 @@ def test_a_tensor_that_requires_grad_is_refused():
             cyloss.softmax(tensor)
         with pytest.raises(TypeError, match="out cannot be made into an array.*detach"):
             cyloss.softmax(tensor.detach(), out=tensor)
+
+
+def test_a_tensor_is_left_as_it_was():
+    torch = pytest.importorskip("torch")
+    logits, labels, out = torch.zeros(2, 2), torch.tensor([0, 1]), torch.empty(2, 2)
+    normalizer = torch.tensor([2.0])
+    cyloss.softmax_cross_entropy.grad(logits, labels, normalizer=normalizer, out=out)
+    assert out.tolist() == [[-0.25, 0.25], [0.25, -0.25]]
+    cyloss.linear_cross_entropy(logits, out, labels)
+    cyloss.special.softmax(logits)
+    cyloss.special.logsumexp(logits, b=out.abs_())
+    assert all(each.untyped_storage().resizable() for each in (logits, labels, normalizer, out))
+
+
+def test_a_tensor_whose_memory_does_not_hold_its_values():
+    torch = pytest.importorskip("torch")
+    negated = torch.tensor([1000j]).conj().imag
+    assert cyloss.sigmoid(negated).tolist() == [0]
+    with pytest.raises(ValueError, match="out cannot be made into an array.*negated"):
+        cyloss.sigmoid(np.zeros(1, np.float32), out=negated)
+    freed = torch.zeros(3)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="x cannot be made into an array"):
+        cyloss.sigmoid(freed)

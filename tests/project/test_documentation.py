@@ -2,7 +2,7 @@
 
 The blocks of one page share a namespace. A block that holds `>>>` is a doctest. One that follows
 the line `<!-- needs: cuda -->` runs only with a GPU. `boosters` likewise stands for LightGBM
-and XGBoost, and `dask`, `numba` and `torch` for themselves.
+and XGBoost, and `dask`, `numba`, `torch` and `transformers` for themselves.
 """
 
 import doctest
@@ -18,7 +18,7 @@ import pytest
 from support import reference
 from support.catalog import LINEAR_NAMES, PUBLIC_NAMES, methods_of
 from support.devices import HAS_GPU
-from support.optional import has_packages
+from support.optional import has_packages, import_or_skip
 
 import cyloss
 import cyloss.special
@@ -32,7 +32,7 @@ BLOCK = re.compile(
 )
 AVAILABLE = {None: True, "cuda": HAS_GPU, "torch": find_spec("torch") is not None}
 AVAILABLE.update(boosters=has_packages("lightgbm", "xgboost"), dask=has_packages("dask"))
-AVAILABLE.update(numba=has_packages("numba"))
+AVAILABLE.update(numba=has_packages("numba"), transformers=find_spec("transformers") is not None)
 PAGES = [
     page
     for page in sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
@@ -98,6 +98,8 @@ def test_the_docstrings_of_a_layer(library):
     layer = importlib.import_module(f"cyloss.{library}")
     for name in layer.__all__:
         function = getattr(layer, name)
+        if name == "fuse_causal_lm_loss" and not AVAILABLE["transformers"]:
+            continue
         if inspect.isclass(function):  # whose parameters are PyTorch's
             assert f"cyloss.torch.{name}(" in function.__doc__
             run_doctest(inspect.getdoc(function), {}, name)
@@ -144,6 +146,32 @@ def test_the_recipes_for_policy_gradients_and_dpo_are_derivatives():
         step = 1e-5 * made["rng"].normal(size=made["logits"].shape)
         change = objective(made["logits"] + step, made) - objective(made["logits"] - step, made)
         assert 2 * (made["grad"] * step[:, :-1]).sum() == pytest.approx(change, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["poly1", "generalised_cross_entropy"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_loss_of_ones_own(name, dtype):
+    """Against its definition in 60 digits, with a confident and a badly wrong sample."""
+    mpmath = import_or_skip("mpmath")
+    made = run_page((ROOT / "docs/custom-losses.md").read_text("utf-8"), "recipes")
+    definition = {
+        "poly1": lambda p: -mpmath.log(p) + 2 * (1 - p),
+        "generalised_cross_entropy": lambda p: (1 - p**0.7) / 0.7,
+    }[name]
+
+    def loss_of(*row):
+        return definition(mpmath.exp(row[0]) / sum(map(mpmath.exp, row)))
+
+    for row in [30, 0, -1], [-40, 0, 1], [0.5, 1, -2]:
+        logits, labels = dtype([row, [np.nan] * 3, row]), np.array([0, -100, 0])
+        loss, grad = made["mean_and_grad"](made[name], logits, labels)
+        with mpmath.workdps(60):
+            slopes = [
+                mpmath.diff(loss_of, row, orders) / 2 for orders in np.eye(3, dtype=int).tolist()
+            ]
+            right = np.float64([loss_of(*row), *slopes])
+        np.testing.assert_allclose([loss, *grad[0]], right, 1e-5 if dtype is np.float32 else 2e-13)
+        assert not grad[1].any()
 
 
 def test_there_are_examples():

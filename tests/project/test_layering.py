@@ -72,7 +72,7 @@ def test_every_kind_of_import_is_seen():
     assert {
         (Path("_cpu.pyx"), Path("_host/threads.pxi")),
         (Path("_cpu.pyx"), Path("_plan/plan.pxd")),
-        (Path("_plan/view.pyx"), Path("_plan/dlpack.py")),
+        (Path("_plan/view.pyx"), Path("_plan/dlpack.pyx")),
         (Path("_api/function.py"), Path("_cpu.pyx")),
         (Path("_api/function.py"), Path("cuda/_execute.py")),
     } <= set(EDGES)

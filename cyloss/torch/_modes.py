@@ -1,0 +1,56 @@
+"""Finds out how PyTorch is running a call: eagerly, traced, or in a way that has no kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+
+
+def is_traced(tensors: Iterable[Tensor]) -> bool:
+    """Whether something may be recording the call, or the tensors hold no plain data."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+    ):
+        return True
+    return any(type(each) not in PLAIN_TYPES or each.is_meta for each in tensors)
+
+
+def is_exported() -> bool:
+    """Whether the call is being recorded in a graph that may be saved, and run elsewhere."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def obstacle(tensors: Iterable[Tensor]) -> str:
+    """Names what keeps the kernels from these tensors, for an error message, or returns ""."""
+    if torch._C._are_functorch_transforms_active():
+        return "the transforms of torch.func"
+    for each in tensors:
+        if each.is_nested:
+            return "nested tensors"
+        if each.layout is not torch.strided:
+            return f"the layout {each.layout}"
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(each).tangent is not None:
+            return "forward-mode derivatives (jvp)"
+    return ""
+
+
+def backward_obstacle(upstreams: list[Tensor]) -> str:
+    """The same for a backward pass, which autograd may give a batch of upstream gradients."""
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, upstreams)):
+        return "batched gradients (is_grads_batched or vectorize)"
+    return obstacle(upstreams)
+
+
+def unsupported(name: str, cause: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"cyloss.torch.{name} does not support {cause}; use PyTorch's own function, or the modules "
+        "CrossEntropyLoss and BCEWithLogitsLoss of cyloss.torch"
+    )
