@@ -123,6 +123,10 @@ cdef object from_dlpack(source):
         capsule = source.__dlpack__(max_version=(1, 0), copy=False)
     except TypeError:  # an older exporter lacks those keywords
         capsule = source.__dlpack__()
+    # A slice of a tensor that only wraps others, such as a DTensor, exports its offset from NULL.
+    if hasattr(source, "untyped_storage") and source.numel():
+        if not source.untyped_storage().data_ptr():
+            raise TypeError("it holds no data of its own")
     return array_of_capsule(capsule)
 
 
@@ -131,7 +135,10 @@ def input_array(source):
     if hasattr(source, "resolve_neg"):
         # A PyTorch tensor's `__array__` would stop it from ever being resized. Its DLPack export
         # drops a pending negation.
-        return from_dlpack(source.resolve_neg())
+        try:
+            return from_dlpack(source.resolve_neg())
+        except BufferError:
+            return np.asanyarray(source)  # which fails too, but says what to do
     dtype = getattr(source, "dtype", None)
     is_foreign_bfloat16 = not isinstance(dtype, np.dtype) and str(dtype).endswith("bfloat16")
     if is_foreign_bfloat16 or not hasattr(source, "__array__"):

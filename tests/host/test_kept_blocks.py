@@ -126,9 +126,9 @@ def pair(x):
 
 def test_only_one_calls_blocks_are_kept_and_the_system_may_take_them():
     results = [cyloss.softmax(zeros()) for _ in range(3)]
-    size = results[0].nbytes
+    size, before = results[0].nbytes, lazily_freed_bytes()  # other libraries free lazily too
     results.clear()
-    assert 0.8 * size < lazily_freed_bytes() < 1.3 * size
+    assert 0.8 * size < lazily_freed_bytes() - before < 1.3 * size
     assert _cpu._free_kept_blocks() == 1
     results = [pair(zeros()), cyloss.softmax(zeros()), pair(zeros())]
     while results:

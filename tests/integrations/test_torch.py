@@ -63,8 +63,9 @@ def linear_call(dtype=torch.float64):
 
 
 def test_it_has_the_names_and_keywords_of_cyloss():
-    names, modules = [*PUBLIC_NAMES, *LINEAR_NAMES], {"BCEWithLogitsLoss", "CrossEntropyLoss"}
-    assert {*layer.__all__} == {RENAMED.get(name, name) for name in names} | modules
+    names = [*PUBLIC_NAMES, *LINEAR_NAMES]
+    others = {"BCEWithLogitsLoss", "CrossEntropyLoss", "fuse_causal_lm_loss"}
+    assert {*layer.__all__} == {RENAMED.get(name, name) for name in names} | others
     for name in names:
         function = getattr(layer, RENAMED.get(name, name))
         whole = inspect.signature(getattr(cyloss, name)).parameters

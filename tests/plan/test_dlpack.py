@@ -165,7 +165,11 @@ def test_a_tensor_whose_memory_does_not_hold_its_values():
     assert cyloss.sigmoid(negated).tolist() == [0]
     with pytest.raises(ValueError, match="out cannot be made into an array.*negated"):
         cyloss.sigmoid(np.zeros(1, np.float32), out=negated)
-    freed = torch.zeros(3)
+    two_tensor = pytest.importorskip("torch.testing._internal.two_tensor").TwoTensor
+    freed, wrapper = torch.zeros(3)[1:], two_tensor(torch.zeros(3), torch.zeros(3))
     freed.untyped_storage().resize_(0)
-    with pytest.raises(TypeError, match="x cannot be made into an array"):
-        cyloss.sigmoid(freed)
+    for empty in freed, wrapper, wrapper[1:], wrapper.bfloat16()[1:]:
+        with pytest.raises(TypeError, match="x cannot be made into an array"):
+            cyloss.sigmoid(empty)
+        with pytest.raises(TypeError, match="out cannot be made into an array"):
+            cyloss.sigmoid(np.zeros(len(empty), np.float32), out=empty)
