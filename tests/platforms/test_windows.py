@@ -52,7 +52,7 @@ def test_make_dist_builds_it_too_if_it_can(checkout):
 
 def test_it_needs_no_library_of_mingw_and_has_their_licences(wheel, windows):
     modules = list(windows.site.glob("cyloss/**/*.pyd"))
-    assert len(modules) == 9
+    assert len(modules) == 10
     headers = run(OBJDUMP, "--private-headers", *modules, cwd=windows.folder)
     python = "python{}{}.dll".format(*sys.version_info)
     assert {*re.findall(r"DLL Name: (\S+)", headers)} == {"KERNEL32.dll", "msvcrt.dll", python}
@@ -102,7 +102,8 @@ def test_the_c_library(checkout, windows):
     listed = run(OBJDUMP, "--private-headers", "bin/libcyloss.dll", cwd=prefix)
     assert {*re.findall(r"DLL Name: (\S+)", listed)} == {"KERNEL32.dll", "msvcrt.dll"}
     exported = re.findall(r"^\t\[ *\d+\] (\w+)$", listed, re.M)
-    assert {*exported} == {f"cyloss_{name}" for name in [*_cpu.__pyx_capi__, "version"]}
+    names = *_cpu.__pyx_capi__, "init_options", "version"
+    assert {*exported} == {f"cyloss_{name}" for name in names}
     program = build_classifier(prefix, prefix / "bin/classifier.exe", compiler)
     variables = {"WINEPREFIX": windows.prefix, "WINEDEBUG": "-all", "PATH": os.environ["PATH"]}
     assert_classifier_learns("wine", program, **variables)
