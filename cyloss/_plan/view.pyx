@@ -229,6 +229,8 @@ cdef View device_view(str name, array, dict interface):
     cdef int axis
     if interface.get("mask") is not None:
         raise TypeError(f"{name} is a masked array; pass its data, and the mask as sample_weight")
+    if hasattr(array, "is_neg") and array.is_neg():  # PyTorch's interface drops the negation
+        raise ValueError(f"{name} is a negated view of another tensor; pass {name}.resolve_neg()")
     view.name, view.array, view.on_device = name, array, True
     try:
         view.dtype, own_dtype = np.dtype(interface["typestr"]), getattr(array, "dtype", None)

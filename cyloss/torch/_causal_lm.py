@@ -51,7 +51,7 @@ def _causal_lm_loss(
     return _linear_cross_entropy(hidden, weight, shift_labels, *bias, **options, **steps).float()
 
 
-def _is_plain_linear(head: nn.Module | None) -> bool:
+def _is_plain_linear(head: Any) -> bool:
     """Whether calling the head is `F.linear` and nothing else. Offloading replaces `forward`."""
     return (
         type(head) is nn.Linear

@@ -71,11 +71,14 @@ def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
 
 
+def _resolved(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if its memory lacks its values, as for a lazy negation or zero."""
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
 def _on_host(tensor: Tensor) -> np.ndarray:
     """A NumPy view of a tensor. `Tensor.numpy` would stop the tensor from ever being resized."""
-    if not tensor.is_cpu or tensor.is_neg() or tensor._is_zerotensor():
-        tensor = tensor.cpu().clone()  # whose memory holds its values
-    return array_of_capsule(to_dlpack(tensor))
+    return array_of_capsule(to_dlpack(_resolved(tensor if tensor.is_cpu else tensor.cpu())))
 
 
 def _from_host(result: Any, x: Tensor) -> Tensor:
@@ -135,7 +138,7 @@ def for_gpu(name: str, value: Any, device: torch.device) -> Any:
     is_divisor = name in ("fg_num", "normalizer")  # which may be either
     is_array = name in ARRAY_PARAMETERS and not (name == "alpha" and np.ndim(value) == 0)
     if isinstance(value, Tensor):
-        value = value.detach()
+        value = _resolved(value.detach())
         if is_array and value.is_cuda:
             return value.to(device)
         if is_array and value.ndim and not is_divisor:

@@ -5,6 +5,7 @@ import gc
 import struct
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -173,3 +174,10 @@ def test_a_tensor_whose_memory_does_not_hold_its_values():
             cyloss.sigmoid(empty)
         with pytest.raises(TypeError, match="out cannot be made into an array"):
             cyloss.sigmoid(np.zeros(len(empty), np.float32), out=empty)
+
+
+def test_a_negated_view_on_a_gpu_is_refused():
+    interface = {"typestr": "<f4", "shape": (2,), "data": (256, False), "version": 2}
+    tensor = SimpleNamespace(__cuda_array_interface__=interface, is_neg=lambda: True)
+    with pytest.raises(ValueError, match=r"x is a negated view.*x\.resolve_neg"):
+        cyloss.sigmoid(tensor)

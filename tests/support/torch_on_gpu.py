@@ -121,7 +121,7 @@ class Posing(TorchFunctionMode):
         if function == Tensor.__cuda_array_interface__.__get__:
             return interface_of(first)
         assert all(self.poses(each) or not each.ndim for each in operands), "two devices"
-        if function.__name__ not in ("__get__", "detach"):
+        if function.__name__ not in ("__get__", "detach", "is_neg", "_is_zerotensor"):
             self.finish_work()
             self.start_work()
         if "out_dtype" in kwargs:  # which only a GPU's product takes
