@@ -94,6 +94,8 @@ class Posing(TorchFunctionMode):
         storage = tensor.untyped_storage()
         if id(storage) not in self.storages:
             self.storages[id(storage)] = storage
+            if tensor._is_zerotensor():  # which has no memory
+                return tensor
             with gpu.current():
                 self.adoptions.enter_context(standin.adopting(storage.data_ptr(), storage.nbytes()))
         return tensor
