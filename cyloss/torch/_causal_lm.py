@@ -63,7 +63,10 @@ def _is_plain_linear(head: Any) -> bool:
 
 
 def _defer(model: Any, input: Tensor) -> Any:
-    """The head's `forward`. A quantised or sharded weight, which is a subclass, is used at once."""
+    """Runs the model's head, but defers the product unless a tensor is of a subclass.
+
+    A quantised or a sharded weight is one, and has its own way to multiply.
+    """
     head = model.get_output_embeddings()
     layer = [each for each in (input, head.weight, head.bias) if each is not None]
     is_plain = all(type(each) in PLAIN_TYPES for each in layer)
@@ -71,6 +74,7 @@ def _defer(model: Any, input: Tensor) -> Any:
 
 
 def _as_returned(value: Any) -> Any:
+    """Replaces deferred logits by the real ones, or by None if nothing needed them."""
     return value.made if isinstance(value, DeferredLogits) else value
 
 
@@ -82,7 +86,8 @@ def _has_stock_loss(model: Any) -> bool:
 
 def _fused_forward(model: Any, forward: Any, labels: Any, args: Any, kwargs: Any) -> Any:
     """Calls the model's own `forward`, with the head and the loss fused if it is training."""
-    if labels is None or not (model.training and _has_stock_loss(model)) or obstacle(()):
+    is_transformed = bool(obstacle(()))  # by torch.func, which needs PyTorch's own loss
+    if labels is None or is_transformed or not (model.training and _has_stock_loss(model)):
         return forward(*args, **kwargs)
     head, stock_loss = model.get_output_embeddings(), model.loss_function
     defers = _is_plain_linear(head)

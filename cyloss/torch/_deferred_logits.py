@@ -8,18 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-# The functions that are recorded as steps, each with how many numbers it takes.
-_RECORDED = {
-    "mul": 1,
-    "__rmul__": 1,
-    "__mul__": 1,
-    "div": 1,
-    "__truediv__": 1,
-    "tanh": 0,
-    "float": 0,
-}
+# The methods that are recorded as steps. PyTorch checks how many arguments each one gets.
+_RECORDED = "mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float"
 _STEP_NAMES = {getattr(Tensor, name): name for name in _RECORDED} | {torch.tanh: "tanh"}
-# What the placeholder can answer by itself.
+# The questions that need no values, and so make no logits.
 _METADATA = {Tensor.size, Tensor.dim}
 _METADATA.update(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))
 
@@ -90,6 +82,7 @@ class DeferredLogits(Tensor):
         return self.made is None and self.was_grad_enabled == torch.is_grad_enabled()
 
     def make(self) -> Tensor:
+        """Returns the real logits, which it computes once."""
         if self.made is None:
             with torch.set_grad_enabled(self.was_grad_enabled):
                 self.made = self.recipe.logits(*self.layer)
@@ -108,7 +101,7 @@ class DeferredLogits(Tensor):
                 return x
             # Within these bounds, the options of a few steps stay in their ranges.
             has_numbers = all(type(n) in (int, float) and 1e-6 < n < 1e6 for n in args[1:])
-            if name and len(args[1:]) == _RECORDED[name] and has_numbers and x.is_pending():
+            if name and has_numbers and x.is_pending():
                 steps = *x.recipe.steps, (name, args[1:])
                 return _deferred(Recipe(x.recipe.autocast_dtype, steps), x.layer)
         args, kwargs = tree_map_only(cls, cls.make, (args, kwargs or {}))
@@ -123,7 +116,7 @@ def _deferred(recipe: Recipe, layer: tuple[Tensor, ...]) -> DeferredLogits:
 
 
 def deferred_linear(*layer: Tensor) -> DeferredLogits:
-    """`F.linear`, deferred."""
+    """Stands in for `F.linear(*layer)`, and computes nothing yet."""
     kind = layer[0].device.type
     autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     return _deferred(Recipe(autocast_dtype), layer)

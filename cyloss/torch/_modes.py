@@ -43,7 +43,7 @@ def obstacle(tensors: Iterable[Tensor]) -> str:
 
 
 def backward_obstacle(upstreams: list[Tensor]) -> str:
-    """The same for a backward pass, which autograd may give a batch of upstream gradients."""
+    """Names what keeps the kernels from a backward pass with these gradients, or returns ""."""
     if any(map(torch._C._functorch.is_legacy_batchedtensor, upstreams)):
         return "batched gradients (is_grads_batched or vectorize)"
     return obstacle(upstreams)

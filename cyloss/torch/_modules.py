@@ -54,6 +54,7 @@ def _reduction(name: str, input: Tensor) -> str:
 def _pytorchs_cross_entropy(
     logits: Tensor, targets: Tensor, class_weight: Any, reduction: str, **options: Any
 ) -> Tensor:
+    """Calls PyTorch's loss with the arguments of `softmax_cross_entropy`, in at least float32."""
     ignore_index, smoothing = int(options["ignore_index"]), float(options["label_smoothing"])
     logits, has_labels = _widened(logits), not targets.is_floating_point()
     if has_labels:
