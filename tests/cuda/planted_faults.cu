@@ -80,6 +80,21 @@ extern "C" __global__ void copy_async(float *data, int waits) {
     __pipeline_wait_prior(0);
 }
 
+// The last of two blocks adds what both wrote. `data[63]` counts them. Each bit of `faults` leaves
+// out one step.
+extern "C" __global__ void hand_over(float *data, int faults) {
+    __shared__ bool is_last;
+    if (threadIdx.x == 1) data[1 + blockIdx.x] = 2 + blockIdx.x;
+    if (!(faults & 1)) __syncthreads();
+    if (threadIdx.x == 0) {
+        if (!(faults & 2)) __threadfence();
+        is_last = atomicInc(reinterpret_cast<unsigned *>(data + 63), 1) == 1;
+        if (!(faults & 4)) __threadfence();
+    }
+    __syncthreads();
+    if (is_last && threadIdx.x == 40) data[0] = data[1] + data[2];
+}
+
 // The rest show how the stand-in itself behaves.
 
 extern "C" __global__ void use_unknown_instruction(float *data, int is_reached) {

@@ -1,5 +1,6 @@
 """The stand-in driver runs right kernels to the right result, and catches planted faults."""
 
+import ctypes
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,23 @@ def test_a_planted_fault_is_caught(module, name, right, result, wrong, fault):
     np.testing.assert_array_equal(run(module, name, right), result)
     with pytest.raises(driver.Error, match=f"{fault} in {name}"):
         run(module, name, wrong)
+
+
+@pytest.mark.parametrize(
+    ("faults", "counter", "fault"),
+    [
+        (1, 0, "no fence between a write and its atomic"),
+        (2, 0, "no fence between a write and its atomic"),
+        (4, 0, "no fence between an atomic and a read"),
+        (0, np.nan, "a counter was not cleared"),
+    ],
+)
+def test_a_fault_in_a_handover_between_blocks_is_caught(module, faults, counter, fault):
+    data = np.zeros_like(DATA)
+    np.testing.assert_array_equal(run(module, "hand_over", 0, data, grid=(2, 1)), [5, 2, 3, *data[3:]])
+    data[63] = counter
+    with pytest.raises(driver.Error, match=f"{fault} in hand_over"):
+        run(module, "hand_over", faults, data, grid=(2, 1))
 
 
 def test_an_unknown_instruction_is_an_error_even_if_it_is_not_reached(module):
@@ -155,6 +173,15 @@ def test_calls_that_hold_the_host_up_are_counted():
     assert counts == dict.fromkeys(
         ["allocations", "copies_to_device", "copies_to_host", "frees", "waits"], 1
     )
+
+
+def test_the_calls_that_only_cost_time_are_counted(module):
+    array, names = gpu.upload(DATA), ["launches", "pointer_queries", "context_pushes"]
+    with standin.counting(*names) as counts:
+        launch(module, "fill", address_of(array), 1)
+        address, device = ctypes.c_uint64(address_of(array)), ctypes.c_int()
+        gpu.call_driver("cuPointerGetAttribute", ctypes.byref(device), 9, address)
+    assert counts == dict.fromkeys(names, 1)
 
 
 @pytest.mark.parametrize(

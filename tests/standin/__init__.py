@@ -10,6 +10,9 @@ import sys
 from . import cache, host_build, toolkit
 
 _DRIVER_VARIABLE = "STANDIN_DRIVER"
+# The members of `Counts` in driver/api.h.
+_HOLD_UPS = "waits", "copies_to_host", "copies_to_device", "allocations", "frees"
+_COUNTED = *_HOLD_UPS, "launches", "pointer_queries", "context_pushes"
 
 _LAUNCHER = """#!{python}
 import sys
@@ -54,14 +57,18 @@ def running_backwards():
 
 
 @contextlib.contextmanager
-def counting():
-    """Gives a dict, which afterwards says how often each call that holds the host up was made."""
-    names = ["waits", "copies_to_host", "copies_to_device", "allocations", "frees"]
-    before, after, made = (ctypes.c_long * len(names))(), (ctypes.c_long * len(names))(), {}
+def counting(*wanted):
+    """Gives a dict, which afterwards says how often each of the `wanted` calls was made, if at all.
+
+    By default those are the calls that hold the host up.
+    """
+    before, after = ((ctypes.c_long * len(_COUNTED))() for _ in range(2))
+    made, wanted = {}, wanted or _HOLD_UPS
     _library().standin_get_counts(before)
     yield made
     _library().standin_get_counts(after)
-    made.update({name: b - a for name, a, b in zip(names, before, after) if b != a})
+    counts = {name: b - a for name, a, b in zip(_COUNTED, before, after)}
+    made.update({name: counts[name] for name in wanted if counts[name]})
 
 
 @contextlib.contextmanager

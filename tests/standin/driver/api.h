@@ -11,9 +11,10 @@
 
 extern std::mutex driver_mutex;
 
-// The calls that hold the host up, so far.
+// How often some calls have been made. Those in the first line hold the host up.
 struct Counts {
     long waits, copies_to_host, copies_to_device, allocations, frees;
+    long launches, pointer_queries, context_pushes;
 };
 extern Counts counts;
 

@@ -98,6 +98,7 @@ CUresult cuCtxDetach(CUcontext context) {
 
 CUresult cuCtxPushCurrent(CUcontext context) {
     TRY(driver_status());
+    counts.context_pushes++;
     return push(context);
 }
 

@@ -292,6 +292,14 @@ class Decoder {
         copy.item_bytes = std::stoi(operands[2]);
     }
 
+    void decode_increment(const Words &operands) {
+        const auto [base, offset] = address_of(operands[1]);
+        const int result = register_of(operands[0]);
+        const int limit = register_of(operands[2]);
+        emit(Action::increment, {result, register_of(base), limit}).offset = offset;
+        note_write(result);
+    }
+
     // Inlines a call, whose operands are its result, the function, and its arguments.
     void decode_call(const Words &operands) {
         Definition definition;
@@ -315,6 +323,8 @@ class Decoder {
         if (opcode == "cp.async.commit_group") return;
         if (opcode == "cp.async.wait_group")
             return expect(operands[0] == "0"), void(emit(Action::wait_for_copies));
+        if (opcode == "atom.global.inc.u32") return decode_increment(operands);
+        if (opcode == "membar.gl") return void(emit(Action::fence));
         if (opcode == "bar.sync")
             return expect(operands == Words{"0"}), void(emit(Action::barrier));
 

@@ -33,6 +33,8 @@ enum class Action {
     shuffle_xor,      // the result, the value, the lanes' distance, and the mask of members
     barrier,          // none
     barrier_or,       // the result, and the vote
+    increment,        // the result, the address, and the value after which it wraps to 0
+    fence,            // none
     branch,           // none
     exit,             // none
 };

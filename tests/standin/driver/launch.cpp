@@ -73,7 +73,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     if (module.context != current_context() ||
         module.context_generation != module.context->generation)
         return CUDA_ERROR_INVALID_HANDLE;
-    // PyCUDA passes the parameters as one buffer.
+    // PyCUDA and cyloss pass the parameters as one buffer.
     REQUIRE(extra && extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER &&
             extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE);
     auto buffer = static_cast<const char *>(extra[1]);
@@ -81,6 +81,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     Launch launch{function, grid_x, block_x, dynamic_shared_bytes,
                   {buffer, buffer + *static_cast<size_t *>(extra[3])}};
     TRY(check_limits(launch));
+    counts.launches++;
     if (capture(stream, [launch](CUstream replaying) { return submit(launch, replaying); }))
         return CUDA_SUCCESS;
     return submit(launch, stream);

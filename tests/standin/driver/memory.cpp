@@ -83,6 +83,7 @@ CUresult cuMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
     ENTER_DRIVER();
+    counts.pointer_queries++;
     const Allocation *allocation = find_allocation(address, 1);
     REQUIRE(allocation);
     if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT)

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "checker.h"
+#include "handover.h"
 #include "modules.h"
 
 bool run_backwards;
@@ -150,6 +151,10 @@ class Warp {
                 case Action::store: access(instruction, active); break;
                 case Action::copy_async: start_copies(instruction, active); break;
                 case Action::wait_for_copies: finish_copies(active); break;
+                case Action::increment: increment(instruction, active); break;
+                case Action::fence:
+                    each_lane(active, [&](int lane) { handover::note_fence(first_thread + lane); });
+                    break;
                 case Action::shuffle_xor:
                     if (shuffle(instruction, active)) break;
                     return move(group, at - 1), has_moved;
@@ -190,6 +195,8 @@ class Warp {
             const uint64_t address =
                 registers[instruction.operands[0]].lanes[lane] + instruction.offset;
             char *memory = locate(instruction.space, address, instruction.items * bytes, use, lane);
+            if (instruction.space == Space::global)
+                handover::check({address, size_t(instruction.items * bytes)}, use, running_thread);
             for (int item = 0; item < instruction.items; item++, memory += bytes) {
                 uint64_t &value = registers[instruction.operands[1 + item]].lanes[lane];
                 if (use == Use::write) {
@@ -199,6 +206,21 @@ class Warp {
                 value = 0, copy_item(&value, memory, bytes);
                 if (instruction.is_signed) value = int64_t(value << spare_bits) >> spare_bits;
             }
+        });
+    }
+
+    // Blocks run one at a time, so any update is atomic.
+    void increment(const Instruction &instruction, LaneSet active) {
+        each_lane(active, [&](int lane) {
+            const uint64_t address =
+                registers[instruction.operands[1]].lanes[lane] + instruction.offset;
+            auto &count =
+                *reinterpret_cast<uint32_t *>(locate(Space::global, address, 4, Use::write, lane));
+            const uint32_t limit = registers[instruction.operands[2]].lanes[lane];
+            if (count > limit) throw Fault{CUDA_ERROR_LAUNCH_FAILED, "a counter was not cleared"};
+            registers[instruction.operands[0]].lanes[lane] = count;
+            count = count == limit ? 0 : count + 1;
+            handover::note_atomic(running_thread);
         });
     }
 
@@ -261,11 +283,11 @@ class Warp {
 
 void run_block(std::vector<Warp> &warps, unsigned block) {
     for (Warp &warp : warps) warp.start_block(block);
-    note_new_block();
+    note_new_block(), handover::note_new_block();
     while (true) {
         const Instruction *barrier = nullptr;
         bool vote = false;
-        note_barrier();
+        note_barrier(), handover::note_barrier();
         for (size_t i = 0; i < warps.size(); i++)
             warps[run_backwards ? warps.size() - 1 - i : i].run(barrier, vote);
         if (!barrier) return;
@@ -282,7 +304,7 @@ std::optional<Fault> run_grid(const Launch &launch) {
     std::vector<Warp> warps;
     for (unsigned first = 0; first < launch.threads; first += WARP_SIZE)
         warps.emplace_back(launch, first, &registers[warps.size() * per_warp]);
-    note_launch(launch);
+    note_launch(launch), handover::note_launch();
     for (unsigned i = 0; i < launch.blocks; i++) {
         const unsigned block = run_backwards ? launch.blocks - 1 - i : i;
         try {
