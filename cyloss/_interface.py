@@ -23,12 +23,17 @@ from cyloss._api.public import publish, signature_of, with_methods
 from cyloss._api.signature import ARRAY_PARAMETERS, SCORE_UPSTREAMS, Arguments
 from cyloss._cpu import _is_task as is_task
 from cyloss._host.openmp import load_pytorchs_runtime
-from cyloss._plan.dlpack import array_of_capsule
 from cyloss._plan.errors import in_whole_array
 from cyloss._plan.plan import WideNormalizer, values_shape
-from cyloss._plan.view import as_array, host_array, host_output, refuse_masks, single_number
+from cyloss._plan.view import (
+    as_array,
+    host_array,
+    host_output,
+    read_tensor,
+    refuse_masks,
+    single_number,
+)
 from cyloss.cuda import is_available as gpu_is_available
-from cyloss.cuda._streams import LendingStream
 
 if TYPE_CHECKING:
     from cyloss._api.types import (  # noqa: F401
@@ -50,7 +55,7 @@ __all__ = [
     "ARRAY_PARAMETERS", "EXAMPLE_INPUTS", "docstring_of", "publish", "signature_of",
     "with_methods",
     # Arrays.
-    "array_of_capsule", "as_array", "host_array", "host_output", "refuse_masks", "single_number",
+    "as_array", "host_array", "host_output", "read_tensor", "refuse_masks", "single_number",
     # Threads and devices.
-    "LendingStream", "gpu_is_available", "is_task", "load_pytorchs_runtime",
+    "gpu_is_available", "is_task", "load_pytorchs_runtime",
 ]  # fmt: skip

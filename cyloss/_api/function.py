@@ -5,14 +5,15 @@ The public functions, the linear loss and the PyTorch and Dask modules all call 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+import functools
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol
 
 import numpy as np
 
 from cyloss import _cpu
 from cyloss._api.signature import Arguments, Signature
 from cyloss._plan.plan import OPERATIONS, Plan, plan_call
-from cyloss._plan.view import View, cuda_interface, view_of_input
+from cyloss._plan.view import View, gpu_view
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -43,6 +44,24 @@ class Outline(NamedTuple):
     only_label_counts: bool  # whether a class weight of 0 for a sample's label makes its loss 0
 
 
+class Lender(Protocol):
+    """Gives a call on a GPU's stream all its memory, in place of the pool of cyloss."""
+
+    loss_dtype: Any  # which `empty` gets for a reduced loss: float64, or the working precision
+    # A loss leaves its scales here. A gradient with the same arguments and a `grad_output` on the
+    # GPU then reads them, and need not sum the weights again.
+    call_state: View | None
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any: ...
+
+
+@functools.cache
+def _gpu_backend() -> Any:
+    from cyloss.cuda import _execute  # which loads PyCUDA
+
+    return _execute
+
+
 class Function:
     """An operation of the table, with the Python function that declares its parameters.
 
@@ -61,7 +80,7 @@ class Function:
         self.methods = ["", "grad", "value_and_grad"] if self.is_loss else [""]
         self.methods += ["grad_and_hess"] if row["has_hessian"] else []
 
-    def run(self, given: Arguments, method: str = "") -> Any:
+    def run(self, given: Arguments, method: str = "", lender: Lender | None = None) -> Any:
         """Computes the results, on the device that the arguments choose."""
         divisor = None
         if "normalizer" in given or "fg_num" in given:
@@ -69,9 +88,7 @@ class Function:
         plan = plan_call(self.operation, self.signature.defaults, given)
         value, gradient, hessian = METHODS[method]
         if plan.on_gpu:
-            from cyloss.cuda._execute import execute  # which loads PyCUDA
-
-            return execute(plan, value, gradient, hessian, divisor)
+            return _gpu_backend().execute(plan, value, gradient, hessian, divisor, lender)
         return _cpu._execute(plan, value, gradient, hessian)
 
     def outline(self, given: Arguments) -> Outline:
@@ -95,15 +112,11 @@ class Function:
         left_on_gpu = None
         for name in "normalizer", "fg_num":
             source = given.get(name)
-            if cuda_interface(name, source) is None:
-                continue
-            view = view_of_input(name, source)
-            if set(view.shape) - {1}:  # the planner refuses several elements
+            view = None if source is None or type(source) is float else gpu_view(name, source)
+            if view is None or set(view.shape) - {1}:  # the planner refuses several elements
                 continue
             if given.get("stream") is None:
-                from cyloss.cuda._execute import download
-
-                given = {**given, name: download(view)}
+                given = {**given, name: _gpu_backend().download(view)}
             else:
                 given, left_on_gpu = {**given, name: 1}, view
         return given, left_on_gpu

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from cyloss._api.function import Function, Outline
+from cyloss._api.function import Function, Lender, Outline
 from cyloss._api.public import array_function, function_with_sign, publish
 from cyloss._api.signature import SCORE_UPSTREAMS
 
@@ -190,10 +190,10 @@ class _ScoresFunction(Function):
         self.methods.append("grad")
         self._gradient = Function(declaration, "label_scores_grad")
 
-    def run(self, given: Arguments, method: str = "") -> Any:
+    def run(self, given: Arguments, method: str = "", lender: Lender | None = None) -> Any:
         if method:
-            return self._gradient.run(with_named_upstreams(given))
-        return LabelScores(*super().run(given))
+            return self._gradient.run(with_named_upstreams(given), "", lender)
+        return LabelScores(*super().run(given, "", lender))
 
     def outline(self, given: Arguments) -> Outline:
         is_gradient = SCORE_UPSTREAMS[0] in given

@@ -3,35 +3,19 @@ cimport cython
 from cpython.pycapsule cimport (
     PyCapsule_GetName, PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New,
 )
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 import functools
 
 import numpy as np
 
-# These two structs are from dlpack.h. A capsule without a version begins with a DLTensor.
-ctypedef struct DLTensor:
-    char* data
-    int32_t device_type, device_id, ndim
-    uint8_t dtype_code, bits
-    uint16_t lanes
-    int64_t* shape
-    int64_t* strides  # in elements; NULL for C order
-    uint64_t byte_offset
-
+# From dlpack.h. A capsule without a version begins with a DLTensor instead.
 ctypedef struct DLManagedTensorVersioned:
     uint32_t[2] version
     void* context
     void* deleter
     uint64_t flags
     DLTensor tensor
-
-cpdef enum:  # as dlpack.h numbers them
-    CPU_DEVICE = 1
-    CUDA_DEVICE = 2
-    PINNED_DEVICE = 3
-    BFLOAT = 4
-    READ_ONLY = 1
 
 # What NumPy reads from an object's `__array_struct__`.
 ctypedef struct PyArrayInterface:

@@ -67,7 +67,6 @@ cdef inline View new_output(Plan plan, empty, bint per_sample, out):
         if per_sample:
             line_up_values(plan, given)
         if can_write_directly(plan, given):
-            given.out = out
             return given
     if per_sample:
         array = empty(plan.values_shape, dtype)
@@ -77,7 +76,7 @@ cdef inline View new_output(Plan plan, empty, bint per_sample, out):
         view = view_of_output("result", array)
     else:
         view = host_view("result", array, dtype, code)
-    view.code, view.out, view.displaced = code, out, given
+    view.code, view.out, view.displaced = code, given and given.out, given
     if per_sample:
         line_up_values(plan, view)
     return view

@@ -47,8 +47,6 @@ class Plan:
     target_parameter: str | None
     axis_order: list[int]
     checked_inputs: tuple[View | None, ...]
-    returns_a_number: bool
-    def out_views(self) -> list[View]: ...
     def request(self, value: bool, result: bool, hessian: bool) -> None: ...
     def bind_outputs(self, empty: Callable[[tuple[int, ...], Any], Any]) -> None: ...
     def deliver(self, loss: object) -> Any: ...
@@ -59,12 +57,7 @@ class Plan:
     labels_decide_validity: bool
     weight_sum: str | None
     sizes: tuple[int, int, int, int]
-    constants: dict[str, Any]
-    fixed_divisor: float
     mean_count: int | None
-    may_rescale: bool
-    unweighted_scales: dict[str, float]
-    fingerprint: tuple[object, ...]
     def missing_kernel_error(self, device: str) -> NotImplementedError: ...
     def bad_input_error(self, inputs: tuple[View | None, ...]) -> ValueError: ...
 

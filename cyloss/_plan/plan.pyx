@@ -6,8 +6,8 @@ are in arguments.pxd.
 cimport cython
 
 from cyloss._core.lowering cimport (
-    allows_hessian, constants_of, has_checked_targets, labels_decide_validity, only_label_counts,
-    set_defaults, variant_of,
+    allows_hessian, has_checked_targets, labels_decide_validity, only_label_counts, set_defaults,
+    variant_of,
 )
 from cyloss._core.operations cimport (
     CAPPED, CLASS_AXIS_SUMMARY, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER,
@@ -15,12 +15,10 @@ from cyloss._core.operations cimport (
     Option, OptionSpec, description_of, spec_of,
 )
 from cyloss._core.problem cimport (
-    FLOAT32, LONGDOUBLE, MEAN, NONE, Settings, checks_values, highest_label, is_elementwise,
-    is_loss,
+    LONGDOUBLE, MEAN, NONE, Settings, checks_values, highest_label, is_elementwise, is_loss,
 )
 from cyloss._core.scales cimport (
-    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, NO_SUM, SAMPLE_WEIGHTS, fixed_divisor,
-    may_rescale, scales_for, weight_sum_of,
+    ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, NO_SUM, SAMPLE_WEIGHTS, weight_sum_of,
 )
 from cyloss._plan.arguments cimport read_arguments, read_number
 from cyloss._plan.class_axes cimport evenly_stepped
@@ -29,7 +27,7 @@ from cyloss._plan.outputs cimport new_output, new_ranks, require_apart, returned
 from cyloss._plan.scalars cimport no_hessian_error, set_device
 from cyloss._plan.shapes cimport shape_of_values
 from cyloss._plan.to_problem cimport Sizes, sizes_of
-from cyloss._plan.view cimport view_of_input, view_of_output
+from cyloss._plan.view cimport view_of_input, view_of_out
 
 import sys
 
@@ -120,13 +118,13 @@ cdef class Plan:
         """The inputs in which a kernel may find a bad value."""
         return self.prediction, self.target, self.weight, self.class_weight, self.pos_weight
 
-    @property
-    def returns_a_number(self):
-        return self.wants_value and self.settings.reduction != NONE
-
-    def out_views(self):
-        given = self.out, self.hessian_out
-        return [view_of_output("out", out) for out in given if out is not None]
+    cdef tuple out_views(self):
+        """Returns the views of `out`, after `request`. They replace it, so that it is read once."""
+        if self.out is not None:
+            self.out = view_of_out("out", self.out)
+        if self.hessian_out is not None:
+            self.hessian_out = view_of_out("out", self.hessian_out)
+        return self.out, self.hessian_out
 
     cpdef request(self, bint value, bint result, bint hessian):
         """Says which of a loss's value, gradient and Hessian to compute."""
@@ -206,43 +204,10 @@ cdef class Plan:
         return sizes.count, sizes.classes, sizes.inner, highest_label(&self.settings, sizes.classes)
 
     @property
-    def constants(self):
-        return constants_of(
-            &self.settings, sizes_of(self, self.order).classes, self.prediction.code > FLOAT32
-        )
-
-    @property
-    def fixed_divisor(self):
-        """The loss's divisor, provided that `weight_sum` is None."""
-        return fixed_divisor(&self.settings, sizes_of(self, self.order).count)
-
-    @property
     def mean_count(self):
         """The divisor of a mean that has no normalizer and no sum of weights. Otherwise None."""
         is_plain_mean = self.settings.reduction == MEAN and self.settings.numbers.normalizer < 0
         return self.sizes[0] if is_plain_mean and self.weight_sum is None else None
-
-    @property
-    def may_rescale(self):
-        return may_rescale(&self.settings, self.class_weight is not None)
-
-    @property
-    def unweighted_scales(self):
-        """The loss's scales, provided that the call has no weights and `weight_sum` is None."""
-        return scales_for(
-            &self.settings, sizes_of(self, self.order).count, False,
-            self.prediction.code > FLOAT32, 0, 1,
-        )
-
-    @property
-    def fingerprint(self):
-        """A key shared by calls that differ only in their arrays' addresses, dtypes and strides."""
-        cdef Py_ssize_t ndim = self.prediction.ndim
-        return (
-            (<char*>&self.settings)[:sizeof(Settings)], self.axis, self.class_axes,
-            (<char*>self.order)[:ndim * sizeof(int)],
-            (<char*>self.prediction.lengths)[:ndim * sizeof(Py_ssize_t)],
-        )
 
     # Errors, which the host words for both devices. `inputs` is `checked_inputs`, with any GPU
     # arrays copied to the host.

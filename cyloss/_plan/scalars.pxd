@@ -122,12 +122,12 @@ cdef inline object normalizer_from_fg_num(fg_num):
 cdef inline object stream_handle_of(stream):
     """Returns the handle of a PyTorch, CuPy or PyCUDA stream. A number is taken as a handle."""
     accepted = "a PyTorch, CuPy or PyCUDA stream, or its handle"
+    handle = stream
     try:
-        names = [name for name in ("cuda_stream", "ptr", "handle") if hasattr(stream, name)]
-        is_stream = names and not hasattr(stream, "shape")  # a GPUArray has a `ptr` too
-        handle = None if isinstance(stream, bool) else PyNumber_Index(
-            getattr(stream, names[0]) if is_stream else stream
-        )
+        if type(stream) is not int and not hasattr(stream, "shape"):  # a GPUArray has a `ptr` too
+            handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+            handle = getattr(stream, "handle", stream) if handle is stream else handle
+        handle = None if isinstance(stream, bool) else PyNumber_Index(handle)
     except Exception:
         handle = None
     if handle is None:

@@ -351,7 +351,7 @@ cdef inline View upstream_view(Plan plan, str name, source, double* number):
             f"{name} has shape {view.own_shape}; expected a scalar, unless reduction='none'"
         )
     if is_elementwise(&plan.settings):
-        return broadcast_argument(name, view.array, plan.prediction)
+        return broadcast_argument(name, view, plan.prediction)
     line_up_sample_grad_output(plan, view)
     return view
 

@@ -16,6 +16,7 @@ cdef class View:
     cdef readonly tuple own_shape  # as the user passed the array, before it was lined up
     cdef readonly Dtype code  # the dtype, as the kernels know it
     cdef readonly bint on_device  # whether the memory is a GPU's
+    cdef int gpu  # which GPU's, if the array has said so; otherwise -1
     cdef readonly int ndim
     cdef object out  # for an output: the array to return, if one was given
     cdef readonly View displaced  # a view of `out`, if the kernels must write elsewhere first
@@ -40,5 +41,6 @@ cdef View host_view(str name, array, dtype, Dtype code)
 cpdef View view_of_input(str name, source)
 cpdef single_number(str name, source)
 cdef View view_of_output(str name, source)
+cdef View view_of_out(str name, out)
 cdef View checked_out(str name, out, View prediction, tuple shape, dtype)
 cdef bint share_memory(View a, View b) except -1

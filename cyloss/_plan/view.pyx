@@ -2,14 +2,17 @@
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdlib cimport llabs
 
 from cyloss._core.problem cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT8, UINT16,
     UINT32, UINT64, Dtype, read_scalar,
 )
+from cyloss._plan.dlpack cimport BFLOAT, CUDA_DEVICE, DLTensor, array_of_capsule
 
 import numbers
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,6 +34,17 @@ cdef dict CODES = {
         (dlpack.RAW_BFLOAT16, BFLOAT16),
     ]
 }
+DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+# For each dtype that a GPU can read: itself, its code and its size. It is found by itself, by its
+# name in the CUDA array interface, or by its code and bits in DLPack.
+cdef dict GPU_DTYPES = {
+    key: (dtype, code, dtype.itemsize)
+    for dtype, code in CODES.items() if code != LONGDOUBLE and code != BFLOAT16
+    for key in (dtype, dtype.str, (DLPACK_CODES[dtype.kind], 8 * dtype.itemsize))
+}
+# The interface has no name for bfloat16, and shows it as two raw bytes.
+GPU_DTYPES["|V2"] = GPU_DTYPES["<V2"] = GPU_DTYPES[BFLOAT, 16] = np.dtype("V2"), BFLOAT16, 2
+cdef dict modules = sys.modules
 
 
 @cython.final
@@ -174,7 +188,7 @@ cdef conversion_error(str name, error):
     return kind(f"{name} cannot be made into an array: {error}")
 
 
-cpdef object cuda_interface(str name, source):
+cdef object cuda_interface(str name, source):
     try:
         return getattr(source, "__cuda_array_interface__", None)
     except Exception as error:  # as from a tensor that requires grad
@@ -223,41 +237,101 @@ cdef View host_view(str name, array, dtype, Dtype code):
     return view
 
 
-cdef View device_view(str name, array, dict interface):
+cdef View device_view(str name, array, tuple known, tuple shape, strides, size_t address):
+    """Returns a view of an array on a GPU. `known` is as in GPU_DTYPES; no `strides` is C order."""
     cdef View view = View.__new__(View)
-    cdef Py_ssize_t packed
     cdef int axis
-    if interface.get("mask") is not None:
-        raise TypeError(f"{name} is a masked array; pass its data, and the mask as sample_weight")
-    if hasattr(array, "is_neg") and array.is_neg():  # PyTorch's interface drops the negation
-        raise ValueError(f"{name} is a negated view of another tensor; pass {name}.resolve_neg()")
-    view.name, view.array, view.on_device = name, array, True
-    try:
-        view.dtype, own_dtype = np.dtype(interface["typestr"]), getattr(array, "dtype", None)
-        view.own_shape, strides = tuple(interface["shape"]), interface.get("strides")
-        address, view.read_only = interface["data"]
-    except Exception as error:
-        raise TypeError(f"{name} has a faulty __cuda_array_interface__: {error!r}") from None
-    # The interface has no name for bfloat16. It shows as two raw bytes, or in PyTorch 2.5 and 2.6
-    # as float16.
-    if view.dtype == "V2" or (view.dtype == "f2" and str(own_dtype).endswith("bfloat16")):
-        view.code = BFLOAT16
-        view.dtype = own_dtype if isinstance(own_dtype, np.dtype) else np.dtype("V2")
-    elif CODES.get(view.dtype, LONGDOUBLE) != LONGDOUBLE:
-        view.code = CODES[view.dtype]
-    else:
-        raise TypeError(f"{name} has dtype {view.dtype}; expected real numbers or bools")
-    if len(view.own_shape) >= MAX_DIMS:
-        raise ValueError(f"{name} has {len(view.own_shape)} axes; expected fewer than {MAX_DIMS}")
-    view.data, view.ndim = <char*><size_t>(address or 0), len(view.own_shape)
-    view.itemsize = packed = view.dtype.itemsize
+    if len(shape) >= MAX_DIMS:
+        raise ValueError(f"{name} has {len(shape)} axes; expected fewer than {MAX_DIMS}")
+    view.name, view.array, view.own_shape, view.ndim = name, array, shape, len(shape)
+    view.data, view.on_device, view.gpu = <char*>address, True, -1
+    view.dtype, view.code, view.itemsize = known
+    cdef Py_ssize_t packed = view.itemsize
     for axis in reversed(range(view.ndim)):
-        view.lengths[axis] = view.own_shape[axis]
+        view.lengths[axis] = shape[axis]
         view.steps[axis] = 0 if view.lengths[axis] <= 1 else strides[axis] if strides else packed
         packed *= view.lengths[axis]
     if not view.is_aligned():
         raise ValueError(f"{name} is not aligned to its dtype, as an array on a GPU must be")
     return view
+
+
+cdef View interface_view(str name, array, dict interface):
+    """Returns a view of an array that has this `__cuda_array_interface__`."""
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} is a masked array; pass its data, and the mask as sample_weight")
+    if hasattr(array, "is_neg") and array.is_neg():  # PyTorch's interface drops the negation
+        raise ValueError(f"{name} is a negated view of another tensor; pass {name}.resolve_neg()")
+    try:
+        typestr, shape = interface["typestr"], tuple(interface["shape"])
+        known = GPU_DTYPES.get(typestr) or GPU_DTYPES.get(np.dtype(typestr).str)
+        address, read_only = interface["data"]
+    except Exception as error:
+        raise TypeError(f"{name} has a faulty __cuda_array_interface__: {error!r}") from None
+    if known is None:
+        raise TypeError(f"{name} has dtype {np.dtype(typestr)}; expected real numbers or bools")
+    if known[1] <= BFLOAT16:  # PyTorch 2.5 and 2.6 show bfloat16 as float16
+        own = getattr(array, "dtype", None)
+        if isinstance(own, np.dtype) and (known[1] == BFLOAT16 or code_of(own) == BFLOAT16):
+            known = own, BFLOAT16, 2
+        elif not isinstance(own, np.dtype) and str(own).endswith("bfloat16"):
+            known = GPU_DTYPES["|V2"]
+    cdef View view = device_view(name, array, known, shape, interface.get("strides"), address or 0)
+    view.read_only = read_only
+    return view
+
+
+cdef inline bint is_lazy(tensor) except -1:
+    """Whether a tensor's memory lacks its values, as for a pending negation or an implicit zero."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+cpdef object read_tensor(str name, tensor):
+    """Returns a NumPy array over a PyTorch tensor on the host, or a `View` of one on a GPU.
+
+    It uses DLPack, which is quick, names the GPU, and leaves the tensor's storage resizable.
+    """
+    cdef int axis
+    tensor = tensor.clone() if is_lazy(tensor) else tensor
+    capsule = modules["torch.utils.dlpack"].to_dlpack(tensor)
+    cdef DLTensor* exported = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
+    if exported.device_type != CUDA_DEVICE:
+        return array_of_capsule(capsule)
+    known = GPU_DTYPES.get((exported.dtype_code, exported.bits))
+    if known is None:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected real numbers or bools")
+    shape = tuple([exported.shape[axis] for axis in range(exported.ndim)])
+    strides = None
+    if exported.strides != NULL:
+        strides = [exported.bits // 8 * exported.strides[axis] for axis in range(exported.ndim)]
+    cdef size_t address = <size_t>exported.data + exported.byte_offset
+    cdef View view = device_view(name, tensor, known, shape, strides, address)
+    if exported.data == NULL and view.size():
+        raise TypeError(f"{name} holds no data of its own")
+    view.gpu, view.out = exported.device_id, tensor
+    return view
+
+
+cdef inline object type_if_imported(str module, str name):
+    return getattr(modules[module], name, None) if module in modules else None
+
+
+cpdef View gpu_view(str name, source):
+    """Returns a view of an array on a GPU, or None if `source` is anything else."""
+    if type(source) is View:
+        (<View>source).name = name
+        return source
+    # The interfaces of these two libraries are slow, so they serve only for the unusual arrays.
+    kind = type_if_imported("pycuda.gpuarray", "GPUArray")
+    if kind is not None and isinstance(source, kind) and source.dtype in GPU_DTYPES:
+        known, address = GPU_DTYPES[source.dtype], int(source.gpudata or 0)
+        return device_view(name, source, known, source.shape, source.strides, address)
+    if type(source) is type_if_imported("torch", "Tensor") and source.is_cuda:
+        is_strided = source.layout is modules["torch"].strided
+        if is_strided and not (source.requires_grad or is_lazy(source)):
+            return read_tensor(name, source)
+    interface = cuda_interface(name, source)
+    return None if interface is None else interface_view(name, source, interface)
 
 
 cdef inline bint is_masked(source) except -1:
@@ -347,9 +421,9 @@ cpdef View view_of_input(str name, source):
     """Returns a view of an input, which is copied only if the kernels cannot read it in place."""
     cdef View view
     if type(source) is not ndarray:
-        interface = cuda_interface(name, source)
-        if interface is not None:
-            return device_view(name, source, interface)
+        view = gpu_view(name, source)
+        if view is not None:
+            return view
         source = as_array(name, source)
     dtype = source.dtype
     code = code_of(dtype)
@@ -363,12 +437,14 @@ cpdef View view_of_input(str name, source):
 
 cdef View view_of_output(str name, source):
     """Returns a view of an output. It is never a copy, so it may be unaligned or byte-swapped."""
+    if type(source) is View:
+        return source
     if isinstance(source, ndarray):
         array = source if type(source) is ndarray else as_array(name, source)
     else:
-        interface = cuda_interface(name, source)
-        if interface is not None:
-            return device_view(name, source, interface)
+        view = gpu_view(name, source)
+        if view is not None:
+            return view
         if not hasattr(source, "__dlpack__"):
             raise TypeError(
                 f"{name} is a {type(source).__name__}; expected a NumPy or GPU array, "
@@ -382,6 +458,14 @@ cdef View view_of_output(str name, source):
     if code is None:
         raise TypeError(f"{name} has dtype {array.dtype}; expected a floating-point array")
     return host_view(name, array, array.dtype, code)
+
+
+cdef View view_of_out(str name, out):
+    """Returns a view of an output that the caller gave, and will get back."""
+    cdef View view = view_of_output(name, out)
+    if view is not out:
+        view.out = out
+    return view
 
 
 def host_array(str name, source, str remedy=""):
@@ -418,7 +502,7 @@ cpdef single_number(str name, source):
 
 cdef View checked_out(str name, out, View prediction, tuple shape, dtype):
     """Returns a view of `out`, after checking that it can take a result of this shape and dtype."""
-    cdef View view = view_of_output(name, out)
+    cdef View view = view_of_out(name, out)
     if view.on_device != prediction.on_device:
         raise ValueError(
             f"{name} must be where {prediction.name} is: both on the host, or both on a GPU"

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
-from ctypes import Structure, c_double, c_float, c_int32, c_int64, c_uint64
+from ctypes import Array, Structure, c_double, c_float, c_int32, c_int64, c_uint64, sizeof
 from enum import IntEnum
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +20,8 @@ def _enum(name: str) -> Any:
     return IntEnum(name, re.findall(r"\w+", members), start=0)
 
 
-Conversion, Dtype, Phase, Status = map(_enum, ("Conversion", "Dtype", "Phase", "Status"))
+Conversion, Dtype, Phase = map(_enum, ("Conversion", "Dtype", "Phase"))
+Status, Summed = map(_enum, ("Status", "Summed"))
 
 
 @functools.cache
@@ -42,17 +42,15 @@ def structs(in_double: bool) -> SimpleNamespace:
     return SimpleNamespace(**types)
 
 
-def fill(struct: Structure, values: dict[str, Any]) -> None:
-    """Set every member of `struct` to the entry of the same name in `values`."""
-    for name, *_ in struct._fields_:
-        setattr(struct, name, values[name])
-
-
-def pointer_offsets(struct: Any) -> Iterator[int]:
-    """Yield the byte offset of each pointer in a struct type, including its nested structs."""
+@functools.cache
+def leaves(struct: Any) -> list[tuple[tuple[str, ...], int, Any]]:
+    """List a struct's pointers and real numbers: the names that lead to each, its offset and type."""
+    found = []
     for name, member_type in struct._fields_:
-        offset = getattr(struct, name).offset
-        if member_type is c_uint64:
-            yield offset
-        elif issubclass(member_type, Structure):
-            yield from (offset + inner for inner in pointer_offsets(member_type))
+        item = member_type._type_ if issubclass(member_type, Array) else member_type
+        inner = leaves(item) if issubclass(item, Structure) else [((), 0, item)]
+        start = getattr(struct, name).offset
+        if item not in (c_int32, c_int64):
+            for offset in range(start, start + sizeof(member_type), sizeof(item)):
+                found += [((name, *path), offset + at, kind) for path, at, kind in inner]
+    return found

@@ -116,43 +116,40 @@ def _sole_writer(entry: Path) -> Iterator[None]:
         yield
 
 
-def load_module(build: Build) -> tuple[Any, bytes]:
-    """Load kernels into the current context, compiling them unless they are cached.
-
-    Returns the PyCUDA module and its cubin.
-    """
+def cubin_of(build: Build, context: Any) -> bytes:
+    """Return a build's cubin. Unless it is cached, PyCUDA compiles it, in this `Context`."""
     nvcc, source = find_nvcc(), (SOURCES / build.file).read_text()
     options = options_for(source, build.dtype_code, build.part)
     key = hashlib.sha256(_fingerprint(nvcc) + repr((source, options)).encode()).hexdigest()
     name = build.part or Path(build.file).stem
     entry = _cache_folder() / f"{name}-{build.architecture}-{key[:32]}.cubin"
-    cubin = _read_entry(entry)
-    if cubin is None:
-        with _sole_writer(entry):
-            cubin = _read_entry(entry)
-            if cubin is None:
-                return _compile(build, source, nvcc, options, entry)
-    return pycuda_driver().module_from_buffer(cubin), cubin
+    if cubin := _read_entry(entry):
+        return cubin
+    with _sole_writer(entry):
+        if cubin := _read_entry(entry):
+            return cubin
+        with context as known_to_pycuda:
+            known_to_pycuda.push()
+            try:
+                cubin = _compile(build, source, nvcc, options)
+            finally:
+                known_to_pycuda.pop()
+        _write_entry(entry, cubin)
+        return cubin
 
 
-def _compile(
-    build: Build, source: str, nvcc: str, options: list[str], entry: Path
-) -> tuple[Any, bytes]:
+def _compile(build: Build, source: str, nvcc: str, options: list[str]) -> bytes:
     from pycuda import compiler
 
     keywords = {"nvcc": nvcc, "options": options, "arch": build.architecture, "no_extern_c": True}
     keywords["include_dirs"] = [str(SOURCES)]
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            module = compiler.SourceModule(source, cache_dir=folder, **keywords)
-        except pycuda_driver().CompileError as error:
+        try:  # PyCUDA hides its module's handle, so only the cubin that it caches is of use
+            compiler.SourceModule(source, cache_dir=folder, **keywords)
+        except pycuda_driver().Error as error:
             raise RuntimeError(
                 f"{nvcc} could not compile {build.file} for {build.architecture}; check that the "
                 f"CUDA toolkit supports this GPU and the host's C++ compiler. {error}"
             ) from error
-        compiled = next(Path(folder).glob("*.cubin"), None)
-        if compiled is None:  # under PYCUDA_DISABLE_CACHE
-            return module, compiler.compile(source, **keywords)
-        cubin = compiled.read_bytes()
-    _write_entry(entry, cubin)
-    return module, cubin
+        cached = next(Path(folder).glob("*.cubin"), None)  # none under PYCUDA_DISABLE_CACHE
+        return cached.read_bytes() if cached else compiler.compile(source, **keywords)

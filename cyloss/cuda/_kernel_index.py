@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cyloss.cuda._compiler import SOURCES
 
@@ -34,13 +34,11 @@ INDEX = {
 }
 
 
-def kernels_for(plan: Plan, has_small_cap: bool) -> Kernels:
+def kernels_for(plan: Plan, choices: Any) -> Kernels:
     """Return the kernels of the plan's variant. A small cap has quicker ones of its own."""
     name = plan.name if plan.variant == "general" else f"{plan.variant}_{plan.name}"
-    if has_small_cap:
-        settings = plan.settings
-        has_plain_labels = settings["has_labels"] and not settings["numbers"]["label_smoothing"]
-        is_labelled = plan.row["is_loss"] and has_plain_labels
+    if choices.has_small_cap:
+        is_labelled = plan.row["is_loss"] and choices.has_plain_labels
         name = f"labelled_small_{name}" if is_labelled else f"small_{name}"
     if name not in INDEX:
         raise plan.missing_kernel_error("GPU")

@@ -1,8 +1,8 @@
 """Decides which kernels a call launches, and with which arguments.
 
 A call copies any inputs that the kernels cannot read in place, computes the divisor, runs the
-operation, adds up the loss, and copies out any results that could not be written in place. Nothing
-runs here: the launches are recorded in a `Program`, which needs no help from the host between them.
+operation, and copies out any results that could not be written in place. Nothing runs here: the
+launches are recorded in a `Program`, which needs no help from the host between them.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cyloss.cuda import _tiling
-from cyloss.cuda._arguments import Conversion, Dtype, Phase, fill
+from cyloss.cuda._arguments import Conversion, Dtype, Phase
 from cyloss.cuda._device import Device
+from cyloss.cuda._kernel_index import kernels_for
 from cyloss.cuda._operands import Copier, Strided, is_dense, rows_of
-from cyloss.cuda._options import Choices
-from cyloss.cuda._program import Program, ProgramBuilder, placeholder_address
+from cyloss.cuda._program import Program, placeholder_address
 from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
 from cyloss.cuda._totals import EXACT_DTYPES, Totals
 
@@ -48,45 +48,41 @@ class Arrays(NamedTuple):
     displaced_values: Any
     displaced_result: Any
     displaced_hessian: Any
-    # Only a call on a stream has these, each of one element.
+    # Only a call on a stream has these, each of one item.
     loss: Any
     normalizer: Any
     fg_num: Any
+    call_state: Any
 
 
 OUTPUTS = "values", "result", "hessian", "second", "rank"
 
 
 def program_for(
-    plan: Plan, choices: Choices, views: Arrays, device: Device, is_capturing: bool
+    plan: Plan, choices: Any, views: Arrays, device: Device, number_slots: Any, may_load: bool
 ) -> Program:
-    """Build the program for a call. Its first block of scratch memory holds the `CallState`.
+    """Build the program for a call.
 
-    Calls with other numeric options share it, so it may learn of those only through `choices`.
+    Calls with other numeric options and addresses share it, so it may learn of those only through
+    `choices`, which _options.pxd declares.
     """
     code = min(views.prediction.code, Dtype.FLOAT64)
-    builder = ProgramBuilder(device, code, len(views), is_capturing)
-    return _Call(plan, choices, views, builder).program()
+    program = Program(device, code, len(views), number_slots, may_load)
+    _Call(plan, choices, views, program).record()
+    return program
 
 
 class _Call:
     """Records one call's launches. `p` is the kernels' `Problem`, which each launch copies."""
 
-    def __init__(
-        self, plan: Plan, choices: Choices, views: Arrays, builder: ProgramBuilder
-    ) -> None:
-        self.plan, self.choices, self.kernels = plan, choices, choices.kernels
-        self.builder, self.structs = builder, builder.structs
+    def __init__(self, plan: Plan, choices: Any, views: Arrays, program: Program) -> None:
+        self.plan, self.choices, self.kernels = plan, choices, kernels_for(plan, choices)
+        self.program, self.structs = program, program.structs
         self.argument = self.structs.ClassProblem()
         self.p = self.argument.p
-        self.totals = Totals(plan, choices, builder, self.p)
-        self.copier = Copier(builder, -2 if plan.settings["ignore_index"] == -1 else -1)
         self.arrays = Arrays(*(view and self._strided(view, i) for i, view in enumerate(views)))
-        self.in_place = any(
-            view and view.address == views.prediction.address
-            for view in (views.values, views.result, views.hessian)
-        )
-        self.is_aligned = not any(view.address % PACK_BYTES for view in views if view)
+        self.totals = Totals(plan, choices, program, self.p, self.arrays)
+        self.copier = Copier(program, -2 if plan.settings["ignore_index"] == -1 else -1)
         # Shapes, with their axes in the prediction's memory order.
         self.elements = [plan.prediction.shape[axis] for axis in plan.axis_order]
         class_axes = plan.class_axes or (plan.axis,)
@@ -94,42 +90,41 @@ class _Call:
         self.positions = self.elements if plan.row["is_elementwise"] else self.samples
 
     def _strided(self, view: Any, index: int) -> Strided:
-        is_number = Arrays._fields[index] in ("loss", "normalizer", "fg_num")
+        is_number = index >= Arrays._fields.index("loss")
         strides = [] if is_number else [view.strides[axis] for axis in self.plan.axis_order]
         return Strided(placeholder_address(index), view.code, view.dtype.itemsize, strides)
 
-    def program(self) -> Program:
+    def record(self) -> None:
         plan, p = self.plan, self.p
         self._set_options()
         if p.count == 0:
-            self._set_scales(validates=False)
-            self._conclude(0)
-            return Program(self.builder)
+            return self._set_scales(validates=False)
         self._set_inputs()
         written = {name: self._output(name) for name in OUTPUTS if getattr(self.arrays, name)}
         # A call that raises must not have overwritten its prediction, so an in-place call is
         # validated first: by summing the weights if that suffices, or by a run without outputs.
-        checks_first = self.in_place and plan.checks_values and p.stops_on_error
+        checks_first = self.choices.in_place and plan.checks_values and p.stops_on_error
         self._set_scales(validates=checks_first and plan.labels_decide_validity)
         if checks_first and not plan.labels_decide_validity:
-            self._conclude(self._compute())
+            self._compute()
         for name, output in written.items():
             setattr(p, name, output.address)
-        self._conclude(self._compute())
-        guard = self.totals.state if p.stops_on_error else 0
+        self._compute()
+        guard = p.state if p.stops_on_error else 0
         for name, output in written.items():
             array, shape = getattr(self.arrays, name), self._shape_of(name)
             displaced = getattr(self.arrays, f"displaced_{name}", None)
             for target in filter(None, [None if array is output else array, displaced]):
                 self.copier.copy(output, target, shape, skip_if_failed=guard)
-        return Program(self.builder)
 
     def _set_options(self) -> None:
         plan, p, settings = self.plan, self.p, self.plan.settings
         p.count, p.classes, p.inner, p.highest_label = plan.sizes
         for name in _SETTINGS:
             setattr(p, name, settings[name])
-        p.stops_on_error = plan.stream is None
+        p.stops_on_error = self.choices.waits
+        if loss := self.arrays.loss:
+            p.loss, p.loss_is_double = loss.address, loss.code == Dtype.FLOAT64
 
     def _set_scales(self, validates: bool) -> None:
         """Point the problem at the weights, and launch the kernels that derive the scales."""
@@ -145,7 +140,7 @@ class _Call:
 
     def _rows(self, array: Strided) -> Any:
         """Return the array's `Rows`, or None if the row kernels cannot use the array in place."""
-        if self.plan.row["is_elementwise"] or array.code != self.builder.code:
+        if self.plan.row["is_elementwise"] or array.code != self.program.code:
             return None
         if self.plan.class_axes not in (None, (self.plan.axis,)):
             return None
@@ -163,7 +158,7 @@ class _Call:
         p, row, arrays, copier = self.p, self.plan.row, self.arrays, self.copier
         x, rows = arrays.prediction, self._rows(arrays.prediction)
         if not rows:
-            x = copier.as_dense(x, self.elements, [self.builder.code], Conversion.TO_ANY_NUMBER)
+            x = copier.as_dense(x, self.elements, [self.program.code], Conversion.TO_ANY_NUMBER)
         p.x, p.x_rows, p.result_rows = x.address, rows or self._dense_rows(), self._dense_rows()
         self.itemsize, self.has_pitch = x.itemsize, not is_dense(x, self.elements)
         if p.has_labels:
@@ -196,46 +191,45 @@ class _Call:
             return array
         return self.copier.new(shape, array.code, array.itemsize)
 
-    def _conclude(self, partial_count: int) -> None:
-        self.totals.conclude(partial_count, self.arrays.loss.address if self.arrays.loss else 0)
+    def _concluding(self, wanted_blocks: int) -> int:
+        """Let the next launch add up the loss, if anything reads that. Return its blocks."""
+        blocks = self.program.blocks(wanted_blocks)
+        if self.choices.needs_outcome:
+            self.p.partials = self.program.new_partials(blocks)
+        return blocks
 
     def _launch(self, suffix: str, argument: Any, *grid: int, prefix: str | None = None) -> None:
         name = f"{prefix or self.kernels.name}_{suffix}"
-        self.builder.launch(self.kernels.source, name, argument, *grid)
+        self.program.launch(self.kernels.source, name, argument, *grid)
+        self.p.partials = 0
 
-    def _compute(self) -> int:
-        """Launch the operation's own kernels, and return the number of partial sums."""
+    def _compute(self) -> None:
+        """Launch the operation's own kernels."""
         if self.plan.row["is_elementwise"]:
             return self._compute_elementwise()
         if self.p.classes == 0:
-            return self._merge(0)
+            return self._merge(0, is_last=True)
         # Even a loss that reads only labelled entries is tiled, so that its value is summed in the
         # same order with and without the gradient.
         tiling = self._chosen_tiling()
-        fill(
-            self.argument.tiling, {**tiling._asdict(), "segment_sums": 0, "factors": 0, "phase": 0}
+        self.argument.tiling = self.structs.Tiling(
+            **{name: getattr(tiling, name, 0) for name, _ in self.structs.Tiling._fields_}
         )
         if tiling.segments > 1:
             return self._compute_split(tiling)
-        blocks = self.builder.new_partials(self.p, tiling.blocks)
+        self._concluding(tiling.blocks)
         self._sweep(tiling, Phase.WHOLE_ROWS)
-        return blocks
 
-    def _compute_elementwise(self) -> int:
+    def _compute_elementwise(self) -> None:
         p = self.p
-        blocks = self.builder.new_partials(
-            p, divide_up(p.count * self.itemsize, THREADS * PACK_BYTES)
-        )
+        blocks = self._concluding(divide_up(p.count * self.itemsize, THREADS * PACK_BYTES))
         others = p.weight.data or p.pos_weight.data or p.grad_output.data
         masks = p.has_labels or p.has_ignored_target
         broadcast = p.target.repeat != 1 or p.target.period
         oddly_scaled = self.choices.is_oddly_scaled or self.arrays.normalizer or self.arrays.fg_num
         is_plain = not (others or masks or broadcast or oddly_scaled or p.hessian)
-        if not self.plan.row["is_loss"]:
-            self._launch("map", p, blocks)
-            return 0
-        self._launch("plain" if is_plain and self.is_aligned else "weighted", p, blocks)
-        return blocks
+        kernel = "plain" if is_plain and self.choices.is_aligned else "weighted"
+        self._launch(kernel if self.plan.row["is_loss"] else "map", p, blocks)
 
     def _reads_operands(self) -> bool:
         """Whether the kernel reads dense targets or class weights alongside each row."""
@@ -245,7 +239,7 @@ class _Call:
         return bool(p.target.data)
 
     def _chosen_tiling(self) -> _tiling.Tiling:
-        p, limits = self.p, self.builder.device.limits
+        p, limits = self.p, self.program.device.limits
         shape = p.count // p.inner, p.classes, p.inner
         traits = self.has_pitch, self._reads_operands(), bool(self.kernels.prepass)
         return _tiling.choose(shape, self.itemsize, limits, *traits)
@@ -256,30 +250,29 @@ class _Call:
         if kernel == "rows" and self.kernels.has_label_rows and not self._reads_operands():
             kernel = "label_rows"
         self.argument.tiling.phase, self.argument.tiling.team = phase, tiling.team
-        blocks = self.builder.blocks(tiling.blocks)
+        blocks = self.program.blocks(tiling.blocks)
         self._launch(kernel, self.argument, blocks, tiling.shared_bytes, prefix=prefix)
 
-    def _merge(self, segments: int, prefix: str | None = None) -> int:
-        """Launch the kernel that joins each sample's segments, and return its number of blocks."""
+    def _merge(self, segments: int, is_last: bool, prefix: str | None = None) -> None:
+        """Launch the kernel that joins each sample's segments. Only the last merge has the loss."""
         team = self.argument.tiling.team = min(_tiling.next_power_of_two(segments // 2), THREADS)
-        blocks = self.builder.new_partials(self.p, divide_up(self.p.count * team, THREADS))
+        blocks_for = self._concluding if is_last else self.program.blocks
+        blocks = blocks_for(divide_up(self.p.count * team, THREADS))
         self._launch("merge", self.argument, blocks, prefix=prefix)
-        return blocks
 
-    def _compute_split(self, tiling: _tiling.Tiling) -> int:
+    def _compute_split(self, tiling: _tiling.Tiling) -> None:
         """Launch the phases for samples that are split into segments."""
-        p, fields, scratch = self.p, self.argument.tiling, self.builder.scratch
+        p, fields, scratch = self.p, self.argument.tiling, self.program.scratch
         prepass = self.kernels.prepass
         fields.factors = scratch(p.count * ctypes.sizeof(self.structs.Factors))
         if self.kernels.reads_rows:
             sums = p.count * tiling.segments
             fields.segment_sums = scratch(sums * ctypes.sizeof(self.structs.Sums))
             self._sweep(tiling, Phase.SEGMENT_SUMS, prefix=prepass)
-        blocks = self._merge(tiling.segments, prefix=prepass)
-        # A prepass's stats, and the top that `shift_floor` is relative to, are known only now.
+        # A prepass's stats, and the top that `shift_floor` is relative to, need a merge of their own.
         if prepass or ("shift_floor" in self.plan.row["defaults"] and self.choices.has_floor):
+            self._merge(tiling.segments, is_last=False, prefix=prepass)
             self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)
-            blocks = self._merge(tiling.segments)
+        self._merge(tiling.segments, is_last=True)
         if p.result:
             self._sweep(tiling, Phase.SEGMENT_RESULTS)
-        return blocks

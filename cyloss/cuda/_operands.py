@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from cyloss.cuda._arguments import Conversion, Dtype
-from cyloss.cuda._program import ProgramBuilder
+from cyloss.cuda._program import Program
 from cyloss.cuda._tiling import THREADS, divide_up
 
 LABEL_DTYPES = {Dtype.INT64, Dtype.UINT64, Dtype.INT32, Dtype.UINT8, Dtype.BOOL}
@@ -61,11 +61,11 @@ def rows_of(array: Strided, shape: Sequence[int], axis: int) -> tuple[int, int, 
 class Copier:
     """Adds launches of the `copy` kernel to a program, along with the scratch memory they fill."""
 
-    def __init__(self, builder: ProgramBuilder, not_a_label: int) -> None:
-        self._builder, self._not_a_label = builder, not_a_label
+    def __init__(self, program: Program, not_a_label: int) -> None:
+        self._program, self._not_a_label = program, not_a_label
 
     def new(self, shape: Sequence[int], code: int, itemsize: int) -> Strided:
-        address = self._builder.scratch(math.prod(shape) * itemsize)
+        address = self._program.scratch(math.prod(shape) * itemsize)
         return Strided(address, code, itemsize, dense_strides(shape, itemsize))
 
     def copy(
@@ -76,12 +76,12 @@ class Copier:
         conversion: int = Conversion.AS_IT_IS,
         skip_if_failed: int = 0,
     ) -> None:
-        builder, axes, count = self._builder, _merged_axes(shape, source, target), math.prod(shape)
-        argument = builder.structs.Copy(
+        program, axes, count = self._program, _merged_axes(shape, source, target), math.prod(shape)
+        argument = program.structs.Copy(
             source.address, target.address, skip_if_failed, count, len(axes), source.code,
             source.itemsize, conversion, self._not_a_label, *zip(*axes),
         )  # fmt: skip
-        builder.launch("operands.cu", "copy", argument, builder.blocks(divide_up(count, THREADS)))
+        program.launch("operands.cu", "copy", argument, program.blocks(divide_up(count, THREADS)))
 
     def as_dense(
         self, source: Strided, shape: Sequence[int], codes: Collection[int], conversion: int
@@ -94,7 +94,7 @@ class Copier:
         elif conversion == Conversion.TO_LABEL:
             target = self.new(shape, Dtype.INT64, 8)
         else:
-            target = self.new(shape, self._builder.real, self._builder.real_size)
+            target = self.new(shape, self._program.real, self._program.real_size)
         self.copy(source, target, shape, conversion)
         return target
 
@@ -111,16 +111,16 @@ class Copier:
         The kernel does the broadcast over leading and trailing axes, unless `expand` is set.
         `more_codes` are dtypes that the kernel can read besides the usual ones.
         """
-        builder = self._builder
+        program = self._program
         if source is None:
-            return builder.structs.Operand()
+            return program.structs.Operand()
         varying = [axis for axis, stride in enumerate(source.strides) if stride or expand]
         first, last = (varying[0], varying[-1] + 1) if varying else (0, 0)
         shape = [length if first <= axis < last else 1 for axis, length in enumerate(full_shape)]
-        numbers = {builder.code, builder.real, Dtype.UINT8, Dtype.BOOL, *more_codes}
+        numbers = {program.code, program.real, Dtype.UINT8, Dtype.BOOL, *more_codes}
         codes = LABEL_DTYPES if conversion == Conversion.TO_LABEL else numbers
         source = self.as_dense(source, shape, codes, conversion)
         period = math.prod(shape) if math.prod(full_shape[:first]) > 1 else 0
-        return builder.structs.Operand(
+        return program.structs.Operand(
             source.address, math.prod(full_shape[last:]), period, source.code
         )

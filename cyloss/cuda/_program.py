@@ -1,92 +1,89 @@
 """A call's kernel launches, recorded once and replayed on any arrays of the same layout.
 
-The recorded arguments hold placeholders for pointers and for the numeric options, and each run
-substitutes the real ones.
+A recorded argument has blanks for its pointers and numeric options, which `_execute` fills in.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from array import array
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from cyloss.cuda._arguments import Dtype, pointer_offsets, structs
+from cyloss.cuda._arguments import Dtype, Status, leaves, structs
 from cyloss.cuda._device import Device
+from cyloss.cuda._driver import call
+from cyloss.cuda._tiling import divide_up
 
 BLOCKS_PER_MULTIPROCESSOR = 16
-SLOT_SHIFT = 48  # a placeholder keeps its slot number above this bit; slot 0 is the null pointer
+SCRATCH_ALIGNMENT = 256
+SLOT_SHIFT = 48  # a placeholder has its slot above this bit, and an offset below
+_NUMBERS = {"scales", "divisor", "k"}  # the members of `Problem` that hold the numeric options
+_KINDS = {ctypes.c_uint64: 0, ctypes.c_float: 1, ctypes.c_double: 2}  # as in _execute.pyx
 
 
-def placeholder_address(index: int) -> int:
-    """Return the placeholder for array `index`. Scratch blocks are numbered after the arrays."""
-    return (index + 1) << SLOT_SHIFT
+def placeholder_address(slot: int) -> int:
+    """Return the address that stands for array `slot`. The scratch memory follows the arrays."""
+    return (slot + 1) << SLOT_SHIFT
 
 
-class ProgramBuilder:
-    """Records launches, and the scratch memory that they need."""
+class Launch(NamedTuple):
+    kernel: int
+    blocks: int
+    shared_bytes: int
+    argument: bytes
+    blanks: bytes  # three ints for each: its offset in the argument, its slot, and its kind
 
-    def __init__(self, device: Device, code: int, array_count: int, is_capturing: bool) -> None:
-        self.device, self.array_count, self._is_capturing = device, array_count, is_capturing
+
+class Program:
+    """The launches of a call, and the one block of scratch memory that they share."""
+
+    def __init__(
+        self, device: Device, code: int, arrays: int, number_slots: dict[str, Any], may_load: bool
+    ) -> None:
+        self.device, self._number_slots, self._may_load = device, number_slots, may_load
         self.code = code  # the dtype that the kernels are compiled for
         self.real = Dtype.FLOAT64 if code == Dtype.FLOAT64 else Dtype.FLOAT32
         self.real_size = 8 if code == Dtype.FLOAT64 else 4
         self.structs = structs(code == Dtype.FLOAT64)
-        self.scratch_sizes: list[int] = []
-        self.launches: list[tuple[Any, ...]] = []
-        self.arguments = bytearray()
-        self.pointers: list[int] = []  # as indices of the arguments' 8-byte words
-        self.numbers: list[range] = []  # likewise
+        self.launches: list[Launch] = []
+        self._scratch_address, self.scratch_bytes = placeholder_address(arrays), 0
+        self.has_call_state = False  # if it has, that begins the scratch memory
 
     def scratch(self, size: int) -> int:
         """Reserve scratch memory, and return its placeholder address."""
-        self.scratch_sizes.append(max(size, 1))
-        return placeholder_address(self.array_count + len(self.scratch_sizes) - 1)
+        start = divide_up(self.scratch_bytes, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        self.scratch_bytes = start + max(size, 1)
+        return self._scratch_address + start
 
     def blocks(self, wanted: int) -> int:
         """Limit a grid to enough blocks to balance the load, which keeps the partial sums few."""
         return max(1, min(wanted, BLOCKS_PER_MULTIPROCESSOR * self.device.limits.multiprocessors))
 
-    def new_partials(self, problem: Any, wanted_blocks: int) -> int:
-        """Reserve a partial sum for each block of a launch, and return the number of blocks."""
-        blocks = self.blocks(wanted_blocks)
-        problem.partials = self.scratch(blocks * ctypes.sizeof(self.structs.Partial))
-        return blocks
+    def new_partials(self, blocks: int) -> int:
+        return self.scratch(blocks * ctypes.sizeof(self.structs.Partial))
 
     def launch(
-        self,
-        source: str,
-        name: str,
-        argument: ctypes.Structure,
-        blocks: int = 1,
-        shared_bytes: int = 0,
+        self, source: str, name: str, argument: Any, blocks: int = 1, shared_bytes: int = 0
     ) -> None:
-        """Record a launch. If the argument has a `Problem`, that must be its first member."""
-        start, size = len(self.arguments), ctypes.sizeof(argument)
-        kernel = self.device.kernel(source, name, self.code, size, may_load=not self._is_capturing)
-        self.launches.append((kernel, slice(start, start + size), blocks, shared_bytes))
-        self.arguments += bytes(argument)
-        self.pointers += [(start + offset) // 8 for offset in pointer_offsets(type(argument))]
-        problem = self.structs.Problem
-        if isinstance(getattr(argument, "p", argument), problem):
-            first, end = start + problem.scales.offset, start + ctypes.sizeof(problem)
-            self.numbers.append(range(first // 8, end // 8))
+        """Record a launch, with its argument as it is now."""
+        kernel = self.device.kernel(source, name, self.code, self._may_load)
+        recorded, blanks, cap = bytearray(argument), array("i"), iter(self._number_slots["cap"])
+        words = memoryview(recorded).cast("Q")
+        for path, offset, member_type in leaves(type(argument)):
+            if _NUMBERS.intersection(path[:-1]):
+                slot = next(cap) if "cap" in path else self._number_slots[path[-1]]
+                blanks.extend([offset, int(slot), _KINDS[member_type]])
+            elif member_type is ctypes.c_uint64 and words[offset // 8]:
+                slot, words[offset // 8] = divmod(words[offset // 8], 1 << SLOT_SHIFT)
+                blanks.extend([offset, slot - 1, _KINDS[member_type]])
+        self.launches.append(Launch(kernel, blocks, shared_bytes, bytes(recorded), bytes(blanks)))
 
-
-class Program:
-    def __init__(self, builder: ProgramBuilder) -> None:
-        self.scratch_sizes, self._launches = builder.scratch_sizes, builder.launches
-        self._words = np.frombuffer(builder.arguments, np.int64)
-        self._slots = np.zeros(len(self._words), np.intp)
-        self._slots[builder.pointers] = self._words[builder.pointers] >> SLOT_SHIFT
-        for words in builder.numbers:
-            self._slots[words] = range(-len(words), 0)
-        self._words[self._slots != 0] = 0
-
-    def run(self, addresses: Sequence[int], numbers: Sequence[int], stream: int | None) -> None:
-        """Launch the kernels in the current context. `addresses` lists arrays, then scratch."""
-        substitutes = np.array([0, *addresses, *numbers], np.int64)
-        arguments = (self._words + substitutes[self._slots]).tobytes()
-        for kernel, part, blocks, shared_bytes in self._launches:
-            kernel.launch(arguments[part], blocks, shared_bytes, stream)
+    def outcome(self, scratch: Any) -> tuple[float, bool]:
+        """Wait for a run without a stream. Return its reduced loss, and whether it met bad input."""
+        state = self.structs.CallState()
+        if self.has_call_state:
+            address, size = ctypes.c_uint64(scratch.address), ctypes.c_size_t(ctypes.sizeof(state))
+            call("cuMemcpyDtoH_v2", ctypes.byref(state), address, size)
+        else:
+            call("cuCtxSynchronize")
+        return state.loss, state.status == Status.BAD_INPUT

@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import functools
 from types import SimpleNamespace
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import numpy as np
 
 from cyloss._plan.dlpack import CUDA_DEVICE, move_to_cuda
-from cyloss.cuda._memory import Buffer, Pool
-from cyloss.cuda._streams import LEGACY_STREAM, Stream, make_wait
+from cyloss.cuda._driver import make_wait
 
-_NO_WAIT = -1  # DLPack's `stream` for a consumer that wants no synchronisation
-
-
-class _Allocator(NamedTuple):
-    pool: Pool
-    stream: Stream | None
-
-    def __call__(self, size: int) -> Buffer:
-        return self.pool.buffer(size, self.stream)
+# DLPack's `stream` for the default stream, and for a consumer that wants no synchronisation.
+_LEGACY_STREAM, _NO_WAIT = 1, -1
 
 
-class _Exports:
+class Exports:
     """A mixin for `GPUArray` that lets other libraries import it after the right stream's work."""
 
-    allocator: _Allocator
-    base: _Exports | None
-    _written_on: Stream | None = None  # None is the default stream, which PyCUDA's arithmetic uses
+    allocator: Any  # the device's pool
+    base: Exports | None
+    _written_on: Any = None  # a `Stream`, or None for the default one, which PyCUDA's arithmetic uses
 
     @property
-    def _whole(self) -> _Exports:
+    def _whole(self) -> Exports:
         """The array that owns the memory. It keeps `_written_on` for all its views."""
         return self if self.base is None else self.base._whole
 
@@ -42,7 +34,7 @@ class _Exports:
         return {**interface, "stream": stream and stream.handle}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CUDA_DEVICE, self.allocator.pool.context.index
+        return CUDA_DEVICE, self.allocator.context.index
 
     def __dlpack__(
         self,
@@ -55,9 +47,9 @@ class _Exports:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a result is exported only where it lies, without a copy")
         interface = self.__cuda_array_interface__
-        producer, consumer = interface["stream"] or LEGACY_STREAM, stream or LEGACY_STREAM
+        producer, consumer = interface["stream"] or _LEGACY_STREAM, stream or _LEGACY_STREAM
         if consumer not in (producer, _NO_WAIT):
-            with self.allocator.pool.context:
+            with self.allocator.context:
                 make_wait(consumer, producer)
         # Let NumPy build the capsule as if this were a host array, then correct its fields. NumPy
         # never reads the memory, and the capsule's deleter keeps this array alive.
@@ -75,7 +67,7 @@ def _keeping_exports(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a method of `GPUArray` that makes a view, which would be a plain `GPUArray`."""
 
     @functools.wraps(method)
-    def wrapper(self: _Exports, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Exports, *args: Any, **kwargs: Any) -> Any:
         view = method(self, *args, **kwargs)
         view.__class__ = type(self)
         return view
@@ -89,27 +81,12 @@ def _result_type() -> Any:
 
     names = "__getitem__", "reshape", "squeeze", "transpose", "view"  # `ravel` and `T` use these
     views = {name: _keeping_exports(getattr(GPUArray, name)) for name in names}
-    return type("Result", (_Exports, GPUArray), views)
+    return type("Result", (Exports, GPUArray), views)
 
 
-def result_factory(pool: Pool, stream: Stream | None) -> Callable[[tuple[int, ...], Any], Any]:
-    """Return a function like `np.empty` that makes results in the pool's memory."""
-
-    def empty(shape: tuple[int, ...], dtype: Any) -> Any:
-        result = _result_type()(shape, dtype, _Allocator(pool, stream))
-        if stream:
-            result.allocator = _Allocator(pool, None)  # for its arithmetic, which uses no stream
-        return result
-
-    return empty
-
-
-def mark_written_on(results: Any, stream: Stream) -> Any:
-    """Record the stream that writes the results, so that a library importing one waits for it.
-
-    This includes an earlier result, or a view of one, that was passed as this call's `out`.
-    """
-    for result in results if isinstance(results, tuple) else [results]:
-        if isinstance(result, _Exports):
-            result._whole._written_on = stream
-    return results
+@functools.lru_cache(256)
+def prototype(pool: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return a result without memory, to be copied. That is much quicker than the constructor."""
+    result = _result_type()(shape, dtype, pool, gpudata=0)
+    result.gpudata = None  # as in an array with no elements
+    return result

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,31 +13,17 @@ import numpy as np
 from cyloss._plan.dlpack import widened
 from cyloss._plan.view import View, view_of_input
 from cyloss.cuda._arguments import Dtype
-from cyloss.cuda._context import pycuda
-from cyloss.cuda._memory import Buffer, Pool
+from cyloss.cuda._driver import call
+from cyloss.cuda._launches import OUTPUTS, Arrays
 from cyloss.cuda._operands import dense_strides
 
 
-class _OnDevice:
-    """Exposes a buffer through the CUDA array interface, so that a `View` can be made of it."""
-
-    def __init__(self, buffer: Buffer, view: View, dtype: np.dtype[Any], strides: Any) -> None:
-        self.buffer = buffer
-        self.__cuda_array_interface__ = {
-            "shape": view.shape,
-            "strides": tuple(strides),
-            "typestr": dtype.str,
-            "data": (int(buffer), False),
-        }
+def _read(target: np.ndarray, address: int) -> None:
+    call("cuMemcpyDtoH_v2", target.ctypes, ctypes.c_uint64(address), ctypes.c_size_t(target.nbytes))
 
 
 def _in_order(view: View, order: Sequence[int]) -> Any:
     return view.array.reshape(view.shape).transpose(order)
-
-
-def _bytes_of(array: Any) -> Any:
-    """View a contiguous array as bytes, which PyCUDA accepts whatever the dtype was."""
-    return array.reshape(-1).view(np.uint8)
 
 
 def _as_double(array: Any, name: str) -> Any:
@@ -49,19 +37,15 @@ def _as_double(array: Any, name: str) -> Any:
     return rounded
 
 
-def _allocate_like(view: View, like: Any, order: Sequence[int], pool: Pool) -> View:
+def _allocate_like(view: View, like: Any, order: Sequence[int], pool: Any) -> View:
     strides = dict(zip(order, dense_strides(like.shape, like.itemsize)))
-    buffer = pool.buffer(max(like.nbytes, 1))
-    held = _OnDevice(buffer, view, like.dtype, (strides[axis] for axis in range(view.ndim)))
-    return view_of_input(view.name, held)
+    buffer = pool(max(like.nbytes, 1))
+    interface = {"shape": view.shape, "typestr": like.dtype.str, "data": (buffer, False)}
+    interface["strides"] = tuple(strides[axis] for axis in range(view.ndim))
+    return view_of_input(view.name, SimpleNamespace(__cuda_array_interface__=interface))
 
 
-def allocate_output(view: View, order: Sequence[int], pool: Pool) -> View:
-    """Allocate dense device memory in which the kernels can write a host output."""
-    return _allocate_like(view, _in_order(view, order), order, pool)
-
-
-def uploaded(view: View, order: Sequence[int], pool: Pool) -> View:
+def _uploaded(view: View, order: Sequence[int], pool: Any) -> View:
     """Copy a host array to dense device memory. A broadcast axis is copied only once."""
     stored = (slice(None if view.strides[axis] else 1) for axis in order)
     array = _in_order(view, order)[(..., *stored)]
@@ -69,18 +53,34 @@ def uploaded(view: View, order: Sequence[int], pool: Pool) -> View:
         array = _as_double(array, view.name)
     copy = _allocate_like(view, array, order, pool)
     if array.size:
-        pycuda.memcpy_htod(copy.address, _bytes_of(np.ascontiguousarray(array)))
+        source, size = np.ascontiguousarray(array), ctypes.c_size_t(array.nbytes)
+        call("cuMemcpyHtoD_v2", ctypes.c_uint64(copy.address), source.ctypes, size)
     return copy
 
 
-def download_output(on_device: View, view: View, order: Sequence[int]) -> None:
-    """Copy a result from the memory that `allocate_output` gave into the host output `view`."""
-    array = _in_order(view, order)
-    if array.size:
-        contiguous = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-        pycuda.memcpy_dtoh(_bytes_of(contiguous), on_device.address)
-        if contiguous is not array:
-            array[...] = contiguous
+def on_device(arrays: Arrays, order: Sequence[int], pool: Any) -> Arrays:
+    """Replace each host array by dense device memory, which holds the values of an input."""
+
+    def moved(name: str, view: View | None) -> View | None:
+        if view is None or view.on_device:
+            return view
+        if name in OUTPUTS:
+            return _allocate_like(view, _in_order(view, order), order, pool)
+        return _uploaded(view, order, pool)
+
+    return Arrays._make(map(moved, Arrays._fields, arrays))
+
+
+def download_outputs(moved: Arrays, given: Arrays, order: Sequence[int]) -> None:
+    """Copy results from the memory that `on_device` gave them into the host's outputs."""
+    for name in OUTPUTS:
+        view = getattr(given, name)
+        if view and not view.on_device and math.prod(view.shape):
+            array = _in_order(view, order)
+            contiguous = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+            _read(contiguous, getattr(moved, name).address)
+            if contiguous is not array:
+                array[...] = contiguous
 
 
 def downloaded(view: View) -> Any:
@@ -94,6 +94,6 @@ def downloaded(view: View) -> Any:
         reaches = [(length - 1) * stride for length, stride in zip(view.shape, view.strides)]
         before = -sum(reach for reach in reaches if reach < 0)
         memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
-        pycuda.memcpy_dtoh(memory, view.address - before)
+        _read(memory, view.address - before)
         array = np.ndarray(view.shape, dtype, memory, before, view.strides)
     return (widened(array) if is_bfloat16 else array).reshape(view.shape)

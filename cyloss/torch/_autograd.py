@@ -102,6 +102,7 @@ class _Direct(torch.autograd.Function):
         operators, given, expected, ctx.names = call
         results = operators.rule.forward(given, expected.split())
         _save(ctx, operators, given, expected, results)
+        ctx.options["call_state"] = given.get("call_state")
         return tuple(results)
 
     @staticmethod

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cyloss._interface import Arguments, Function
 from cyloss._linear.library import Library
-from cyloss.torch._tensors import empty_on_cpu, run_on_gpu
+from cyloss.torch._tensors import empty_on_cpu, enqueue
 
 
 class _Tensors(Library):
@@ -71,4 +71,4 @@ class GpuTensors(_Tensors):
 
     def run(self, function: Function, logits: Tensor, arguments: Arguments, method: str) -> Any:
         out = logits if method else None
-        return run_on_gpu(function, {**arguments, "logits": logits}, method, out)
+        return enqueue(function, {**arguments, "logits": logits}, method, out, torch.float64)

@@ -8,18 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
-from cyloss._interface import (
-    ARRAY_PARAMETERS,
-    Arguments,
-    Function,
-    LendingStream,
-    array_of_capsule,
-    host_array,
-)
+from cyloss._interface import ARRAY_PARAMETERS, Arguments, Function, host_array, read_tensor
 
 NUMBER_TYPES = int, float
+_ONLY_ARRAYS = ARRAY_PARAMETERS - {"alpha"}  # an `alpha` without axes is an option
 _LABELS = "ignore_index", "background"  # these options must stay integers
 
 
@@ -71,14 +64,8 @@ def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
 
 
-def _resolved(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its memory lacks its values, as for a lazy negation or zero."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
-
-
 def _on_host(tensor: Tensor) -> np.ndarray:
-    """A NumPy view of a tensor. `Tensor.numpy` would stop the tensor from ever being resized."""
-    return array_of_capsule(to_dlpack(_resolved(tensor if tensor.is_cpu else tensor.cpu())))
+    return read_tensor("", tensor if tensor.is_cpu else tensor.cpu())
 
 
 def _from_host(result: Any, x: Tensor) -> Tensor:
@@ -119,8 +106,13 @@ def _run_on_cpu(
     return _from_host(results, x)
 
 
+@functools.cache
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return dtype if isinstance(dtype, torch.dtype) else getattr(torch, np.dtype(dtype).name)
+
+
 def empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tensor:
-    return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
+    return torch.empty(shape, dtype=_torch_dtype(dtype), device=device)
 
 
 def _uploaded(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -138,7 +130,7 @@ def for_gpu(name: str, value: Any, device: torch.device) -> Any:
     is_divisor = name in ("fg_num", "normalizer")  # which may be either
     is_array = name in ARRAY_PARAMETERS and not (name == "alpha" and np.ndim(value) == 0)
     if isinstance(value, Tensor):
-        value = _resolved(value.detach())
+        value = value.detach()
         if is_array and value.is_cuda:
             return value.to(device)
         if is_array and value.ndim and not is_divisor:
@@ -151,13 +143,50 @@ def for_gpu(name: str, value: Any, device: torch.device) -> Any:
     return torch.full((), value, dtype=dtype, device=device)  # by a kernel, not by a copy
 
 
-def run_on_gpu(function: Function, given: Arguments, method: str, out: Any = None) -> Any:
-    """Enqueues a call on the current stream of its prediction. A reduced loss is float64."""
+class _Lender:
+    """Gives a call its memory from PyTorch, on the device of `x`. See `Lender` in `_api`."""
+
+    def __init__(self, x: Tensor, loss_dtype: Any, call_state: Any) -> None:
+        self.x, self.loss_dtype, self.call_state = x, loss_dtype, call_state
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return read_tensor("result", self.x.new_empty(shape, dtype=_torch_dtype(dtype)))
+
+
+def enqueue(
+    function: Function, given: Arguments, method: str, out: Any, loss_dtype: torch.dtype
+) -> Any:
+    """Enqueues a call on the current stream of its prediction.
+
+    A loss leaves its scales in `given["call_state"]`, where its backward pass will look for them.
+    """
     x = given[function.prediction]
-    arguments = {name: for_gpu(name, each, x.device) for name, each in given.items()}
-    handle = torch.cuda.current_stream(x.device).cuda_stream
-    arguments["stream"] = LendingStream(handle, functools.partial(empty_on, x.device))
-    return function.run({**arguments, "device": str(x.device), "out": out}, method)
+    device, arguments = x.device, dict(given)
+    for name, value in given.items():
+        is_tensor = isinstance(value, Tensor)
+        if is_tensor and name in _ONLY_ARRAYS and value.device == device:
+            arguments[name] = read_tensor(name, value)
+        elif is_tensor or value is not None and name in ARRAY_PARAMETERS:
+            value = for_gpu(name, value, device)
+            arguments[name] = read_tensor(name, value) if isinstance(value, Tensor) else value
+    if isinstance(out, tuple):
+        arguments["out"] = tuple([read_tensor("out", each) for each in out])
+    elif out is not None:
+        arguments["out"] = read_tensor("out", out)
+    # `torch.cuda.current_stream` would take as long as the rest of the call.
+    arguments["stream"] = torch._C._cuda_getCurrentRawStream(x.get_device())
+    lender = _Lender(x, loss_dtype, given.get("call_state"))
+    results = function.run(arguments, method, lender)
+    given["call_state"] = lender.call_state
+    return results
+
+
+def _run_on_gpu(
+    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
+) -> Any:
+    out = _empty_out(x, method) if like_input else None
+    results = enqueue(function, given, method, out, working_dtype(x))
+    return list(results) if isinstance(results, tuple) else results
 
 
 def require_cpu_or_cuda(name: str, x: Tensor) -> None:
@@ -174,7 +203,4 @@ def run(function: Function, given: Arguments, method: str = "", *, like_input: b
     if x.is_cpu:
         return _run_on_cpu(function, given, method, x, like_input)
     require_cpu_or_cuda(function.prediction, x)
-    results = run_on_gpu(function, given, method, _empty_out(x, method) if like_input else None)
-    if isinstance(results, tuple):
-        return list(results)
-    return results if like_input else results.to(working_dtype(x))
+    return _run_on_gpu(function, given, method, x, like_input)

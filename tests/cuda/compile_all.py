@@ -1,4 +1,4 @@
-"""Fills the kernel cache with every kernel for the current GPU, using all the cores."""
+"""Fills the kernel cache with every kernel for the first GPU, using all the cores."""
 
 import os
 import re
@@ -24,11 +24,10 @@ def builds_of(path, dtype, architecture):
 
 
 def main():
-    device, start = _device.device_for([], None), time.monotonic()
+    device, start = _device.device_of(0), time.monotonic()
 
     def compile_one(build):
-        with device.context:
-            _compiler.load_module(build)
+        _compiler.cubin_of(build, device.context)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         files = [(path, dtype) for dtype in DTYPES for path in _compiler.SOURCES.rglob("*.cu")]

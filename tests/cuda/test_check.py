@@ -68,7 +68,7 @@ def test_the_stages_share_out_the_tests():
 def test_every_kernel_that_calls_load_is_compiled_beforehand(device):
     for variant in VARIANTS:
         variant.make((3, 6, 19), axis=1).run(device)
-    gpu = _device.device_for([], 0)
+    gpu = _device.device_of(0)
     listed = {
         build
         for path in _compiler.SOURCES.rglob("*.cu")

@@ -12,6 +12,7 @@ from support.checks import assert_between, assert_same_bits, check, expected
 from support.layouts import fortran
 
 import cyloss
+from cyloss.cuda import _device
 
 CALL = VARIANT["sce"].make((9, 131))
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
@@ -233,7 +234,7 @@ if find_spec("torch"):
 
         import cyloss.torch
 
-        monkeypatch.delattr("cyloss.cuda._memory.Pool._take")
+        monkeypatch.delattr(_device.device_of(0), "pool")
         loss_of = cyloss.torch.softmax_cross_entropy
         loss_of = torch.compile(loss_of, fullgraph=True) if is_compiled else loss_of
         with torch.cuda.stream(torch.cuda.Stream()):

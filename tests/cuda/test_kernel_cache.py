@@ -45,7 +45,7 @@ def test_processes_that_miss_together_compile_once(filled_once, tmp_path):
 
 def test_a_call_compiles_only_its_own_kernels(filled_once):
     names = {entry.name.split("-")[0] for entry in filled_once.glob("*.cubin")}
-    assert names == {"softmax_rows", "totals"}
+    assert names == {"softmax_rows"}
 
 
 def test_a_process_that_dies_while_compiling_blocks_no_other(tmp_path):
@@ -56,7 +56,7 @@ def test_a_process_that_dies_while_compiling_blocks_no_other(tmp_path):
     """
     run(script, CYLOSS_CACHE_DIR=tmp_path)
     assert any(tmp_path.glob("*.lock"))
-    assert compilations(tmp_path) == 2
+    assert compilations(tmp_path) == 1
 
 
 @pytest.mark.parametrize(

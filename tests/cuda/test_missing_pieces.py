@@ -6,7 +6,7 @@ import pytest
 from processes import run
 
 import cyloss
-from cyloss.cuda import _options
+from cyloss.cuda import _device
 from cyloss.cuda._kernel_index import INDEX
 
 REFUSAL = """
@@ -89,7 +89,7 @@ def test_an_nvcc_that_pip_installed_is_found(tmp_path):
 
 
 def test_a_variant_without_a_kernel_is_an_error_and_not_another_loss(monkeypatch):
-    monkeypatch.setattr(_options, "_kept", {})
+    monkeypatch.setattr(_device.device_of(0), "programs", {})
     monkeypatch.delitem(INDEX, "tempered_softmax_cross_entropy")
     with pytest.raises(NotImplementedError, match="softmax_cross_entropy has no tempered kernel"):
         cyloss.softmax_cross_entropy([[0.0, 1.0]], [1], temperature=2, device="cuda")

@@ -1,6 +1,5 @@
 """The arrays that calls return, and the memory that is kept for them."""
 
-import ctypes
 import gc
 
 import numpy as np
@@ -15,21 +14,14 @@ from support.layouts import fortran
 
 import cyloss
 
-CPU, CUDA = 1, 2  # as DLPack numbers them
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def device_of(capsule):
-    return (ctypes.c_int32 * 2).from_address(capsule_pointer(capsule, b"dltensor") + 8)
+CPU, CUDA = gpu.DLPACK_CPU, gpu.DLPACK_CUDA
 
 
 def taken_by_pytorch(capsule):
     """The stand-in's memory is the host's, so the CPU's PyTorch can read it."""
     import torch
 
-    device_of(capsule)[:] = CPU, 0
+    gpu.device_of(capsule)[:] = CPU, 0
     return torch.from_dlpack(capsule)
 
 
@@ -40,7 +32,7 @@ def test_dlpack_gives_the_values_and_keeps_them_alive(layout, dtype):
     call = VARIANT["softmax"].make((9, 131), dtype)
     result = cyloss.softmax(gpu.upload(layout(call.prediction), 1))
     capsule = result.__dlpack__()
-    assert result.__dlpack_device__() == tuple(device_of(capsule)) == (CUDA, 1)
+    assert result.__dlpack_device__() == tuple(gpu.device_of(capsule)) == (CUDA, 1)
     tensor = taken_by_pytorch(capsule)
     del result, capsule
     cyloss.log_softmax(gpu.upload(call.prediction, 1))  # which would take the same block

@@ -19,9 +19,12 @@ from cyloss.cuda import _device
         (np.float64, 30, 1, False),
     ],
 )
-def test_other_caps_are_computed_in_double(device, dtype, softcap, temperature, is_in_float):
-    programs = _device.device_for([], 0).programs
-    programs.clear()
+def test_other_caps_are_computed_in_double(
+    device, monkeypatch, dtype, softcap, temperature, is_in_float
+):
+    gpu, names = _device.device_of(0), []
+    monkeypatch.setattr(gpu, "programs", {})
+    monkeypatch.setattr(gpu, "kernel", lambda *a, find=gpu.kernel: names.append(a[1]) or find(*a))
     x = (softcap * temperature * np.linspace(-2, 2, 150)).reshape(3, 50).astype(dtype)
     check(device, call(SCE, x, np.arange(3), softcap=softcap, temperature=temperature))
-    assert {"small" in choices.kernels.name for (choices, *_), *_ in programs} == {is_in_float}
+    assert {"small" in name for name in names if "cross_entropy" in name} == {is_in_float}

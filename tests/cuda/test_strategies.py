@@ -3,6 +3,7 @@
 import math
 from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from support.layouts import filled, poisoned
 
 import cyloss
 from cyloss.cuda import _device, _tiling
+from cyloss.cuda._program import Program
 
 FEW_MULTIPROCESSORS = 4  # which few rows fill, so that small arrays reach every strategy
 INDICES = [0, 1] if standin.is_active() else [0]  # the stand-in's second has less shared memory
@@ -35,7 +37,7 @@ WIDEST = 2**19 + 1
 @contextmanager
 def selected(index, is_small):
     """Selects a GPU. If `is_small`, cyloss takes it to have only a few multiprocessors."""
-    hardware = _device.device_for([], index)
+    hardware = _device.device_of(index)
     own = hardware.limits
     if is_small:
         hardware.limits = own._replace(multiprocessors=FEW_MULTIPROCESSORS)
@@ -74,12 +76,12 @@ def chosen(monkeypatch):
 
     monkeypatch.setattr(_tiling, "choose", record)
     for index in INDICES:
-        _device.device_for([], index).programs.clear()
+        _device.device_of(index).programs.clear()
     return tilings
 
 
 def limits_of(device):
-    return _device.device_for([], device.index).limits
+    return _device.device_of(device.index).limits
 
 
 def is_small(device):
@@ -216,15 +218,14 @@ def test_rows_with_a_pitch_are_read_and_written_where_they_lie(sized_device, dty
     call, dtype = VARIANT["sce"].make((2, 3, classes), dtype), np.dtype(dtype)
     padded, out = poisoned((2, 4, classes + 2), dtype), poisoned((2, 5, classes), dtype)
     pitched = call.but(prediction=filled(padded[:, :-1, 1:-1], call.prediction), out=out[:, 2:])
-    programs = _device.device_for([], sized_device.index).programs
-    programs.clear()
-    value, gradient = pitched.run(sized_device, "value_and_grad")
+    with mock.patch.object(Program, "scratch", autospec=True, side_effect=Program.scratch) as spy:
+        value, gradient = pitched.run(sized_device, "value_and_grad")
     for result, ends in zip((value, gradient), expected(call)):
         assert_between(result, ends, "rows with a pitch")
     assert_same_bits(out[:, :2], poisoned((2, 2, classes), dtype))
-    (program,) = programs.values()
+    sizes = [size for (_, size), _ in spy.call_args_list]
     # No scratch memory holds a copy. A GPU that splits so few rows keeps sums for their segments.
-    assert max(program.scratch_sizes) < (100 if is_small(sized_device) else max(100, classes / 4))
+    assert max(sizes) < (100 if is_small(sized_device) else max(100, classes / 4))
 
 
 @pytest.mark.parametrize("shape", [(1, 300_000), (3, 100_000), (1, 9000, 32)], ids=str)

@@ -23,8 +23,8 @@ from support.catalog import (
 from support.checks import assert_between, assert_same_bits, expected
 
 import cyloss
-from cyloss.cuda import _device, _memory
-from cyloss.cuda._streams import LendingStream
+from cyloss._interface import FUNCTIONS
+from cyloss.cuda import _device, _execute, _memory
 
 CALL = VARIANT["sce"].make((9, 131))
 # Narrow rows, held ones, split ones and columns.
@@ -243,7 +243,7 @@ def test_fg_num_is_at_least_1_and_finite(stream):
     ],
 )
 def test_a_number_that_changes_keeps_its_program(stream, id, option):
-    programs = _device.device_for([], 0).programs
+    programs = _device.device_of(0).programs
     programs.clear()
     for number in np.linspace(0.3, 0.9, 5).tolist():
         call = VARIANT[id].make((9, 131), **{option: number})
@@ -284,11 +284,12 @@ def test_after_a_warm_up_nothing_holds_the_host_up(stream, variant):
 
 @pytest.mark.standin
 @each_variant(WITH_OUT)
-def test_without_a_stream_a_call_waits_once_and_copies_once(variant):
+def test_without_a_stream_a_call_waits_before_and_after(variant):
     _, moved, _ = warmed_up(variant, None)
     with standin.counting() as counts:
         enqueue(moved, None)
-    assert counts == {"waits": 1, "copies_to_host": 1}
+    may_fail = variant.is_loss or variant.has_labels  # so its second wait is a copy of the status
+    assert counts == ({"waits": 1, "copies_to_host": 1} if may_fail else {"waits": 2})
 
 
 @pytest.mark.standin
@@ -316,7 +317,7 @@ def test_two_streams_share_no_scratch_memory(new_stream):
 
 @pytest.mark.standin
 def test_an_early_reuse_would_show(new_stream, monkeypatch):
-    monkeypatch.setattr(_memory, "_key_for", lambda size, *_: _memory.BlockKey(size, "any", False))
+    monkeypatch.setattr(_memory, "owner_of", lambda stream: "any")
     with pytest.raises(driver.Error, match="race with another stream"):
         run_on_two_streams(new_stream)
 
@@ -335,8 +336,8 @@ def test_a_call_without_a_stream_waits_for_one_with(stream):
 
 @pytest.mark.standin
 def test_a_missing_wait_would_show(stream, monkeypatch):
-    monkeypatch.setattr(driver.Context, "synchronize", lambda: None)
-    with pytest.raises(driver.Error, match="race with another stream"):
+    monkeypatch.setattr(_execute, "call", lambda name: None)
+    with pytest.raises(RuntimeError, match="race with another stream"):
         loss_of_pending_work(stream)
 
 
@@ -353,11 +354,8 @@ def captured(call, stream):
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     """The first GPU, as if no call had run on it yet."""
-    for name in "_modules", "_kernels", "programs":
-        monkeypatch.setattr(_device.device_for([], 0), name, {})
-    yield
-    with gpu.current():  # in which PyCUDA unloads the modules
-        monkeypatch.undo()
+    for name in "_modules", "programs":
+        monkeypatch.setattr(_device.device_of(0), name, {})
 
 
 @each_variant([VARIANT[id] for id in ("sce", "sce_smooth", "bcel", "softmax")])
@@ -414,27 +412,47 @@ def test_graphs_own_their_memory(new_stream, warms_up_there):
 
 @pytest.mark.standin
 def test_a_graph_that_shares_its_memory_would_show(new_stream, monkeypatch):
-    monkeypatch.setattr(_memory.Block, "_replace", lambda block, key: block)
+    monkeypatch.setattr(_memory, "life_of", lambda stream, is_scratch: 1)
     with pytest.raises(driver.Error, match="race with another stream"):
         test_graphs_own_their_memory(new_stream, True)
 
 
-def test_a_lending_stream_provides_all_the_memory(stream, monkeypatch):
-    """As PyTorch's does, for cyloss.torch."""
-    lent = []
+class Lender:
+    """As PyTorch is, for cyloss.torch."""
 
-    def empty(shape, dtype):
-        lent.append(gpu.upload(np.zeros(shape, dtype)))
-        return lent[-1]
+    def __init__(self, loss_dtype=np.float64, call_state=None):
+        self.loss_dtype, self.call_state, self.lent = loss_dtype, call_state, []
 
-    monkeypatch.delattr(_memory.Pool, "_take")
+    def empty(self, shape, dtype):
+        self.lent.append(gpu.upload(np.full(shape, 255, dtype)))
+        return self.lent[-1]
+
+    def run(self, call, method, stream):
+        function = FUNCTIONS[call.name]
+        given = function.signature.bind(call.arrays, {**call.options, "stream": stream})
+        results = function.run(given, method, self)
+        wait_for(stream)
+        return results
+
+
+@pytest.mark.parametrize("loss_dtype", [np.float32, np.float64])
+def test_a_lender_provides_all_the_memory(stream, monkeypatch, loss_dtype):
     call = CALL.but(prediction=CALL.prediction[:, ::-1], sample_weight=weights(9))
-    lender = LendingStream(stream.handle, empty)
-    moved = on_device(call)
-    results = cyloss.softmax_cross_entropy.value_and_grad(
-        *moved.arrays, **moved.options, stream=lender
-    )
-    wait_for(stream)
-    for result, ends in zip(results, expected(call)):
-        assert result in lent
-        assert_between(gpu.download(result), ends, "result")
+    monkeypatch.delattr(_device.device_of(0), "pool")
+    lender = Lender(loss_dtype)
+    results = lender.run(on_device(call), "value_and_grad", stream)
+    monkeypatch.undo()
+    assert all(result in lender.lent for result in results)
+    assert_right(call, map(gpu.download, results))
+
+
+@each_variant(LOSSES)
+@pytest.mark.parametrize("scale", [None, 1, 1e-300])
+def test_a_gradient_from_the_losss_scales_has_the_same_bits(stream, variant, scale):
+    call = variant.make((9, 131), **{"sample_weight": scale * weights(9)} if scale else {})
+    forward, backward = Lender(), on_device(call.but(grad_output=np.array(3, np.float32)))
+    forward.run(on_device(call), "", stream)
+    assert forward.call_state
+    gradients = [Lender(call_state=each).run(backward, "grad", stream) for each in (forward.call_state, None)]
+    assert_same_bits(*map(gpu.download, gradients))
+    assert_between(gpu.download(gradients[0]), expected(call.but(grad_output=3))[1], "gradient")

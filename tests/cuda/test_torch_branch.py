@@ -108,8 +108,11 @@ def test_a_float16_gradient_is_scaled_in_place(factor, values):
         "x": torch.tensor([2.0**15, np.nan]).half(),
         "normalizer": torch.tensor(factor).double(),
     }
-    run = on_gpu.Posing().run if standin.is_active() else on_gpu.run_on_real_gpu
-    np.testing.assert_array_equal(run(scale, None, given).numpy(), values)
+    if standin.is_active():
+        result = on_gpu.Posing().run(scale, None, given)
+    else:
+        result = scale(None, {name: each.cuda() for name, each in given.items()})
+    np.testing.assert_array_equal(result.cpu().numpy(), values)
 
 
 @pytest.mark.real_gpu
@@ -134,6 +137,7 @@ def test_pytorch_holds_one_gradient_of_an_output_layer(dtype):
 @pytest.mark.standin
 def test_a_wait_would_show(monkeypatch):
     monkeypatch.setattr("cyloss.torch._tensors.ARRAY_PARAMETERS", {"logits", "labels"})
+    monkeypatch.setattr("cyloss.torch._tensors._ONLY_ARRAYS", {"logits", "labels"})
     with on_gpu.gpu_branch(), pytest.raises(AssertionError, match="waits for the GPU"):
         training_step("count_of_tokens")[0]()
 

@@ -74,7 +74,7 @@ def test_every_kind_of_import_is_seen():
         (Path("_cpu.pyx"), Path("_plan/plan.pxd")),
         (Path("_plan/view.pyx"), Path("_plan/dlpack.pyx")),
         (Path("_api/function.py"), Path("_cpu.pyx")),
-        (Path("_api/function.py"), Path("cuda/_execute.py")),
+        (Path("_api/function.py"), Path("cuda/_execute.pyx")),
     } <= set(EDGES)
 
 

@@ -16,7 +16,8 @@ OTHER_FILES = {"py.typed", "__init__.pxd", "_cpu.pxd", "include/cyloss.h", "_cor
 def extension_modules(instruction_sets):
     kernels = [f"_kernels/{name}_f{bits}" for name in instruction_sets for bits in (32, 64)]
     planner = [f"_plan/{name}" for name in ("dlpack", "plan", "view")]
-    return {f"{name}.so" for name in ["_cpu", *planner, *kernels]}
+    gpu = [f"cuda/_{name}" for name in ("context", "execute", "memory")]
+    return {f"{name}.so" for name in ["_cpu", *planner, *gpu, *kernels]}
 
 
 def untagged(name):

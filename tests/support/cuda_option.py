@@ -45,13 +45,13 @@ class OnGpu:
         from cyloss.cuda import _compiler
         from cyloss.cuda._arguments import Dtype
 
-        def load_module(build, load=_compiler.load_module):
+        def cubin_of(build, context, compiled=_compiler.cubin_of):
             if build.dtype_code != Dtype.FLOAT32:
                 pytest.skip(_NOT_FLOAT32)
-            return load(build)
+            return compiled(build, context)
 
         if self.is_quick:
-            monkeypatch.setattr(_compiler, "load_module", load_module)
+            monkeypatch.setattr(_compiler, "cubin_of", cubin_of)
 
     @pytest.fixture(autouse=True)
     def torch_on_the_gpu(self, request):

@@ -13,6 +13,15 @@ from cyloss.cuda._driver import call as call_driver
 
 VECTOR_BYTES = 16
 NON_BLOCKING = 1  # The flag of a stream that the default stream does not wait for.
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def device_of(capsule):
+    """The type and the index of a DLPack capsule's device, which can be assigned to."""
+    return (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
 
 
 def hardware(index):

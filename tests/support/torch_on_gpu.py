@@ -1,24 +1,24 @@
 """Sends the calls of `cyloss.torch` down its GPU branch, though the tests hold CPU tensors.
 
-On a real GPU, each call's tensors are copied there and back. On the stand-in, they pose as CUDA
-tensors for the length of the call.
+On a real GPU, autograd itself moves the tensors there and the results back, so it saves CUDA tensors
+and runs the backward pass on its GPU thread. On the stand-in, CPU tensors pose as CUDA ones for the
+length of each pass.
 """
 
 import contextlib
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import standin
 import torch
 from pycuda import driver
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.dlpack import to_dlpack
 
 from cyloss._interface import ARRAY_PARAMETERS
-from cyloss.torch import _layer, _tensors
+from cyloss.torch import _autograd, _layer, _tensors
 from support import gpu
 
 CUDA = torch.device("cuda", 0)
@@ -26,6 +26,7 @@ WAITS = (
     Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.nonzero,
     Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__,
 )  # fmt: skip
+NO_WORK = "__get__", "detach", "is_neg", "_is_zerotensor", "new_empty", "empty_like"
 
 
 def held_on_gpu(given, on_host):
@@ -42,10 +43,9 @@ def tensors_in(results):
     return [each for each in tree_leaves(results) if isinstance(each, Tensor)]
 
 
-def run_on_real_gpu(entry, function, given, *arguments, **options):
+def call_on_real_gpu(operators, given, call=_autograd.call):
     moved = {name: given[name].cuda() for name in held_on_gpu(given, ())}
-    results = entry(function, {**given, **moved}, *arguments, **options)
-    return tree_map_only(Tensor, Tensor.cpu, results)
+    return tree_map_only(Tensor, Tensor.cpu, call(operators, {**given, **moved}))
 
 
 class Posing(TorchFunctionMode):
@@ -61,13 +61,16 @@ class Posing(TorchFunctionMode):
             self.stream = driver.Stream(gpu.NON_BLOCKING)
         for name in held_on_gpu(given, self.on_host):
             self.adopt(given[name])
-        cuda = mock.patch.multiple(
-            torch.cuda,
-            current_stream=lambda _: SimpleNamespace(cuda_stream=self.stream.handle),
-            is_current_stream_capturing=lambda: self.is_capturing,
-        )
+        if given.get("call_state"):
+            self.adopt(given["call_state"].array)
+        for name, replacement in {
+            "_C._cuda_getCurrentRawStream": lambda _: self.stream.handle,
+            "cuda.is_current_stream_capturing": lambda: self.is_capturing,
+            "utils.dlpack.to_dlpack": self.exported,
+        }.items():
+            self.adoptions.enter_context(mock.patch(f"torch.{name}", replacement, create=True))
         self.start_work()
-        with self.adoptions, cuda:
+        with self.adoptions:
             try:
                 with self:
                     results = entry(function, given, *arguments, **options)
@@ -103,6 +106,13 @@ class Posing(TorchFunctionMode):
     def poses(self, item):
         return isinstance(item, Tensor) and id(item.untyped_storage()) in self.storages
 
+    def exported(self, tensor):
+        capsule = to_dlpack(tensor)
+        with torch._C.DisableTorchFunction():
+            if self.poses(tensor):
+                gpu.device_of(capsule)[:] = gpu.DLPACK_CUDA, 0
+        return capsule
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, first = dict(kwargs or {}), args[0] if args else None
         if kwargs.pop("pin_memory", False):
@@ -120,10 +130,10 @@ class Posing(TorchFunctionMode):
         for name, value in ("is_cuda", True), ("is_cpu", False), ("device", CUDA):
             if function == getattr(Tensor, name).__get__:
                 return value
-        if function == Tensor.__cuda_array_interface__.__get__:
-            return interface_of(first)
+        if function is Tensor.get_device:
+            return CUDA.index
         assert all(self.poses(each) or not each.ndim for each in operands), "two devices"
-        if function.__name__ not in ("__get__", "detach", "is_neg", "_is_zerotensor"):
+        if function.__name__ not in NO_WORK:
             self.finish_work()
             self.start_work()
         if "out_dtype" in kwargs:  # which only a GPU's product takes
@@ -138,23 +148,18 @@ class Posing(TorchFunctionMode):
         return self.adopt(tensor.clone())
 
 
-def interface_of(tensor):
-    """What PyTorch gives for a CUDA tensor."""
-    assert not tensor.requires_grad
-    name = str(tensor.dtype).removeprefix("torch.")
-    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
-    return {
-        "typestr": "<V2" if name == "bfloat16" else np.dtype(name).str,
-        "shape": tuple(tensor.shape),
-        "strides": None if tensor.is_contiguous() else strides,
-        "data": (tensor.data_ptr() if tensor.numel() else 0, False),
-        "version": 2,
-    }
+@contextlib.contextmanager
+def on_real_gpu():
+    patch = partial(mock.patch, new=call_on_real_gpu)
+    with patch("cyloss.torch._autograd.call"), patch("cyloss.torch._modules.call"):
+        yield
 
 
 def gpu_branch(**options):
     """A context in which every call takes that branch. The options are those of `Posing`."""
-    run = Posing(**options).run if standin.is_active() else run_on_real_gpu
+    if not standin.is_active():
+        return on_real_gpu()
+    run = Posing(**options).run
 
     def run_layer(function, given, method, wanted):
         results = run(_layer.run_layer, function, given, method, wanted)

@@ -46,11 +46,12 @@ struct Scales {
 
 enum Status { DONE, BAD_INPUT };
 
-// The state of a call, which each launch leaves for the next and the last leaves for the host.
+// The state of a call. `set_scales` writes it, and the loss's last block adds the outcome.
 struct CallState {
     Scales scales;
     double loss;
     int status;
+    unsigned int finished_blocks;  // those of the running launch that have left their partial sum
     // For `scale_weights`; see `Rescaling` in _core/problem.pxd.
     int weight_exponent, class_exponent, moves_class_exponent;
 };
@@ -58,7 +59,7 @@ struct CallState {
 constexpr int CAP_TERMS = 8;
 
 // A soft cap, in the form that formulas/small_caps.cuh evaluates in float. See _core/caps.pxd.
-// A member that ends in `_low` holds the digits that were rounded off the member before it.
+// The members are those of the `Cap` there, in its order.
 struct Cap {
     real edge, rate, series[CAP_TERMS];
     real bound, bound_low, inverse_square_bound, decay, decay_low;
@@ -76,8 +77,7 @@ struct Constants {
 // What `set_scales` takes from the call's options.
 struct Divisor {
     double fixed;  // times 2^fixed_exponent, the divisor if it is no sum and is not on the GPU
-    double grad_output, z_loss;
-    index_t fixed_exponent;
+    double fixed_exponent, grad_output, z_loss;
 };
 
 // Where contiguous rows begin, in items. Rows are `pitch` apart. If `per_slab` is not 0, they come
@@ -93,30 +93,34 @@ struct Problem {
     void *values;              // `Stored` for an elementwise loss, otherwise `real`
     real *second;              // the entropy, or a sum's sign
     index_t *rank;
-    Partial *partials;
-    const CallState *state;  // if null, use `scales`
+    void *loss;         // the reduced loss of a call on a stream: a double, or else a `real`
+    Partial *partials;  // one for each block; null if nothing reads the loss's sum or the status
+    CallState *state;   // if null, use `scales`
     Operand target, weight, class_weight, pos_weight, grad_output, second_grad_output;
     Rows x_rows, result_rows;
     index_t count, classes, inner;  // count is of positions: elements or samples
     index_t ignore_index, first_label, highest_label;
     real ignored_target;
-    int has_labels, has_ignore_index, has_ignored_target;
+    int has_labels, has_ignore_index, has_ignored_target, loss_is_double;
     int stops_on_error;  // if 0, bad input gives NaN and later kernels still run
-    // The rest follows from the numeric options, and is filled in anew for each run of a program.
+    // The rest follows from the numeric options, and is filled in anew for each call.
     Scales scales;
     Divisor divisor;
     Constants k;
 };
 
-// The argument of the kernels in totals.cu. Its `p` holds the weights as the caller gave them.
+// What the kernels of totals.cu add up, to get a mean's divisor or to validate the weights.
+enum Summed { NOTHING, KEPT_LABELS, SAMPLE_WEIGHTS, ELEMENT_WEIGHTS };
+
+// The argument of those kernels. Its `p` holds the weights as the caller gave them.
 struct Totals {
     Problem p;
-    CallState *state;
-    double *loss;  // or null
     real *scaled_weights, *scaled_class_weights;  // null unless `scale_weights` is launched
     Operand normalizer;                           // if it is on the GPU
     index_t partial_count, weight_count;          // the lengths of p.partials and scaled_weights
-    index_t repeats;  // how often each summed weight counts in the divisor; 0 if that is no sum
+    index_t positions;  // the loss's; `p.count` is less if only some are needed for the sum
+    index_t repeats;    // how often each summed weight counts in the divisor; 0 if that is no sum
+    int summed;
     int is_weighted, is_fg_num, only_label_counts;
     int weights_cancel;  // in the divisor, so that even those too small for `real` matter
 };

@@ -66,7 +66,7 @@ INLINE void expand_labels(const Problem &p, index_t first, int count, real (&t)[
     }
 }
 
-// Computes an elementwise loss and its derivatives, and writes the block's partial sum.
+// Computes an elementwise loss, its sum and its derivatives.
 //
 // If `weighted` is false, the loop assumes the plain case: targets that are not broadcast, no other
 // operand, no Hessian, arrays aligned to 16 bytes, a weight scale of 1 and a nonzero gradient
@@ -140,7 +140,7 @@ INLINE void element_loop(const Problem &p, const Constants &k) {
             store_items(static_cast<Stored *>(p.values) + first, count, !weighted, values);
         }
     }
-    write_partial(p.partials, total, isnan(nan_if_bad));
+    conclude(p, total, isnan(nan_if_bad));
 }
 
 template <class Loss, bool weighted> INLINE void run_elements(const Problem &p) {

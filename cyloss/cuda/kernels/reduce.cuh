@@ -1,4 +1,4 @@
-// Reductions across threads. They use a fixed order and no atomics, so results are reproducible.
+// Reductions across threads and blocks. They add in a fixed order, so results are reproducible.
 // Every thread of the block must take part.
 #pragma once
 #include "common.cuh"
@@ -79,8 +79,38 @@ INLINE Partial block_sum(double total, bool bad) {
     return Partial{total, __syncthreads_or(bad) != 0, 0};
 }
 
-// Sums over the block, and stores the result as this block's partial sum.
-INLINE void write_partial(Partial *partials, double total, bool bad) {
-    const Partial partial = block_sum(total, bad);
-    if (threadIdx.x == 0) partials[blockIdx.x] = partial;
+INLINE void store_outcome(const Problem &p, double loss, bool bad) {
+    loss = bad ? NAN : loss;
+    p.state->loss = loss, p.state->status = bad ? BAD_INPUT : DONE;
+    if (!p.loss) return;
+    if (p.loss_is_double)
+        *static_cast<double *>(p.loss) = loss;
+    else
+        *static_cast<real *>(p.loss) = loss;
+}
+
+// Stores this block's partial sum, and returns whether all the other blocks have stored theirs.
+INLINE bool is_last_to_store(const Problem &p, const Partial &own) {
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+        p.partials[blockIdx.x] = own;
+        __threadfence();  // so that whoever sees the count sees the sum
+        // The count wraps around to 0, which readies it for the call's next launch.
+        is_last = atomicInc(&p.state->finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+        if (is_last) __threadfence();
+    }
+    return __syncthreads_or(is_last);
+}
+
+// Adds up the losses of the grid's threads, and divides by the divisor. Whichever block finishes
+// last adds the blocks' sums, always in the same order.
+INLINE void conclude(const Problem &p, double total, bool bad) {
+    if (!p.partials || !is_last_to_store(p, block_sum(total, bad))) return;
+    total = 0, bad = has_failed(p.state);
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < gridDim.x; i += THREADS)
+        total += p.partials[i].total, bad |= p.partials[i].bad != 0;
+    const Partial sum = block_sum(total, bad);
+    const double divisor = p.state->scales.divisor;
+    if (threadIdx.x == 0) store_outcome(p, divisor != 0 ? sum.total / divisor : 0, sum.bad);
 }

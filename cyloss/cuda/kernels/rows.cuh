@@ -264,5 +264,5 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
             result[label] = Stored(s.factors.label_gradient);
         }
     }
-    if (phase == WHOLE_ROWS) write_partial(p.partials, loss_sum.total, loss_sum.bad);
+    if (phase == WHOLE_ROWS) conclude(p, loss_sum.total, loss_sum.bad);
 }

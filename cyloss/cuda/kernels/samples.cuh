@@ -247,5 +247,5 @@ template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
         finish_sample<Op>(p, scales, Task{sample, 0, 0, true, true}, w, s, loss_sum);
         if (g.factors) g.factors[sample] = s.factors;
     }
-    write_partial(p.partials, loss_sum.total, loss_sum.bad);
+    conclude(p, loss_sum.total, loss_sum.bad);
 }

@@ -219,5 +219,5 @@ template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Til
         write_box(p.result + first, tile, box);
         __syncthreads();
     }
-    if (phase == WHOLE_ROWS) write_partial(p.partials, loss_sum.total, loss_sum.bad);
+    if (phase == WHOLE_ROWS) conclude(p, loss_sum.total, loss_sum.bad);
 }

@@ -1,5 +1,5 @@
-// The kernels that run around a loss: they compute its divisor before it and its sum after it.
-// Their results stay on the GPU, so the host need not wait between launches.
+// The kernels that run before a loss, and turn its weights into a divisor and scales. Their results
+// stay on the GPU, so the host need not wait between launches.
 //
 // _core/scales.pxd explains why weights are scaled. A loss's kernels multiply each weight by one
 // power of two. Where that might not be enough, `scale_weights` first writes them a scaled copy.
@@ -23,24 +23,32 @@ INLINE double weight_at(const Totals &t, const Operand &weights, index_t positio
     return t.weights_cancel ? weight : real(weight);
 }
 
-// The next three kernels sum the mean's divisor, leaving one partial sum for each block. They leave
-// out bad weights and labels, so that those spoil only their own samples.
+// The next three functions return one thread's share of the mean's divisor. They leave out bad
+// weights and labels, so that those spoil only their own samples.
 
 // Counts the labels that are not ignored, for a call without weights.
-KERNEL count_labels(const Totals t) {
-    const Problem &p = t.p;
+INLINE Partial count_labels(const Problem &p) {
+    constexpr int IN_FLIGHT = 8;  // loads, since a single block may have all the labels to read
     unsigned counted = 0;
     bool bad = false;
-    for (index_t sample = first_position(); sample < p.count; sample += position_step()) {
-        const index_t label = stored_label(p, sample);
-        const bool counts = !is_ignored(p, label), in_range = is_in_range(p, label);
-        counted += counts & in_range, bad |= counts & !in_range;
+    const index_t step = position_step();
+    for (index_t first = first_position(); first < p.count; first += IN_FLIGHT * step) {
+        index_t labels[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            labels[i] = stored_label(p, smaller(first + i * step, p.count - 1));
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            const bool counts = (first + i * step < p.count) & !is_ignored(p, labels[i]);
+            const bool in_range = is_in_range(p, labels[i]);
+            counted += counts & in_range, bad |= counts & !in_range;
+        }
     }
-    write_partial(p.partials, counted, bad);
+    return {double(counted), bad, 0};
 }
 
 // Sums the samples' weights, each times its label's class weight.
-KERNEL sum_sample_weights(const Totals t) {
+INLINE Partial sum_sample_weights(const Totals &t) {
     const Problem &p = t.p;
     Partial sum{};
     for (index_t sample = first_position(); sample < p.count; sample += position_step()) {
@@ -51,12 +59,12 @@ KERNEL sum_sample_weights(const Totals t) {
         else if (label >= 0)
             add_product(sum, weight, p.has_labels ? weight_at(t, p.class_weight, label) : 1);
     }
-    write_wide_partial(p.partials, sum);
+    return sum;
 }
 
 // Sums the weights of the positions that are not ignored, for focal labels or dense targets. The
 // loss's own kernel validates those labels and targets.
-KERNEL sum_element_weights(const Totals t) {
+INLINE Partial sum_element_weights(const Totals &t) {
     const Problem &p = t.p;
     Partial sum{};
     for (index_t element = first_position(); element < p.count; element += position_step()) {
@@ -72,18 +80,37 @@ KERNEL sum_element_weights(const Totals t) {
             if (counts && !outside(weight, 0, REAL_MAX)) sum.total += weight;
         }
     }
-    write_wide_partial(p.partials, sum);
+    return sum;
+}
+
+// The block's share of what the call sums.
+INLINE Partial block_weights(const Totals &t) {
+    return wide_block_sum(t.summed == KEPT_LABELS       ? count_labels(t.p)
+                          : t.summed == SAMPLE_WEIGHTS  ? sum_sample_weights(t)
+                          : t.summed == ELEMENT_WEIGHTS ? sum_element_weights(t)
+                                                        : Partial{});
+}
+
+// Leaves a partial sum for each block, where there are too many weights for `set_scales` alone.
+KERNEL sum_weights(const Totals t) {
+    const Partial sum = block_weights(t);
+    if (threadIdx.x == 0) t.p.partials[blockIdx.x] = sum;
+}
+
+// Adds up the partial sums that `sum_weights` has left.
+INLINE Partial joined_weights(const Totals &t) {
+    Partial sum{};
+    for (index_t i = threadIdx.x; i < t.partial_count; i += THREADS) {
+        const Partial part = t.p.partials[i];
+        add_wide(sum, part.total, part.exponent), sum.bad |= part.bad;
+    }
+    return wide_block_sum(sum);
 }
 
 // The sum of the weights, or else the normalizer or the count. A bad normalizer gives NaN.
 INLINE Partial divisor_of(const Totals &t) {
-    Partial sum{};
-    for (index_t i = threadIdx.x; i < t.partial_count; i += THREADS) {
-        const Partial part = t.p.partials[i];
-        add_wide(sum, part.total * t.repeats, part.exponent), sum.bad |= part.bad;
-    }
-    sum = wide_block_sum(sum);
-    if (t.repeats) return sum;
+    const Partial sum = t.partial_count ? joined_weights(t) : block_weights(t);
+    if (t.repeats) return {sum.total * t.repeats, sum.bad, sum.exponent};
     if (!t.normalizer.data) return {t.p.divisor.fixed, sum.bad, int(t.p.divisor.fixed_exponent)};
     const double given = exact_number(t.normalizer, 0);
     const double normalizer = t.is_fg_num ? fmax(given, 1.0) : given;
@@ -127,7 +154,7 @@ INLINE LossScales choose_exponents(const Totals &t, const Partial &divisor,
     exponent += divisor.exponent + state.class_exponent;
     const int taken = max(-500, min(exponent, 500));
     LossScales scales =
-        loss_scales(ldexp(fraction, taken), t.p.count, true, given.grad_output, true);
+        loss_scales(ldexp(fraction, taken), t.positions, true, given.grad_output, true);
     // Store the weights at half their scale, so that a valid one stays finite and passes the loss's
     // check. The loss's kernels then double it.
     state.weight_exponent = ilogb(scales.weight_scale) - (exponent - taken) - 1;
@@ -135,7 +162,8 @@ INLINE LossScales choose_exponents(const Totals &t, const Partial &divisor,
     return scales;
 }
 
-// Validates the class weights and turns the divisor into the call's scales. Runs as one block.
+// Starts the `CallState`: validates the weights, and turns the divisor into scales. Runs as one
+// block. It also stores the outcome of a loss over no positions, for which nothing else runs.
 KERNEL set_scales(const Totals t) {
     const Partial divisor = divisor_of(t);
     const ClassWeights classes = survey_class_weights(t);
@@ -144,19 +172,20 @@ KERNEL set_scales(const Totals t) {
     if (!classes.has_bad && !isnan(divisor.total)) {
         const LossScales s =
             t.scaled_weights ? choose_exponents(t, divisor, classes, state)
-                             : loss_scales(divisor.total, t.p.count, t.is_weighted,
+                             : loss_scales(divisor.total, t.positions, t.is_weighted,
                                            t.p.divisor.grad_output, IN_DOUBLE);
         state.scales = {real(s.weight_scale), real(s.value_scale), real(s.gradient_scale),
                         real(ldexp(t.p.divisor.z_loss, state.class_exponent)), s.divisor};
         state.status = divisor.bad ? BAD_INPUT : DONE;
     }
-    *t.state = state;
+    *t.p.state = state;
+    store_outcome(t.p, 0, has_failed(&state));
 }
 
 // Scales the weights and the class weights, and only then rounds them to `real`.
 KERNEL scale_weights(const Totals t) {
     const Problem &p = t.p;
-    const CallState state = *t.state;
+    const CallState state = *p.state;
     for (index_t i = first_position(); i < t.weight_count; i += position_step()) {
         const index_t label = p.has_labels ? label_of(p, i) : 0;
         int moved = 1;
@@ -176,21 +205,4 @@ KERNEL scale_weights(const Totals t) {
                                         ? 2 * frexp(weight, &moved)
                                         : ldexp(weight, state.class_exponent);
     }
-}
-
-// Adds up the loss's partial sums and divides by the divisor. Runs as one block.
-KERNEL conclude(const Totals t) {
-    CallState state = t.p.state ? *t.p.state : CallState{t.p.scales};
-    double total = 0;
-    bool bad = has_failed(&state);
-    const index_t count = bad ? 0 : t.partial_count;
-    for (index_t i = threadIdx.x; i < count; i += THREADS)
-        total += t.p.partials[i].total, bad |= t.p.partials[i].bad != 0;
-    const Partial sum = block_sum(total, bad);
-    if (threadIdx.x != 0) return;
-    const double divisor = state.scales.divisor;
-    state.status = sum.bad ? BAD_INPUT : DONE;
-    state.loss = sum.bad ? NAN : divisor != 0 ? sum.total / divisor : 0;
-    *t.state = state;
-    if (t.loss) *t.loss = state.loss;
 }

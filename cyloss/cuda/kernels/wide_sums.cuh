@@ -30,9 +30,3 @@ INLINE Partial wide_block_sum(const Partial &own) {
     sum.exponent = sum.total != 0 ? exponent : 0;
     return sum;
 }
-
-// Sums over the block, and stores the result as this block's partial sum.
-INLINE void write_wide_partial(Partial *partials, const Partial &own) {
-    const Partial sum = wide_block_sum(own);
-    if (threadIdx.x == 0) partials[blockIdx.x] = sum;
-}
