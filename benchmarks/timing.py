@@ -17,12 +17,16 @@ IDLE_ATTEMPTS = 200
 
 def seconds_per_call(call: Callable[[], object], duration: float) -> float:
     """Return the median time of the calls made in `duration` seconds; at least one is made."""
-    timer = Timer(call)
+    return median_of_batches(Timer(call).timeit, duration)
+
+
+def median_of_batches(time_calls: Callable[[int], float], duration: float) -> float:
+    """Return the median seconds per call, given a function that times a number of calls."""
     deadline = time.perf_counter() + duration
-    samples = [timer.timeit(1)]
+    samples = [time_calls(1)]
     while time.perf_counter() < deadline:
         calls = max(1, int(BATCH_SECONDS / samples[-1]))
-        samples.append(timer.timeit(calls) / calls)
+        samples.append(time_calls(calls) / calls)
     return statistics.median(samples)
 
 
