@@ -17,7 +17,8 @@ IN_PARALLEL = [*PYTEST, f"--numprocesses={min(os.cpu_count(), 14)}"]
 STRATEGIES, HUGE = "tests/cuda/test_strategies.py", "too_large_for_the_reference"
 SANITIZED = "sce_smooth or sce_capped or softmax_focal or log_softmax_floor or distil_mixed"
 NO_TESTS = 5  # pytest's exit status
-SHOWN_LINES = 70
+SHOWN_LINES = 70  # of a log, but a benchmark's is shown whole
+BENCHMARKS = "benchmark", "scaling"
 
 
 def sanitizer(tool):
@@ -35,6 +36,7 @@ def leaving_out(*paths):
 STAGES = {
     "compile": [sys.executable, "-m", "tests.cuda.compile_all"],
     "benchmark": [sys.executable, "-m", "benchmarks.cuda", "--minutes=5"],
+    "scaling": [sys.executable, "-m", "benchmarks.scaling"],
     "interop": [*IN_PARALLEL, "tests/cuda", "-m", "real_gpu"],
     "strategies": [*IN_PARALLEL, STRATEGIES, "-k", f"not {HUGE}"],
     "backend": [*IN_PARALLEL, "tests/cuda", *leaving_out("cuda/test_strategies.py")],
@@ -74,7 +76,7 @@ def parse_arguments(words):
     add("stages", nargs="*", metavar="STAGE", help=f"default: {' '.join(STAGES)}")
     add("--minutes", type=float, default=8, help="for each stage (default: %(default)s)")
     add("--output", type=Path, default=ROOT / "build/check-gpu", help="a folder")
-    add("--toy", action="store_true", help="tiny inputs for the benchmark, for the stand-in driver")
+    add("--toy", action="store_true", help="tiny benchmarks, for the stand-in driver")
     arguments = parser.parse_args(words)
     if set(arguments.stages) - set(STAGES):
         parser.error(f"the stages are: {' '.join(STAGES)}")
@@ -90,13 +92,14 @@ def main(words):
     head = f"# cyloss on a GPU\n\n```\n{report.read_text()}```\n\n| stage | result | seconds |\n"
     table, details, verdicts = "|---|---|---:|\n", "", set()
     for name in arguments.stages or STAGES:
-        command = STAGES[name] + ["--toy"] * (arguments.toy and name == "benchmark")
+        command = STAGES[name] + ["--toy"] * (arguments.toy and name in BENCHMARKS)
         start, log = time.monotonic(), folder / f"{name}.log"
         verdict = run(command, 60 * arguments.minutes, log)
         print(f"{name}: {verdict}", flush=True)
         verdicts.add(verdict)
         table += f"| {name} | {verdict} | {time.monotonic() - start:.0f} |\n"
-        shown = "\n".join(log.read_text().splitlines()[-SHOWN_LINES:])
+        lines = log.read_text().splitlines()
+        shown = "\n".join(lines if name in BENCHMARKS else lines[-SHOWN_LINES:])
         details += f"\n## {name}\n\n```\n{shown}\n```\n"
         report.write_text(head + table + details)
     print(f"Written to {report}")
