@@ -1,1 +1,1 @@
-"""The GPU kernels, timed beside a copy and PyTorch. See `python -m benchmarks.cuda --help`."""
+"""cyloss timed on a GPU, beside its peers. See `python -m benchmarks.cuda --help`."""

@@ -1,44 +1,49 @@
-"""What is timed. A case describes a tile of rows, which is repeated to fill the input."""
+"""The problems that the tables time."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks.case import Case
+import numpy as np
 
-TILE_ELEMENTS = 2**21
-FEW_WIDTHS = 10, 1000, 50257, 262144
-ALL_WIDTHS = 10, 100, 1000, 4096, 16384, 32768, 50257, 131072, 262144
+from benchmarks.case import TOY_EXTENT, Case
+
 SOFTMAX_CROSS_ENTROPY = "softmax_cross_entropy"
+TILE_ELEMENTS, TOY_REPEATS = 2**21, 2
 
 
-def _over(widths: tuple[int, ...], loss: str, detail: str, **fields: Any) -> Iterator[Case]:
-    for width in widths:
-        shape = math.ceil(TILE_ELEMENTS / width), width
-        yield Case(f"{loss}, {detail}, width {width}", loss, shape, **fields)
+@dataclass(frozen=True)
+class TiledCase(Case):
+    """A case whose `shape` is a tile of rows, which is repeated to fill the input.
+
+    A tile is quick to generate, and its results on the CPU give those of the whole input.
+    """
+
+    repeats: int = 1
+    grad_only: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # since `options` has no hash
+
+    def at_toy_size(self) -> TiledCase:
+        return replace(
+            self,
+            shape=super().at_toy_size().shape,
+            repeats=min(self.repeats, TOY_REPEATS),
+            width=self.width and TOY_EXTENT,
+        )
 
 
-CASES = [
-    *_over(ALL_WIDTHS, SOFTMAX_CROSS_ENTROPY, "labels"),
-    *_over(FEW_WIDTHS, SOFTMAX_CROSS_ENTROPY, "float16", dtype="float16"),
-    *_over((1000, 50257), SOFTMAX_CROSS_ENTROPY, "soft", targets="soft"),
-    *_over((262144,), SOFTMAX_CROSS_ENTROPY, "softcap 30", options={"softcap": 30.0}),
-    Case(
-        f"{SOFTMAX_CROSS_ENTROPY}, NCHW, 21 classes",
-        SOFTMAX_CROSS_ENTROPY,
-        (2, 21, 256, 256),
-        options={"axis": 1},
-    ),
-    *_over((10, 50257), "softmax_focal_loss", "labels"),
-    *_over((10, 50257), "softmax_kl_divergence", "soft", targets="soft"),
-    *_over((50257,), "distillation_loss", "forward KL", targets="teacher"),
-    *_over((50257,), "distillation_loss", "beta 0.5", targets="teacher", options={"beta": 0.5}),
-    *_over(FEW_WIDTHS, "log_softmax", "forward", targets="none"),
-    *_over(FEW_WIDTHS, "cross_entropy", "soft", targets="soft"),
-    *_over(FEW_WIDTHS, "nll_loss", "labels"),
-    *_over(FEW_WIDTHS, "sigmoid_focal_loss", "labels", options={"background": 0}),
-    *_over((10, 262144), "binary_cross_entropy", "binary", targets="binary"),
-    *_over((10, 262144), "binary_cross_entropy_with_logits", "binary", targets="binary"),
-]
+def sized(title: str, loss: str, rows: int, classes: int, **fields: Any) -> TiledCase:
+    """Return the case of `rows` x `classes` elements."""
+    repeats = 1
+    while rows // repeats * classes > TILE_ELEMENTS and rows % (2 * repeats) == 0:
+        repeats *= 2
+    name = f"{title}, {rows}x{classes}"
+    return TiledCase(name, loss, (rows // repeats, classes), repeats=repeats, **fields)
+
+
+def itemsize(case: Case) -> int:
+    # NumPy knows bfloat16 only through ml_dtypes.
+    return 2 if case.dtype == "bfloat16" else np.dtype(case.dtype).itemsize

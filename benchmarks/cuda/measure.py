@@ -1,84 +1,66 @@
-"""Times one case. A context must be current."""
+"""Fills a table, one cell at a time. A context must be current."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Callable
+import random
+import traceback
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import product
+from typing import Any
 
 import numpy as np
-from pycuda import driver
-from pycuda.gpuarray import GPUArray
 
-import cyloss
-from benchmarks.case import Case
-from benchmarks.cuda.targets import ALLOCATING, COMPILED, COPY, CYLOSS
-from benchmarks.inputs import generate
-from benchmarks.timing import seconds_per_call
+from benchmarks.cuda.arrays import on_host
+from benchmarks.cuda.table import COMPILED, EAGER, LIGER, Rig, Section, Table, Trial
 
-# Loose enough for a peer that sums millions of terms in float32.
+# Loose enough for bfloat16, and for a peer that sums millions of terms in float32.
 AGREEMENT = 1e-2
 
 
-@dataclass(frozen=True)
-class Measurement:
-    gigabytes_per_second: dict[str, float]
-    disagreements: list[str]
+def fill(table: Table, rig: Rig) -> Iterator[Section]:
+    """Yield the table while it is empty, and again after each cell."""
+    passes = [[column for column in group if _is_there(column, rig)] for group in table.passes]
+    table = table._replace(passes=passes)
+    figures: dict[str, dict[str, float]] = {case.name: {} for case in table.cases}
+    faults: dict[tuple[str, str], str] = {}
+
+    def section() -> Section:
+        listed = [f"{name}, {column}: {fault}" for (name, column), fault in faults.items()]
+        return Section(table.markdown(figures, {*faults}), listed)
+
+    yield section()
+    # If time runs out, the gaps are then spread over all kinds of case.
+    shuffled = random.Random(0).sample(table.cases, len(table.cases))
+    for group in passes:
+        for case, column in product(shuffled, group):
+            try:
+                figures[case.name][column], error = _run(table.trial(case, column, rig), rig)
+                if not error <= AGREEMENT:  # NaN disagrees too.
+                    faults[case.name, column] = f"its result is off by a relative {error:.1e}"
+            except Exception as exception:
+                traceback.print_exc()
+                faults[case.name, column] = repr(exception)[:200]
+            yield section()
 
 
-def measure(case: Case, input_bytes: int, peers: list[str], seconds: float) -> Measurement:
-    tiles = generate(case).arrays
-    arrays = [_repeated(tile, math.ceil(input_bytes / tiles[0].nbytes)) for tile in tiles]
-    prediction, out = arrays[0], GPUArray(arrays[0].shape, arrays[0].dtype)
-
-    def copy() -> None:
-        driver.memcpy_dtod(out.ptr, prediction.ptr, out.nbytes)
-        driver.Context.synchronize()
-
-    calls: dict[str, Callable[[], Any]] = {
-        CYLOSS: partial(_run_cyloss, case, *arrays, out=out),
-        ALLOCATING: partial(_run_cyloss, case, *arrays),
-        **{peer: _peer(case, arrays, peer) for peer in peers},
-    }
-    # Repeating the rows leaves their mean as it is. These calls also compile and warm up.
-    expected = _run_cyloss(case, *tiles)
-    losses = {name: call() for name, call in calls.items()}
-    disagreements = [
-        f"{case.name}: {name} gives {loss}, and cyloss on the CPU {expected}"
-        for name, loss in losses.items()
-        if loss is not None and not math.isclose(loss, expected, rel_tol=AGREEMENT)
-    ]
-
-    # With labels, nll_loss reads next to nothing of its prediction.
-    read = arrays[1:] if case.loss == "nll_loss" else arrays
-    moved = sum(array.nbytes for array in [*read, out])
-    rates = {name: moved / seconds_per_call(call, seconds) / 1e9 for name, call in calls.items()}
-    rates[COPY] = 2 * out.nbytes / seconds_per_call(copy, seconds) / 1e9
-    return Measurement(rates, disagreements)
+def _is_there(column: str, rig: Rig) -> bool:
+    if column == LIGER:
+        return find_spec("liger_kernel") is not None
+    return column not in (EAGER, COMPILED) or rig.torch_device is not None
 
 
-def _repeated(tile: np.ndarray, times: int) -> GPUArray:
-    array = GPUArray((times * len(tile), *tile.shape[1:]), tile.dtype)
-    driver.memcpy_htod(array.ptr, tile)
-    for index in range(1, times):
-        driver.memcpy_dtod(array.ptr + index * tile.nbytes, array.ptr, tile.nbytes)
-    driver.Context.synchronize()
-    return array
+def _run(trial: Trial, rig: Rig) -> tuple[float, float]:
+    """Return the trial's figure, and the largest relative error of its results."""
+    results = trial.call()  # which also compiles and warms up
+    rig.stopwatch.stream.synchronize()
+    error = np.max([_error(*pair) for pair in zip(results, trial.expected)])
+    del results  # so that the timed calls can reuse their memory
+    return trial.measure(trial.call), float(error)
 
 
-def _run_cyloss(case: Case, *arrays: Any, out: GPUArray | None = None) -> Any:
-    """Returns the loss, or None for a plain function."""
-    function = getattr(cyloss, case.loss)
-    if case.targets == "none":
-        function(*arrays, out=out, **case.options)
-        return None
-    return function.value_and_grad(*arrays, out=out, **case.options)[0]
-
-
-def _peer(case: Case, arrays: list[GPUArray], name: str) -> Callable[[], float | None]:
-    from benchmarks.cuda import with_torch
-
-    if name == COMPILED:
-        with_torch.release_memory()
-    return with_torch.prepare(case, arrays, compiled=name == COMPILED)
+def _error(result: Any, expected: Any) -> float:
+    expected = on_host(expected)
+    actual = on_host(result[-len(expected) :] if expected.ndim else result)
+    # Not np.linalg.norm, whose BLAS threads would go on spinning while the cell is timed.
+    return float(np.sqrt(np.square(actual - expected).sum() / np.square(expected).sum()))
