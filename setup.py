@@ -120,7 +120,7 @@ def extensions(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Exten
     """Every extension module, with its C written."""
     write_c_functions()
     names = ["_cpu", "_plan.dlpack", "_plan.plan", "_plan.view"]
-    names += ["cuda._context", "cuda._execute", "cuda._memory"]
+    names += ["cuda._context", "cuda._execute", "cuda._memory", "torch._eager"]
     modules = [translate(f"cyloss.{name}") for name in names]
     found = [*kernel_variants(instruction_sets), *modules]
     sources = GENERATED / "cyloss/_cpu.c", GENERATED / "cyloss/_kernels/kernels.c"

@@ -106,13 +106,13 @@ def gpu_branch() -> Iterator[None]:
     from torch.utils.dlpack import to_dlpack
 
     from cyloss._plan.dlpack import move_to_cuda
-    from cyloss.torch._tensors import _run_on_gpu
+    from cyloss.torch._eager import run_on_gpu
 
     def export(tensor: Any) -> object:
         move_to_cuda(capsule := to_dlpack(tensor), id(tensor), 0, False)
         return capsule
 
-    branch = mock.patch("cyloss.torch._tensors._run_on_cpu", _run_on_gpu)
+    branch = mock.patch("cyloss.torch._eager.run_on_cpu", run_on_gpu)
     stream = mock.patch("torch._C._cuda_getCurrentRawStream", abs, create=True)
     with branch, stream, mock.patch("torch.utils.dlpack.to_dlpack", export):
         yield

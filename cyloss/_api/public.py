@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Callable
 from cyloss._api.docstrings import docstring_of
 from cyloss._api.function import FUNCTIONS, Function
 from cyloss._api.signature import Signature
-from cyloss._plan.plan import usual_arguments
 
 if TYPE_CHECKING:
     from cyloss._api import types
@@ -51,16 +50,10 @@ def with_methods(function: Function, make: Callable[[Function, str], Any]) -> An
 
 def _public_method(function: Function, method: str) -> Any:
     signature = signature_of(function, method)
-    positional, required, defaults = (
-        signature.positional,
-        len(signature.required),
-        signature.defaults,
-    )
+    bind_usual = signature.bind_usual
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        # `usual_arguments` is the quick way. `bind` takes any other call, and raises the errors.
-        given = usual_arguments(positional, required, defaults, args, kwargs)
-        return function.run(given or signature.bind(args, kwargs), method)
+        return function.run(bind_usual(args, kwargs) or signature.bind(args, kwargs), method)
 
     return signature.apply_to(call, "cyloss", docstring_of(function, method, signature))
 

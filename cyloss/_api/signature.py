@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Callable
 
+from cyloss._plan.plan import usual_arguments
+
 if TYPE_CHECKING:
     from cyloss._api.types import P, Result
 
@@ -51,6 +53,10 @@ class Signature:
         self.positional = tuple(each.name for each in kept if each.kind is not each.KEYWORD_ONLY)
         self.required = [each.name for each in kept if each.default is each.empty]
         self.defaults = {each.name: each.default for each in kept if each.default is not each.empty}
+        # A quicker `bind`, which returns None for a call that is unusual or wrong.
+        self.bind_usual = functools.partial(
+            usual_arguments, self.positional, len(self.required), self.defaults
+        )
         self._declaration, self._refusals = declaration, refusals or {}
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:

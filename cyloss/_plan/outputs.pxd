@@ -111,4 +111,4 @@ cdef inline object returned(View view):
             view.displaced.array[...] = view.array
         return view.out
     # As a ufunc does, give a NumPy scalar for an array with no axes.
-    return view.array if view.own_shape or view.on_device else view.array[()]
+    return view.owner if view.own_shape or view.on_device else view.owner[()]

@@ -11,7 +11,7 @@ cdef enum:
 @cython.final
 cdef class View:
     cdef readonly str name  # for error messages
-    cdef readonly object array  # which keeps the memory alive
+    cdef object owner  # which keeps the memory alive: an array, or a host tensor's DLPack capsule
     cdef readonly object dtype
     cdef readonly tuple own_shape  # as the user passed the array, before it was lined up
     cdef readonly Dtype code  # the dtype, as the kernels know it

@@ -2,7 +2,7 @@
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
-from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer
 from libc.stdlib cimport llabs
 
 from cyloss._core.problem cimport (
@@ -56,6 +56,10 @@ cdef class View:
     Planning lines it up with the prediction by adding or dropping axes of length 1. `shape` and
     `strides` show the result; `own_shape` stays what the user passed.
     """
+
+    @property
+    def array(self):
+        return array_of_capsule(self.owner) if PyCapsule_CheckExact(self.owner) else self.owner
 
     @property
     def address(self):
@@ -224,7 +228,7 @@ cdef View host_view(str name, array, dtype, Dtype code):
     cdef View view = View.__new__(View)
     cdef Py_buffer buffer
     cdef int axis
-    view.name, view.array, view.dtype, view.code = name, array, dtype, code
+    view.name, view.owner, view.dtype, view.code = name, array, dtype, code
     view.own_shape = array.shape
     # The buffer protocol has no format for bfloat16, so none is requested.
     PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
@@ -243,7 +247,7 @@ cdef View device_view(str name, array, tuple known, tuple shape, strides, size_t
     cdef int axis
     if len(shape) >= MAX_DIMS:
         raise ValueError(f"{name} has {len(shape)} axes; expected fewer than {MAX_DIMS}")
-    view.name, view.array, view.own_shape, view.ndim = name, array, shape, len(shape)
+    view.name, view.owner, view.own_shape, view.ndim = name, array, shape, len(shape)
     view.data, view.on_device, view.gpu = <char*>address, True, -1
     view.dtype, view.code, view.itemsize = known
     cdef Py_ssize_t packed = view.itemsize
@@ -251,8 +255,12 @@ cdef View device_view(str name, array, tuple known, tuple shape, strides, size_t
         view.lengths[axis] = shape[axis]
         view.steps[axis] = 0 if view.lengths[axis] <= 1 else strides[axis] if strides else packed
         packed *= view.lengths[axis]
+    return require_aligned(view)
+
+
+cdef View require_aligned(View view):
     if not view.is_aligned():
-        raise ValueError(f"{name} is not aligned to its dtype, as an array on a GPU must be")
+        raise ValueError(f"{view.name} is not aligned to its dtype, as an array on a GPU must be")
     return view
 
 
@@ -286,30 +294,39 @@ cdef inline bint is_lazy(tensor) except -1:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
-cpdef object read_tensor(str name, tensor):
-    """Returns a NumPy array over a PyTorch tensor on the host, or a `View` of one on a GPU.
+cpdef View read_tensor(str name, tensor):
+    """Returns a view of a PyTorch tensor, on the host or a GPU.
 
     It uses DLPack, which is quick, names the GPU, and leaves the tensor's storage resizable.
     """
+    cdef View view = View.__new__(View)
     cdef int axis
-    tensor = tensor.clone() if is_lazy(tensor) else tensor
-    capsule = modules["torch.utils.dlpack"].to_dlpack(tensor)
+    view.name, view.out = name, tensor.clone() if is_lazy(tensor) else tensor
+    capsule = modules["torch.utils.dlpack"].to_dlpack(view.out)
     cdef DLTensor* exported = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
-    if exported.device_type != CUDA_DEVICE:
-        return array_of_capsule(capsule)
-    known = GPU_DTYPES.get((exported.dtype_code, exported.bits))
+    cdef tuple known = GPU_DTYPES.get((exported.dtype_code, exported.bits))
+    view.on_device, view.gpu = exported.device_type == CUDA_DEVICE, exported.device_id
+    if not view.on_device and (known is None or known[1] == BFLOAT16):
+        array = array_of_capsule(capsule)  # which knows NumPy's dtype for it
+        if known is None:
+            return view_of_input(name, array)
+        known = array.dtype, BFLOAT16, 2
     if known is None:
         raise TypeError(f"{name} has dtype {tensor.dtype}; expected real numbers or bools")
-    shape = tuple([exported.shape[axis] for axis in range(exported.ndim)])
-    strides = None
-    if exported.strides != NULL:
-        strides = [exported.bits // 8 * exported.strides[axis] for axis in range(exported.ndim)]
-    cdef size_t address = <size_t>exported.data + exported.byte_offset
-    cdef View view = device_view(name, tensor, known, shape, strides, address)
+    if exported.ndim >= MAX_DIMS:
+        raise ValueError(f"{name} has {exported.ndim} axes; expected fewer than {MAX_DIMS}")
+    view.owner, view.ndim = view.out if view.on_device else capsule, exported.ndim
+    view.dtype, view.code, view.itemsize = known
+    view.data = exported.data + exported.byte_offset
+    for axis in range(view.ndim):  # PyTorch always gives strides
+        view.lengths[axis] = exported.shape[axis]
+        view.steps[axis] = view.itemsize * exported.strides[axis] if view.lengths[axis] > 1 else 0
+    view.own_shape = view.shape
     if exported.data == NULL and view.size():
         raise TypeError(f"{name} holds no data of its own")
-    view.gpu, view.out = exported.device_id, tensor
-    return view
+    if view.on_device:
+        return require_aligned(view)
+    return view if view.is_aligned() else view_of_input(name, view.array)
 
 
 cdef inline object type_if_imported(str module, str name):
@@ -319,8 +336,7 @@ cdef inline object type_if_imported(str module, str name):
 cpdef View gpu_view(str name, source):
     """Returns a view of an array on a GPU, or None if `source` is anything else."""
     if type(source) is View:
-        (<View>source).name = name
-        return source
+        return source if (<View>source).on_device else None
     # The interfaces of these two libraries are slow, so they serve only for the unusual arrays.
     kind = type_if_imported("pycuda.gpuarray", "GPUArray")
     if kind is not None and isinstance(source, kind) and source.dtype in GPU_DTYPES:
@@ -420,6 +436,9 @@ cdef object as_numbers(str name, array):
 cpdef View view_of_input(str name, source):
     """Returns a view of an input, which is copied only if the kernels cannot read it in place."""
     cdef View view
+    if type(source) is View:
+        (<View>source).name = name
+        return source
     if type(source) is not ndarray:
         view = gpu_view(name, source)
         if view is not None:

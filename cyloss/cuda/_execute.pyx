@@ -149,7 +149,7 @@ cdef object run(Plan plan, device, View divisor, lender):
     if stream is None:
         return plan.deliver(run_and_wait(plan, arrays, device))
     enqueue(plan, arrays, device, stream, lender)
-    results = plan.deliver(None if loss is None else loss.array)
+    results = plan.deliver(None if loss is None else loss.owner)
     # A library that imports a result must wait for its stream. An `out` may be an earlier result.
     for result in <tuple>results if isinstance(results, tuple) else (results,):
         if isinstance(result, Exports):

@@ -2,7 +2,7 @@
 
 A call that is traced goes through the operators of `_operators.py`. Any other skips them, since the
 dispatcher would double the time of a small call. Both ways take the same arguments to the same
-rule, and share `_save` and `_backward`.
+rule, and share `_eager.save` and `_backward`.
 """
 
 from __future__ import annotations
@@ -13,39 +13,22 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cyloss._interface import EXAMPLE_INPUTS, Arguments, docstring_of
+from cyloss.torch import _eager
 from cyloss.torch._layer import scaled
-from cyloss.torch._modes import backward_obstacle, is_exported, is_traced, obstacle, unsupported
+from cyloss.torch._modes import (
+    backward_obstacle,
+    is_exported,
+    is_traced,
+    is_usual,
+    obstacle,
+    unsupported,
+)
 from cyloss.torch._operators import REVISION, STRUCTURAL, Operators
 from cyloss.torch._rules import ModuleLoss, Rule, Tensors, rule_for
 from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array, working_dtype
-
-
-def _save(
-    ctx: Any, operators: Operators, given: Arguments, expected: str, results: Tensors
-) -> None:
-    """Keeps what the backward pass needs in autograd's context.
-
-    A checkpoint may run a call traced, and recompute it directly. So both ways save the same
-    tensors in the same order. Neither saves a number, which an operator gets as a 0-d tensor.
-    """
-    rule, tensors, ctx.options = operators.rule, {}, {}
-    for name in filter(given.__contains__, operators.names):
-        value = given[name]
-        if not isinstance(value, Tensor):
-            ctx.options[name] = value
-        elif name == rule.prediction and not rule.keeps_prediction:
-            tensors[name] = results[0]
-        elif name != rule.prediction and value.ndim == 0 and value.is_cpu:
-            ctx.options[name] = value.clone()
-        else:  # autograd cannot keep a tensor that was made under inference_mode
-            tensors[name] = value.clone() if value.is_inference() else value
-    ctx.operators, ctx.saved_names, ctx.expected = operators, list(tensors), expected
-    ctx.save_for_backward(*tensors.values(), *(results[1:] if rule.has_early_gradients else ()))
-    if len(results) > 1:
-        ctx.mark_non_differentiable(*results[rule.differentiable_results :])
-        ctx.set_materialize_grads(False)
 
 
 def _from_early_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors) -> Tensors:
@@ -61,60 +44,54 @@ def _from_early_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors) -> T
     return [scaled(each.data, factor, x.dtype) for each, x in zip(gradients, inputs)]
 
 
-def _backward(ctx: Any, names: Sequence[str], upstreams: Tensors) -> tuple[Tensor | None, ...]:
-    """Returns a gradient or None for each input. `names` are those of all but the first input."""
-    operators, saved = ctx.operators, ctx.saved_tensors
-    wanted = [name for name, is_needed in zip(names, ctx.needs_input_grad[1:]) if is_needed]
-    given, kept = dict(zip(ctx.saved_names, saved), **ctx.options), saved[len(ctx.saved_names) :]
-    upstreams = upstreams[: operators.rule.differentiable_results]
-    used = [each for each in upstreams if each is not None]
-    if not used:
-        return (None,) * (1 + len(names))
-    upstreams = [used[0].new_zeros(()) if each is None else each for each in upstreams]
-    rule, cause = operators.rule, backward_obstacle(upstreams)
-    if isinstance(rule, ModuleLoss) and (cause or torch.is_grad_enabled()):
-        gradients = rule.pytorchs_gradients(given, upstreams[0])
-    elif cause:
+def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Tensors:
+    """Returns the gradients of the `wanted` arguments, or None for each if no result was used."""
+    (operators, options, names, expected), saved = ctx.call, ctx.saved_tensors
+    rule, given = operators.rule, options.copy()
+    given.update(zip(names, saved))
+    if len(upstreams) > 1:
+        upstreams = upstreams[: rule.differentiable_results]
+        used = [each for each in upstreams if each is not None]
+        if not used:
+            return [None] * len(wanted)
+        upstreams = [used[0].new_zeros(()) if each is None else each for each in upstreams]
+    cause, is_recorded = backward_obstacle(upstreams), torch.is_grad_enabled()
+    if (cause or is_recorded) and isinstance(rule, ModuleLoss):
+        return rule.pytorchs_gradients(given, upstreams[0])
+    if cause:
         raise unsupported(rule.name, cause)
-    elif kept and ctx.expected.split() == wanted and not torch.is_grad_enabled():
-        ctx.expected = ""  # this uses them up, so a second pass computes its own
-        gradients = _from_early_gradients(kept, upstreams[0], [given[name] for name in wanted])
-    elif torch.is_grad_enabled() or is_traced(upstreams):
-        gradients = operators.backward(" ".join(wanted), upstreams, *operators.arguments(given))
-    else:
-        gradients = rule.gradients(given, wanted, upstreams)
-    return None, *map(dict(zip(wanted, gradients)).get, names)
+    if len(saved) > len(names) and expected == wanted and not is_recorded:
+        expected.clear()  # this uses the early gradients up, so a second pass computes its own
+        inputs = [given[name] for name in wanted]
+        return _from_early_gradients(saved[len(names) :], upstreams[0], inputs)
+    if is_recorded or is_traced(upstreams):
+        return operators.backward(" ".join(wanted), upstreams, *operators.arguments(given))
+    return rule.gradients(given, wanted, upstreams)
 
 
 def _save_for_operator(operators: Operators, ctx: Any, inputs: Any, output: Tensors) -> None:
-    _save(ctx, operators, operators.named(inputs[1:]), inputs[0], output)
+    _eager.save(ctx, operators, operators.named(inputs[1:]), inputs[0].split(), output)
 
 
 def _backward_of_operator(ctx: Any, upstreams: Tensors) -> Any:
-    return _backward(ctx, [*ctx.operators.names, "revision"], upstreams)
+    names = "expected", *ctx.call[0].names, "revision"
+    wanted = [name for name, is_needed in zip(names, ctx.needs_input_grad) if is_needed]
+    return tuple(map(dict(zip(wanted, _backward(ctx, wanted, upstreams))).get, names))
 
 
 class _Direct(torch.autograd.Function):
-    """The way into a rule for a call that is not traced."""
+    """The way into a rule for a call that is not traced. It gets the tensors that need gradients."""
 
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Operators, Arguments, str, Any], *tensors: Tensor) -> Any:
-        operators, given, expected, ctx.names = call
-        results = operators.rule.forward(given, expected.split())
-        _save(ctx, operators, given, expected, results)
-        ctx.options["call_state"] = given.get("call_state")
-        return tuple(results)
+    forward = staticmethod(_eager.forward)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> Any:
-        return _backward(ctx, ctx.names, upstreams)
+        gradients = None if is_dynamo_compiling() else _eager.usual_gradients(ctx, upstreams)
+        return None, *(gradients or _backward(ctx, ctx.wanted, upstreams))
 
 
-def _needing_gradients(tensors: Arguments) -> str:
-    """The names of the tensors that need a gradient, with spaces between."""
-    if not torch.is_grad_enabled():
-        return ""
-    return " ".join([name for name, each in tensors.items() if each.requires_grad])
+# `Function.apply` itself only adds support for torch.func, which never gets here, and takes 7 µs.
+_apply = super(torch.autograd.Function, _Direct).apply
 
 
 def operators_of(rule: Rule) -> Operators:
@@ -126,18 +103,20 @@ def operators_of(rule: Rule) -> Operators:
     return operators
 
 
+def _tensors_in(given: Arguments) -> dict[str, Tensor]:
+    return {name: each for name, each in given.items() if isinstance(each, Tensor)}
+
+
 def call(operators: Operators, given: Arguments) -> Any:
     """Runs a rule under autograd. Each array in `given` is a tensor, and meets no `obstacle`."""
-    rule = operators.rule
-    tensors = {name: given[name] for name in operators.names if isinstance(given.get(name), Tensor)}
-    expected = _needing_gradients(tensors)
-    if is_traced(tensors.values()):
-        # An exported graph is not traced again when other gradients are needed, or none.
-        expected = expected if rule.has_early_gradients and not is_exported() else ""
-        return rule.returned(operators.forward(expected, *operators.arguments(given), REVISION))
-    if not expected:
-        return rule.returned(rule.forward(given, ()))
-    return rule.returned(_Direct.apply((operators, given, expected, [*tensors]), *tensors.values()))
+    if is_usual(given.values()) or not is_traced(_tensors_in(given).values()):
+        return _eager.call_directly(operators, given, _apply)
+    rule, tensors, expected = operators.rule, _tensors_in(given), []
+    # An exported graph is not traced again when other gradients are needed, or none.
+    if rule.has_early_gradients and torch.is_grad_enabled() and not is_exported():
+        expected = [n for n in operators.names if n in tensors and tensors[n].requires_grad]
+    results = operators.forward(" ".join(expected), *operators.arguments(given), REVISION)
+    return rule.returned(results)
 
 
 def _example(rule: Rule) -> str:
@@ -172,6 +151,9 @@ def differentiable(name: str, public_name: str | None = None) -> Callable[..., T
     operators = operators_of(rule)
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        given = None if is_dynamo_compiling() else rule.signature.bind_usual(args, kwargs)
+        if given and isinstance(args[0], Tensor) and _eager.is_usual(given.values()):
+            return _eager.call_directly(operators, given, _apply)
         given, tensors = rule.signature.bind(args, kwargs), []
         for key, value in given.items():
             if isinstance(value, Tensor):

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cyloss._interface import Arguments, Function
+from cyloss._interface import Arguments, Function, read_tensor
 from cyloss._linear.library import Library
-from cyloss.torch._tensors import empty_on_cpu, enqueue
+from cyloss.torch._eager import enqueue
+from cyloss.torch._tensors import empty_on_cpu
 
 
 class _Tensors(Library):
@@ -70,5 +71,5 @@ class GpuTensors(_Tensors):
             Library.add_product(self, total, left, right)
 
     def run(self, function: Function, logits: Tensor, arguments: Arguments, method: str) -> Any:
-        out = logits if method else None
+        out = read_tensor("out", logits) if method else None
         return enqueue(function, {**arguments, "logits": logits}, method, out, torch.float64)

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from cyloss.torch import _eager
+
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+
+
+def is_usual(values: Iterable[object]) -> bool:
+    """A quick test that a call passes all the checks below, and holds only tensors and options."""
+    return not torch.compiler.is_dynamo_compiling() and _eager.is_usual(values)
 
 
 def is_traced(tensors: Iterable[Tensor]) -> bool:

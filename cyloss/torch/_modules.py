@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from cyloss._interface import Arguments, gpu_is_available
 from cyloss.torch._autograd import call, operators_of
-from cyloss.torch._modes import is_exported, obstacle
+from cyloss.torch._modes import is_exported, is_usual, obstacle
 from cyloss.torch._rules import ModuleLoss
 
 _gpu_is_available = functools.cache(gpu_is_available)
@@ -24,19 +24,22 @@ def _has_gpu_kernels() -> bool:
 
 
 def _is_ordinary(x: Tensor) -> bool:
-    """Whether a tensor holds its own real numbers, unlike a wrapper such as `DTensor`."""
-    return not x.is_complex() and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    """Whether a tensor holds its own numbers, unlike a wrapper such as `DTensor`."""
+    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _kernels_serve(input: Tensor, *others: Optional[Tensor]) -> bool:
     """Whether cyloss can compute this loss, and every gradient that autograd will ask for."""
-    others_given = [each for each in others if each is not None]
-    tensors = [input, *others_given]
-    return (
-        not (is_exported() or obstacle(tensors))
-        and all(map(_is_ordinary, tensors))
-        and (input.is_cpu or input.is_cuda and _has_gpu_kernels())
-        and not (torch.is_grad_enabled() and any(each.requires_grad for each in others_given))
+    tensors = [input]
+    for each in others:
+        if each is not None:
+            if each.is_complex() or each.requires_grad and torch.is_grad_enabled():
+                return False
+            tensors.append(each)
+    if input.is_complex() or not (input.is_cpu or input.is_cuda and _has_gpu_kernels()):
+        return False
+    return is_usual(tensors) or (
+        not (is_exported() or obstacle(tensors)) and all(map(_is_ordinary, tensors))
     )
 
 
@@ -122,8 +125,9 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         if rules_differ or not _kernels_serve(input, target, self.weight):
             return _pytorchs_cross_entropy(**given)
         loss = call(_cross_entropy, given)
-        others = (target, self.weight) if is_dense else ()
-        is_double = any(each is not None and each.dtype is torch.float64 for each in others)
+        is_double = is_dense and any(
+            each is not None and each.dtype is torch.float64 for each in (target, self.weight)
+        )
         return loss.double() if is_double else loss
 
 

@@ -21,9 +21,8 @@ STRUCTURAL = {"axis": "int[]?", "reduction": "str", "keepdims": "bool", "return_
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 # torch.compile keeps backward graphs on disk, and finds them by the forward graph alone. So that
 # graph holds a checksum of this package, or an upgrade would run an older release's backward pass.
-REVISION = str(
-    zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
-)
+_FILES = sorted(filter(Path.is_file, Path(__file__).parent.iterdir()))
+REVISION = str(zlib.crc32(b"".join(map(Path.read_bytes, _FILES))))
 
 
 class Operators:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -16,8 +17,9 @@ from cyloss._interface import (
     signature_of,
     values_shape,
 )
+from cyloss.torch._eager import run
 from cyloss.torch._layer import layer_dtype, product_dtype, run_layer, scaled
-from cyloss.torch._tensors import empty_like, run, working_dtype
+from cyloss.torch._tensors import empty_like, working_dtype
 
 Tensors = Sequence[Tensor]
 
@@ -53,8 +55,12 @@ class Rule:
         self.signature = signature_of(self.function, exported_name=public_name)
         self.prediction = self.function.prediction
 
+    @functools.cached_property
+    def _differentiable(self) -> frozenset[str]:
+        return frozenset(self.differentiable)
+
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        """The results. `expected` is a guess at `wanted`, for a rule with early gradients."""
+        """The results. `expected` is a guess at `wanted`, for a rule that can work ahead."""
         return [run(self.function, given, like_input=True)]
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
@@ -63,9 +69,9 @@ class Rule:
 
     def gradients(self, given: Arguments, wanted: Sequence[str], upstreams: Tensors) -> Tensors:
         """Checks that the wanted gradients exist, and has `backward` compute them."""
-        missing = [name for name in wanted if name not in self.differentiable]
-        if not missing:
+        if self._differentiable.issuperset(wanted):
             return self.backward(given, wanted, *upstreams)
+        missing = [name for name in wanted if name not in self.differentiable]
         # torch.compile passes zeros for results that the loss does not use, which is no error.
         if any(each.any() for each in upstreams):
             raise NotImplementedError(
@@ -98,7 +104,7 @@ class Loss(Rule):
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         like_input = self.function.is_elementwise and given.get("reduction") == "none"
-        return [run(self.function, given, like_input=like_input)]
+        return [run(self.function, given, like_input=like_input, expects_gradient=bool(expected))]
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         x = given[self.prediction]

@@ -1,4 +1,4 @@
-"""Runs a function of cyloss on tensors, on the device that holds them and without copying."""
+"""Makes tensors, and converts arguments to and from them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from cyloss._interface import ARRAY_PARAMETERS, Arguments, Function, host_array, read_tensor
 
 NUMBER_TYPES = int, float
-_ONLY_ARRAYS = ARRAY_PARAMETERS - {"alpha"}  # an `alpha` without axes is an option
 _LABELS = "ignore_index", "background"  # these options must stay integers
 
 
@@ -64,55 +63,23 @@ def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
 
 
-def _on_host(tensor: Tensor) -> np.ndarray:
-    return read_tensor("", tensor if tensor.is_cpu else tensor.cpu())
-
-
-def _from_host(result: Any, x: Tensor) -> Tensor:
-    if type(result) is float:
-        return torch.scalar_tensor(result, dtype=working_dtype(x), device=x.device)
-    return torch.from_numpy(np.asarray(result))
-
-
-def _empty_out(x: Tensor, method: str) -> Any:
-    """The `out` of a method whose results have the shape of `x`."""
-    return (empty_like(x), empty_like(x)) if method == "grad_and_hess" else empty_like(x)
-
-
 def host_arguments(function: Function, given: Arguments) -> Arguments:
     """Replaces each tensor by a NumPy view of it, or by its number if it is a 0-d option."""
     arguments = dict(given)
     for name, value in given.items():
         if isinstance(value, Tensor):
             is_number = value.ndim == 0 and name not in function.signature.required
-            arguments[name] = value.item() if is_number else _on_host(value)
+            arguments[name] = value.item() if is_number else read_tensor(name, value.cpu()).array
     return arguments
 
 
-def _run_on_cpu(
-    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
-) -> Any:
-    arguments = host_arguments(function, given)
-    # NumPy allocates where it can: it asks for huge pages, which fill several times as quickly.
-    if like_input and (x.dtype is torch.bfloat16 or not x.is_contiguous()):
-        out = _empty_out(x, method)
-        is_pair = isinstance(out, tuple)
-        arguments["out"] = tuple(map(_on_host, out)) if is_pair else _on_host(out)
-        function.run(arguments, method)
-        return list(out) if is_pair else out
-    results = function.run(arguments, method)
-    if isinstance(results, tuple):
-        return [_from_host(each, x) for each in results]
-    return _from_host(results, x)
-
-
 @functools.cache
-def _torch_dtype(dtype: Any) -> torch.dtype:
+def torch_dtype(dtype: Any) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else getattr(torch, np.dtype(dtype).name)
 
 
 def empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tensor:
-    return torch.empty(shape, dtype=_torch_dtype(dtype), device=device)
+    return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
 
 
 def _uploaded(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -143,64 +110,6 @@ def for_gpu(name: str, value: Any, device: torch.device) -> Any:
     return torch.full((), value, dtype=dtype, device=device)  # by a kernel, not by a copy
 
 
-class _Lender:
-    """Gives a call its memory from PyTorch, on the device of `x`. See `Lender` in `_api`."""
-
-    def __init__(self, x: Tensor, loss_dtype: Any, call_state: Any) -> None:
-        self.x, self.loss_dtype, self.call_state = x, loss_dtype, call_state
-
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return read_tensor("result", self.x.new_empty(shape, dtype=_torch_dtype(dtype)))
-
-
-def enqueue(
-    function: Function, given: Arguments, method: str, out: Any, loss_dtype: torch.dtype
-) -> Any:
-    """Enqueues a call on the current stream of its prediction.
-
-    A loss leaves its scales in `given["call_state"]`, where its backward pass will look for them.
-    """
-    x = given[function.prediction]
-    device, arguments = x.device, dict(given)
-    for name, value in given.items():
-        is_tensor = isinstance(value, Tensor)
-        if is_tensor and name in _ONLY_ARRAYS and value.device == device:
-            arguments[name] = read_tensor(name, value)
-        elif is_tensor or value is not None and name in ARRAY_PARAMETERS:
-            value = for_gpu(name, value, device)
-            arguments[name] = read_tensor(name, value) if isinstance(value, Tensor) else value
-    if isinstance(out, tuple):
-        arguments["out"] = tuple([read_tensor("out", each) for each in out])
-    elif out is not None:
-        arguments["out"] = read_tensor("out", out)
-    # `torch.cuda.current_stream` would take as long as the rest of the call.
-    arguments["stream"] = torch._C._cuda_getCurrentRawStream(x.get_device())
-    lender = _Lender(x, loss_dtype, given.get("call_state"))
-    results = function.run(arguments, method, lender)
-    given["call_state"] = lender.call_state
-    return results
-
-
-def _run_on_gpu(
-    function: Function, given: Arguments, method: str, x: Tensor, like_input: bool
-) -> Any:
-    out = _empty_out(x, method) if like_input else None
-    results = enqueue(function, given, method, out, working_dtype(x))
-    return list(results) if isinstance(results, tuple) else results
-
-
 def require_cpu_or_cuda(name: str, x: Tensor) -> None:
     if not (x.is_cpu or x.is_cuda):
         raise NotImplementedError(f"{name} is on {x.device}; expected the CPU or a CUDA GPU")
-
-
-def run(function: Function, given: Arguments, method: str = "", *, like_input: bool) -> Any:
-    """Returns the result as a tensor, or several in a list.
-
-    `like_input` says whether the results have the shape and dtype of the prediction.
-    """
-    x = given[function.prediction]
-    if x.is_cpu:
-        return _run_on_cpu(function, given, method, x, like_input)
-    require_cpu_or_cuda(function.prediction, x)
-    return _run_on_gpu(function, given, method, x, like_input)

@@ -137,7 +137,7 @@ def test_pytorch_holds_one_gradient_of_an_output_layer(dtype):
 @pytest.mark.standin
 def test_a_wait_would_show(monkeypatch):
     monkeypatch.setattr("cyloss.torch._tensors.ARRAY_PARAMETERS", {"logits", "labels"})
-    monkeypatch.setattr("cyloss.torch._tensors._ONLY_ARRAYS", {"logits", "labels"})
+    monkeypatch.setattr("cyloss.torch._eager.ARRAY_PARAMETERS", {"logits", "labels"})
     with on_gpu.gpu_branch(), pytest.raises(AssertionError, match="waits for the GPU"):
         training_step("count_of_tokens")[0]()
 

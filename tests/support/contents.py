@@ -17,7 +17,7 @@ def extension_modules(instruction_sets):
     kernels = [f"_kernels/{name}_f{bits}" for name in instruction_sets for bits in (32, 64)]
     planner = [f"_plan/{name}" for name in ("dlpack", "plan", "view")]
     gpu = [f"cuda/_{name}" for name in ("context", "execute", "memory")]
-    return {f"{name}.so" for name in ["_cpu", *planner, *gpu, *kernels]}
+    return {f"{name}.so" for name in ["_cpu", *planner, *gpu, "torch/_eager", *kernels]}
 
 
 def untagged(name):

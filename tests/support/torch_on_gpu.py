@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import to_dlpack
 
 from cyloss._interface import ARRAY_PARAMETERS
-from cyloss.torch import _autograd, _layer, _tensors
+from cyloss.torch import _autograd, _eager, _layer, _modules
 from support import gpu
 
 CUDA = torch.device("cuda", 0)
@@ -43,9 +43,14 @@ def tensors_in(results):
     return [each for each in tree_leaves(results) if isinstance(each, Tensor)]
 
 
-def call_on_real_gpu(operators, given, call=_autograd.call):
-    moved = {name: given[name].cuda() for name in held_on_gpu(given, ())}
-    return tree_map_only(Tensor, Tensor.cpu, call(operators, {**given, **moved}))
+def moving(call):
+    """Wraps one of the ways into autograd, whose second argument holds the tensors."""
+
+    def call_on_gpu(operators, given, *others):
+        moved = {name: given[name].cuda() for name in held_on_gpu(given, ())}
+        return tree_map_only(Tensor, Tensor.cpu, call(operators, {**given, **moved}, *others))
+
+    return call_on_gpu
 
 
 class Posing(TorchFunctionMode):
@@ -150,8 +155,9 @@ class Posing(TorchFunctionMode):
 
 @contextlib.contextmanager
 def on_real_gpu():
-    patch = partial(mock.patch, new=call_on_real_gpu)
-    with patch("cyloss.torch._autograd.call"), patch("cyloss.torch._modules.call"):
+    with contextlib.ExitStack() as patches:
+        for module, name in (_autograd, "call"), (_modules, "call"), (_eager, "call_directly"):
+            patches.enter_context(mock.patch.object(module, name, moving(getattr(module, name))))
         yield
 
 
@@ -170,5 +176,5 @@ def gpu_branch(**options):
         return results._replace(gradients=wide)
 
     return mock.patch.multiple(
-        "cyloss.torch._rules", run=partial(run, _tensors.run), run_layer=run_layer
+        "cyloss.torch._rules", run=partial(run, _eager.run), run_layer=run_layer
     )
