@@ -64,12 +64,7 @@ cdef object execute(Plan plan, bint* found_zero):
     cdef double loss
     cdef bint is_task = elements >= GIL_ELEMENTS and _is_task.get()
     plan.bind_outputs(host_empty if elements < LARGE_BYTES // 8 or is_task else begin_large_call())
-    views = (
-        plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
-        plan.grad_output, plan.second_grad_output, plan.values, plan.result, plan.hessian,
-        plan.second, plan.rank,
-    )
-    cdef Axis* memory = set_problem(&problem, plan, views, plan.order)
+    cdef Axis* memory = set_problem(&problem, plan, plan.operands(), plan.order)
     problem.found_zero = found_zero
     if elements < GIL_ELEMENTS:
         status = run(&problem, &resources, &loss)

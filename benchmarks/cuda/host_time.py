@@ -53,7 +53,9 @@ def load_idle_driver() -> ctypes.CDLL:
     users = [Path(spec.origin), *Path(cyloss.cuda.__file__).parent.glob("*.py")]
     source = (HERE / "idle_driver.c").read_text()
     names = {*re.findall(r"\bcu[A-Z]\w+", "".join(path.read_text("latin-1") for path in users))}
-    source += "".join(f"int {name}() {{ return 0; }}\n" for name in names if f" {name}(" not in source)
+    source += "".join(
+        f"int {name}() {{ return 0; }}\n" for name in names if f" {name}(" not in source
+    )
     with TemporaryDirectory() as folder:
         command = ["cc", "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-"]
         subprocess.run([*command, "-o", f"{folder}/driver.so"], input=source.encode(), check=True)
@@ -89,7 +91,7 @@ def array_rows() -> dict[str, Row]:
         ),
     }
     rows = {name: Row(varying(call, arrays), tiny, CALL_TARGET) for name, call in calls.items()}
-    calls = {
+    others: dict[str, Callable[..., object]] = {
         "`value_and_grad` without `out`": lambda x, y, out, t: loss.value_and_grad(
             x, y, temperature=t, stream=stream
         ),
@@ -97,19 +99,22 @@ def array_rows() -> dict[str, Row]:
             x, y, temperature=t, out=out
         ),
     }
-    return {**rows, **{name: Row(varying(call, arrays), tiny, None) for name, call in calls.items()}}
+    return {
+        **rows,
+        **{name: Row(varying(call, arrays), tiny, None) for name, call in others.items()},
+    }
 
 
 @contextmanager
 def gpu_branch() -> Iterator[None]:
     """Sends CPU tensors down the GPU branch of `cyloss.torch`, as if they were on the GPU."""
+    from cyloss.torch._eager import run_on_gpu
     from torch.utils.dlpack import to_dlpack
 
     from cyloss._plan.dlpack import move_to_cuda
-    from cyloss.torch._eager import run_on_gpu
 
     def export(tensor: Any) -> object:
-        move_to_cuda(capsule := to_dlpack(tensor), id(tensor), 0, False)
+        move_to_cuda(capsule := to_dlpack(tensor), tensor.data_ptr(), 0, False)
         return capsule
 
     branch = mock.patch("cyloss.torch._eager.run_on_cpu", run_on_gpu)

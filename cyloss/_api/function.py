@@ -57,9 +57,9 @@ class Lender(Protocol):
 
 @functools.cache
 def _gpu_backend() -> Any:
-    from cyloss.cuda import _execute  # which loads PyCUDA
+    import cyloss.cuda._execute as backend  # which loads PyCUDA
 
-    return _execute
+    return backend
 
 
 class Function:

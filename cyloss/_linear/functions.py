@@ -47,7 +47,7 @@ class LinearFunction(Function):
     def mean_divisor(self, given: Arguments) -> Any:
         return self.checked(given).mean_divisor()
 
-    def run(self, given: Arguments, method: str = "") -> Any:
+    def run(self, given: Arguments, method: str = "", lender: object = None) -> Any:
         if method and not self.is_loss:
             given = with_named_upstreams(given)
         call, out = self.checked(given).with_shared_divisor(), given.get("out")

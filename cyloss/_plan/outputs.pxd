@@ -49,7 +49,7 @@ cdef inline object empty_like_prediction(Plan plan, empty, dtype):
 cdef inline View new_output(Plan plan, empty, bint per_sample, out):
     """Returns the view that the kernels write one output to: of `out`, or else of a new array.
 
-    If the kernels cannot write to `out` directly, they write to a new array that is copied later.
+    If the kernels cannot write to `out` directly, they write to other memory that is copied later.
     """
     cdef View view, given = None, prediction = plan.prediction
     cdef Dtype code = prediction.code if prediction.code <= FLOAT64 else FLOAT64
@@ -66,7 +66,8 @@ cdef inline View new_output(Plan plan, empty, bint per_sample, out):
         )
         if per_sample:
             line_up_values(plan, given)
-        if can_write_directly(plan, given):
+        given.is_indirect = not can_write_directly(plan, given)
+        if given.on_device or not given.is_indirect:
             return given
     if per_sample:
         array = empty(plan.values_shape, dtype)
@@ -107,7 +108,7 @@ cdef inline require_apart(View gradient, View hessian):
 cdef inline object returned(View view):
     """Returns an output as the user receives it, after any copy into an `out` on the host."""
     if view.out is not None:
-        if view.displaced is not None and not view.on_device:
+        if view.displaced is not None:
             view.displaced.array[...] = view.array
         return view.out
     # As a ufunc does, give a NumPy scalar for an array with no axes.

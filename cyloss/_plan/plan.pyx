@@ -118,6 +118,14 @@ cdef class Plan:
         """The inputs in which a kernel may find a bad value."""
         return self.prediction, self.target, self.weight, self.class_weight, self.pos_weight
 
+    cdef tuple operands(self):
+        """Returns the views of the inputs and the outputs, in the order of Problem's operands."""
+        return (
+            self.prediction, self.target, self.weight, self.class_weight, self.pos_weight,
+            self.grad_output, self.second_grad_output, self.values, self.result, self.hessian,
+            self.second, self.rank,
+        )
+
     cdef tuple out_views(self):
         """Returns the views of `out`, after `request`. They replace it, so that it is read once."""
         if self.out is not None:

@@ -19,7 +19,8 @@ cdef class View:
     cdef int gpu  # which GPU's, if the array has said so; otherwise -1
     cdef readonly int ndim
     cdef object out  # for an output: the array to return, if one was given
-    cdef readonly View displaced  # a view of `out`, if the kernels must write elsewhere first
+    cdef View displaced  # a view of `out` on the host, if the kernels must write elsewhere first
+    cdef readonly bint is_indirect  # the same for `out` on a GPU, whose backend finds the memory
     cdef bint read_only
     cdef char* data
     cdef Py_ssize_t itemsize

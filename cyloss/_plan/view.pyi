@@ -12,7 +12,7 @@ class View:
     code: int
     on_device: bool
     ndim: int
-    displaced: View | None
+    is_indirect: bool
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]

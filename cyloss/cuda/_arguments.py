@@ -44,7 +44,7 @@ def structs(in_double: bool) -> SimpleNamespace:
 
 @functools.cache
 def leaves(struct: Any) -> list[tuple[tuple[str, ...], int, Any]]:
-    """List a struct's pointers and real numbers: the names that lead to each, its offset and type."""
+    """List a struct's pointers and reals: the names that lead to each, its offset and type."""
     found = []
     for name, member_type in struct._fields_:
         item = member_type._type_ if issubclass(member_type, Array) else member_type

@@ -40,6 +40,7 @@ def find_nvcc() -> str:
     """Return nvcc's path. Raise a RuntimeError if it is missing or is newer than the driver."""
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     folders = [*os.get_exec_path(), *(os.path.join(root, "bin") for root in roots if root)]
+    folders.append(os.path.join(sys.prefix, "bin"))  # of a conda environment that is not activated
     folders += [str(path) for entry in sys.path for path in Path(entry).glob("nvidia/*/bin")]
     nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
     if nvcc is None:

@@ -2,8 +2,6 @@
 
 Their addresses are looked up at import, so the build needs no CUDA.
 """
-cimport cython
-
 from cyloss.cuda._arguments import CONSTANTS
 from cyloss.cuda._driver import address_of, error_of, pycuda_driver
 
@@ -27,7 +25,7 @@ cdef OneArgument get_device = <OneArgument><size_t>address_of("cuCtxGetDevice")
 cdef OneArgument push = <OneArgument><size_t>address_of("cuCtxPushCurrent_v2")
 cdef OneArgument pop = <OneArgument><size_t>address_of("cuCtxPopCurrent_v2")
 cdef PointerQuery query = <PointerQuery><size_t>address_of("cuPointerGetAttribute")
-cdef StreamQuery is_capturing = <StreamQuery><size_t>address_of("cuStreamIsCapturing")
+cdef StreamQuery query_capture = <StreamQuery><size_t>address_of("cuStreamIsCapturing")
 cdef Launcher launch_kernel = <Launcher><size_t>address_of("cuLaunchKernel")
 cdef int threads = CONSTANTS["THREADS"]
 pycuda = pycuda_driver()
@@ -38,7 +36,6 @@ cdef inline check(str function, int status):
         raise error_of(function, status)
 
 
-@cython.final
 cdef class Context:
     """The caller's context `own`, or else the GPU's primary one, which PyTorch and CuPy use.
 
@@ -51,7 +48,7 @@ cdef class Context:
         self.primary = None if own else pycuda.Device(index).retain_primary_context()
         self.handle = (own or self.primary).handle
 
-    cpdef bint is_known_alive(self) except -1:
+    def is_known_alive(self):
         """Whether the context surely exists. A caller's may be destroyed unless it is current."""
         current = self.own and pycuda.Context.get_current()
         return self.own is None or current is not None and current == self.own
@@ -87,19 +84,11 @@ cdef (int, size_t) locate(str name, char* address) except *:
     return index, context
 
 
-@cython.final
-@cython.no_gc
-cdef class Stream:
-    """The stream of one call."""
-
-
-cdef Stream stream_of(size_t handle, owner):
-    cdef Stream stream = Stream.__new__(Stream)
+cdef bint is_capturing(size_t stream) except -1:
+    """Whether a CUDA graph, which can be replayed at any time, is recording the stream."""
     cdef int status
-    stream.handle, stream.owner = handle or LEGACY_STREAM, owner
-    check("cuStreamIsCapturing", is_capturing(stream.handle, &status))
-    stream.is_capturing = status != 0
-    return stream
+    check("cuStreamIsCapturing", query_capture(stream, &status))
+    return status != 0
 
 
 cdef launch(

@@ -17,7 +17,6 @@ _STATIC_SHARED_BYTES = 10240  # the most that `reduction_scratch` in reduce.cuh 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # as cuda.h numbers this attribute
 
 _devices: dict[tuple[int, Any], Device] = {}  # by index and context; None is the primary
-_lock = threading.Lock()
 
 
 class Device:
@@ -39,7 +38,7 @@ class Device:
         # Leak a reference. Otherwise PyCUDA would release the context at exit, and abort or warn.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def kernel(self, source: str, name: str, dtype_code: int, may_load: bool) -> int | None:
+    def kernel(self, source: str, name: str, dtype_code: int, may_load: bool) -> int:
         """Return the handle of a kernel of the file `source`, compiled and loaded on first use."""
         build = _compiler.Build(source, part_holding(source, name), dtype_code, self.architecture)
         module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
@@ -55,18 +54,13 @@ class Device:
                 self._modules[build] = module
         call("cuModuleGetFunction", ctypes.byref(kernel), self._modules[build], name.encode())
         call("cuFuncSetAttribute", kernel, _MAX_DYNAMIC_SHARED_SIZE, self.limits.shared_bytes)
-        return kernel.value
+        return kernel.value or 0
 
 
 def _device(index: int, context: Any = None) -> Device:
-    with _lock:
-        if (index, context) not in _devices:
-            if index >= pycuda.Device.count():
-                raise RuntimeError(
-                    f"there is no device cuda:{index}; this machine has {pycuda.Device.count()}"
-                )
-            _devices[index, context] = Device(index, context)
-        return _devices[index, context]
+    if index >= (count := pycuda.Device.count()):
+        raise RuntimeError(f"there is no device cuda:{index}; this machine has {count}")
+    return _devices.setdefault((index, context), Device(index, context))  # threads may race
 
 
 def device_of(index: int, handle: int = 0, name: str = "") -> Device:
@@ -81,7 +75,7 @@ def device_of(index: int, handle: int = 0, name: str = "") -> Device:
             f"{name} belongs to a CUDA context that is not this thread's current PyCUDA "
             "context; push that context, or use pycuda.autoprimaryctx"
         )
-    return _device(index, current)
+    return _devices.get((index, current)) or _device(index, current)
 
 
 def empty_pools() -> None:

@@ -28,7 +28,7 @@ def _start() -> tuple[Any, ctypes.CDLL]:
     """Initialise CUDA. Return `pycuda.driver` and the driver's library."""
     if importlib.util.find_spec("pycuda") is None:
         raise RuntimeError(
-            "PyCUDA is not installed; for how to conda or pip install it, see docs/gpu.md"
+            "PyCUDA is not installed; cyloss's docs/gpu.md has a conda and a pip install for it"
         )
     try:
         library = ctypes.CDLL(_LIBRARY)

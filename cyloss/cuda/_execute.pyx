@@ -1,6 +1,6 @@
 """Runs a plan on a GPU: finds its device and its program, allocates, and launches.
 
-A warm call runs only compiled code, apart from making new results and moving host arrays.
+A `stream` here is a handle, or 0 for a call that waits.
 """
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
@@ -10,7 +10,7 @@ from cyloss._plan.plan cimport Plan
 from cyloss._plan.to_problem cimport holds_classes
 from cyloss._plan.view cimport MAX_DIMS, View, view_of_output
 from cyloss.cuda._context cimport (
-    LEGACY_STREAM, Context, Stream, current_context, current_device, launch, locate, stream_of,
+    LEGACY_STREAM, Context, current_context, current_device, is_capturing, launch, locate,
 )
 from cyloss.cuda._options cimport CallNumbers, Choices, number_slots, split_options
 
@@ -22,24 +22,21 @@ import numpy as np
 from cyloss.cuda import _transfers
 from cyloss.cuda._device import device_of
 from cyloss.cuda._driver import call, forks, pycuda_driver
-from cyloss.cuda._launches import Arrays, program_for
-from cyloss.cuda._results import Exports, prototype
+from cyloss.cuda._launches import Arrays, Recorder
+from cyloss.cuda._program import Program
+from cyloss.cuda._results import Result, prototype
 from cyloss.cuda._tiling import PACK_BYTES
 
 cdef enum:
-    ARRAYS = 19  # the fields of `Arrays`
+    ARRAYS = 15  # how many fields `Arrays` has
+    DIVISOR = 13  # one of them
     ARGUMENT_WORDS = 512  # of 8 bytes: the most that CUDA allows a kernel
     KEPT_PROGRAMS = 256
     KEPT_SCRATCH = 65536  # the most bytes that a lender keeps for the sake of a `CallState`
 
 # A place in a kernel's argument that each call fills in, as `Launch` in _program.py lists them.
 ctypedef struct Blank:
-    int offset, slot, kind
-
-cdef enum:
-    POINTER
-    SINGLE
-    DOUBLE
+    int offset, slot, real_bytes
 
 cdef dict NUMBER_SLOTS = number_slots()
 cdef object float64 = np.dtype(np.float64), uint8 = np.dtype(np.uint8)
@@ -98,7 +95,7 @@ def execute(Plan plan not None, bint value, bint gradient, bint hessian, View di
     if forks:
         pycuda_driver()  # which raises
     plan.request(value, gradient, hessian)
-    index, views = plan.device_index, inputs_of(plan) + (divisor,) + plan.out_views()
+    index, views = plan.device_index, plan.operands() + (divisor,) + plan.out_views()
     device = common_device(views, index, index is not None and plan.stream is not None)
     if device is None:
         device = device_of(max(current_device(), 0) if index is None else index)
@@ -108,21 +105,10 @@ def execute(Plan plan not None, bint value, bint gradient, bint hessian, View di
         return run(plan, device, divisor, lender)
 
 
-cdef inline tuple inputs_of(Plan plan):
-    return (
-        plan.prediction, plan.target, plan.weight, plan.class_weight, plan.pos_weight,
-        plan.grad_output, plan.second_grad_output,
-    )
-
-
-cdef inline View displaced(View view):
-    return view.displaced if view is not None and view.on_device else None
-
-
 def new_result(pool, stream, shape, dtype, /):
     """Like `np.empty`, for a `GPUArray` in the pool's memory."""
     like = prototype(pool, shape, dtype)
-    result = object.__new__(type(like))
+    result = object.__new__(Result)
     result.__dict__ = like.__dict__.copy()
     if like.nbytes:
         result.gpudata = pool(like.nbytes, stream)
@@ -131,29 +117,24 @@ def new_result(pool, stream, shape, dtype, /):
 
 cdef object run(Plan plan, device, View divisor, lender):
     """Does the rest of `execute`, in the device's context."""
-    cdef Stream stream = None if plan.stream is None else stream_of(plan.stream_handle, plan.stream)
+    stream = 0 if plan.stream is None else plan.stream_handle or LEGACY_STREAM
     cdef View loss = None, call_state = None
     if lender is not None:
         empty, call_state = lender.empty, lender.call_state
     else:
         empty = partial(new_result, device.pool, stream) if plan.prediction.on_device else np.empty
     plan.bind_outputs(empty)
-    if stream is not None and plan.wants_value and plan.settings.reduction != NONE:
+    if stream and plan.wants_value and plan.settings.reduction != NONE:
         loss = view_of_output("loss", empty((), float64 if lender is None else lender.loss_dtype))
-    is_fg_num = divisor is not None and divisor.name == "fg_num"
-    arrays = inputs_of(plan) + (  # in the order of `Arrays`
-        plan.values, plan.result, plan.hessian, plan.second, plan.rank,
-        displaced(plan.values), displaced(plan.result), displaced(plan.hessian),
-        loss, None if is_fg_num else divisor, divisor if is_fg_num else None, call_state,
-    )
-    if stream is None:
+    arrays = plan.operands() + (loss, divisor, call_state)  # the fields of `Arrays`
+    if not stream:
         return plan.deliver(run_and_wait(plan, arrays, device))
     enqueue(plan, arrays, device, stream, lender)
     results = plan.deliver(None if loss is None else loss.owner)
     # A library that imports a result must wait for its stream. An `out` may be an earlier result.
     for result in <tuple>results if isinstance(results, tuple) else (results,):
-        if isinstance(result, Exports):
-            (result if result.base is None else result._whole)._written_on = stream
+        if isinstance(result, Result):
+            (result if result.base is None else result._whole)._written_on = stream, plan.stream
     return results
 
 
@@ -163,11 +144,9 @@ cdef object run_and_wait(Plan plan, tuple given, device):
     # PyTorch and PyCUDA do not say which stream made an array, so this waits for them all.
     call("cuCtxSynchronize")
     moved = given
-    for view in given:
-        if view is not None and not view.on_device:
-            moved = tuple(_transfers.on_device(Arrays._make(given), plan.axis_order, device.pool))
-            break
-    program, scratch = enqueue(plan, moved, device, None, None)
+    if not all([view is None or view.on_device for view in given]):
+        moved = tuple(_transfers.on_device(Arrays._make(given), plan.axis_order, device.pool))
+    program, scratch = enqueue(plan, moved, device, 0, None)
     loss, is_bad = program.outcome(scratch)
     if is_bad:
         raise plan.bad_input_error(tuple([
@@ -189,15 +168,16 @@ cdef bytes key_of(Plan plan, tuple arrays, Choices* choices):
         words[count + 1] = plan.prediction.lengths[axis]
         count += 2
     for view in arrays:
-        words[count] = -1 if view is None else 256 * view.ndim + view.code
+        words[count] = -1
         if view is not None:
+            words[count] = view.ndim << 16 | view.is_indirect << 8 | view.code
             memcpy(&words[count + 1], view.steps, view.ndim * sizeof(Py_ssize_t))
             count += view.ndim
         count += 1
     return (<char*>choices)[:sizeof(Choices)] + (<char*>words)[:count * sizeof(Py_ssize_t)]
 
 
-cdef tuple enqueue(Plan plan, tuple arrays, device, Stream stream, lender):
+cdef tuple enqueue(Plan plan, tuple arrays, device, size_t stream, lender):
     """Launches a call's kernels. Returns its program, and the scratch memory that it uses."""
     cdef uint64_t[ARRAYS + 1] addresses  # the last is the scratch memory's
     cdef uint64_t all_bits = 0
@@ -211,21 +191,22 @@ cdef tuple enqueue(Plan plan, tuple arrays, device, Stream stream, lender):
         all_bits |= addresses[i]
     choices.is_aligned = all_bits % <int>PACK_BYTES == 0
     for view in plan.values, plan.result, plan.hessian:
-        choices.in_place |= view is not None and view.on_device and <size_t>view.data == addresses[0]
+        choices.in_place |= view is not None and <size_t>view.data == addresses[0]
+    view = arrays[DIVISOR]
+    choices.is_fg_num = view is not None and view.name == "fg_num"
 
     cdef dict programs = device.programs
     key = key_of(plan, arrays, &choices)
     program = programs.get(key)
     if program is None:
-        may_load = stream is None or not stream.is_capturing
+        may_load = not (stream and is_capturing(stream))
         if may_load:
             common_device(arrays, plan.device_index, False)  # check once what `execute` trusted
         if len(programs) >= KEPT_PROGRAMS:
             programs.clear()
-        program = programs[key] = program_for(
-            plan, SimpleNamespace(**<object>choices), Arrays._make(arrays), device, NUMBER_SLOTS,
-            may_load,
-        )
+        program = Program(device, plan.prediction.code, ARRAYS, NUMBER_SLOTS, may_load)
+        Recorder(plan, SimpleNamespace(**<object>choices), Arrays._make(arrays), program).record()
+        programs[key] = program
 
     size, scratch = program.scratch_bytes, None
     if size and lender is None:
@@ -237,7 +218,7 @@ cdef tuple enqueue(Plan plan, tuple arrays, device, Stream stream, lender):
         if program.has_call_state and size <= KEPT_SCRATCH:
             lender.call_state = scratch
     for each in <list>program.launches:
-        fill_and_launch(each, addresses, <double*>&numbers, stream.handle if stream else LEGACY_STREAM)
+        fill_and_launch(each, addresses, <double*>&numbers, stream or LEGACY_STREAM)
     return program, scratch
 
 
@@ -249,9 +230,9 @@ cdef fill_and_launch(recorded, const uint64_t* addresses, const double* numbers,
     kernel, blocks, shared_bytes, template, listed = recorded
     memcpy(argument, <const char*>template, len(template))
     for blank in (<const Blank*><const char*>listed)[:len(listed) // sizeof(Blank)]:
-        if blank.kind == POINTER:
+        if blank.real_bytes == 0:
             words[blank.offset // 8] += addresses[blank.slot]
-        elif blank.kind == SINGLE:
+        elif blank.real_bytes == 4:
             (<float*>(argument + blank.offset))[0] = <float>numbers[blank.slot]
         else:
             (<double*>(argument + blank.offset))[0] = numbers[blank.slot]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from cyloss._plan.plan import Plan
 from cyloss.cuda._compiler import SOURCES
-
-if TYPE_CHECKING:
-    from cyloss._plan.plan import Plan
 
 
 class Kernels(NamedTuple):

@@ -9,19 +9,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from cyloss._plan.plan import Plan
 from cyloss.cuda import _tiling
 from cyloss.cuda._arguments import Conversion, Dtype, Phase
-from cyloss.cuda._device import Device
 from cyloss.cuda._kernel_index import kernels_for
 from cyloss.cuda._operands import Copier, Strided, is_dense, rows_of
 from cyloss.cuda._program import Program, placeholder_address
 from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
 from cyloss.cuda._totals import EXACT_DTYPES, Totals
-
-if TYPE_CHECKING:
-    from cyloss._plan.plan import Plan
 
 _SETTINGS = (
     "has_labels", "first_label", "has_ignore_index", "ignore_index",
@@ -44,36 +41,21 @@ class Arrays(NamedTuple):
     hessian: Any
     second: Any
     rank: Any
-    # The caller's `out` for each of the first three outputs, if the kernels cannot write there.
-    displaced_values: Any
-    displaced_result: Any
-    displaced_hessian: Any
     # Only a call on a stream has these, each of one item.
     loss: Any
-    normalizer: Any
-    fg_num: Any
+    divisor: Any  # a `normalizer` or an `fg_num`
     call_state: Any
 
 
 OUTPUTS = "values", "result", "hessian", "second", "rank"
 
 
-def program_for(
-    plan: Plan, choices: Any, views: Arrays, device: Device, number_slots: Any, may_load: bool
-) -> Program:
-    """Build the program for a call.
+class Recorder:
+    """Records a call's launches in `program`. `p` is the kernels' `Problem`, which each copies.
 
-    Calls with other numeric options and addresses share it, so it may learn of those only through
-    `choices`, which _options.pxd declares.
+    Calls with other numeric options and addresses share the program, so it may learn of those only
+    through `choices`, which _options.pxd declares.
     """
-    code = min(views.prediction.code, Dtype.FLOAT64)
-    program = Program(device, code, len(views), number_slots, may_load)
-    _Call(plan, choices, views, program).record()
-    return program
-
-
-class _Call:
-    """Records one call's launches. `p` is the kernels' `Problem`, which each launch copies."""
 
     def __init__(self, plan: Plan, choices: Any, views: Arrays, program: Program) -> None:
         self.plan, self.choices, self.kernels = plan, choices, kernels_for(plan, choices)
@@ -112,10 +94,8 @@ class _Call:
         self._compute()
         guard = p.state if p.stops_on_error else 0
         for name, output in written.items():
-            array, shape = getattr(self.arrays, name), self._shape_of(name)
-            displaced = getattr(self.arrays, f"displaced_{name}", None)
-            for target in filter(None, [None if array is output else array, displaced]):
-                self.copier.copy(output, target, shape, skip_if_failed=guard)
+            if output is not (array := getattr(self.arrays, name)):
+                self.copier.copy(output, array, self._shape_of(name), skip_if_failed=guard)
 
     def _set_options(self) -> None:
         plan, p, settings = self.plan, self.p, self.plan.settings
@@ -135,8 +115,7 @@ class _Call:
             p.weight = operand(arrays.weight, self.positions, valid, more_codes=codes)
         shape = [p.classes if i == self.plan.axis else 1 for i in self.plan.axis_order]
         p.class_weight = operand(arrays.class_weight, shape, valid, expand=True)
-        normalizer = operand(arrays.normalizer or arrays.fg_num, [], Conversion.TO_ANY_NUMBER)
-        self.totals.set_scales(normalizer, bool(arrays.fg_num), validates)
+        self.totals.set_scales(operand(arrays.divisor, [], Conversion.TO_ANY_NUMBER), validates)
 
     def _rows(self, array: Strided) -> Any:
         """Return the array's `Rows`, or None if the row kernels cannot use the array in place."""
@@ -183,9 +162,10 @@ class _Call:
     def _output(self, name: str) -> Strided:
         """Return where the kernels write an output: the array itself, or dense scratch memory."""
         array, shape = getattr(self.arrays, name), self._shape_of(name)
-        if is_dense(array, shape):
+        is_direct = not getattr(self.plan, name).is_indirect
+        if is_direct and is_dense(array, shape):
             return array
-        rows = name == "result" and self._rows(array)
+        rows = is_direct and name == "result" and self._rows(array)
         if rows and self._chosen_tiling().kernel == "rows":
             self.p.result_rows = rows
             return array
@@ -226,7 +206,7 @@ class _Call:
         others = p.weight.data or p.pos_weight.data or p.grad_output.data
         masks = p.has_labels or p.has_ignored_target
         broadcast = p.target.repeat != 1 or p.target.period
-        oddly_scaled = self.choices.is_oddly_scaled or self.arrays.normalizer or self.arrays.fg_num
+        oddly_scaled = self.choices.is_oddly_scaled or self.arrays.divisor
         is_plain = not (others or masks or broadcast or oddly_scaled or p.hessian)
         kernel = "plain" if is_plain and self.choices.is_aligned else "weighted"
         self._launch(kernel if self.plan.row["is_loss"] else "map", p, blocks)
@@ -269,7 +249,7 @@ class _Call:
             sums = p.count * tiling.segments
             fields.segment_sums = scratch(sums * ctypes.sizeof(self.structs.Sums))
             self._sweep(tiling, Phase.SEGMENT_SUMS, prefix=prepass)
-        # A prepass's stats, and the top that `shift_floor` is relative to, need a merge of their own.
+        # A prepass's stats, and the top that `shift_floor` is relative to, need their own merge.
         if prepass or ("shift_floor" in self.plan.row["defaults"] and self.choices.has_floor):
             self._merge(tiling.segments, is_last=False, prefix=prepass)
             self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)

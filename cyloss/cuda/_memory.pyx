@@ -1,7 +1,10 @@
-"""A pool of device memory. Blocks may be dropped on any thread, with no context, or at exit."""
+"""A pool of device memory. Blocks may be dropped on any thread, with no context, or at exit.
+
+A `stream` here is the handle of the stream that will use a block, or 0 for a call that waits.
+"""
 cimport cython
 
-from cyloss.cuda._context cimport PER_THREAD_STREAM, Context, Stream
+from cyloss.cuda._context cimport PER_THREAD_STREAM, Context, is_capturing
 
 import sys
 import threading
@@ -32,20 +35,17 @@ def rounded(size_t size):
     return (size + step - 1) // step * step
 
 
-def owner_of(Stream stream):
+def owner_of(size_t stream):
     """Who may reuse a block that was used on this stream. That is safe, as it runs in order."""
-    if stream is None:
-        return None
-    return (threading.get_ident(),) if stream.handle == PER_THREAD_STREAM else stream.handle
+    return (threading.get_ident(),) if stream == PER_THREAD_STREAM else stream
 
 
-def life_of(Stream stream, bint is_scratch):
-    if stream is not None and stream.is_capturing:
+def life_of(size_t stream, bint is_scratch):
+    if stream and is_capturing(stream):
         return UNTIL_EMPTIED
-    return UNTIL_MEMORY_RUNS_OUT if stream is not None and is_scratch else WITHIN_LIMITS
+    return UNTIL_MEMORY_RUNS_OUT if stream and is_scratch else WITHIN_LIMITS
 
 
-@cython.final
 @cython.no_gc
 cdef class Block:
     """Device memory, which goes back to its pool when it is dropped."""
@@ -77,21 +77,21 @@ cdef class Pool:
     def __init__(self, context, memory):
         self.context, self.free, self.limit = context, {}, int(memory * KEPT_SHARE)
 
-    def __call__(self, size, Stream stream=None):
+    def __call__(self, size, stream=0):
         """Returns a `Buffer` for an array. So a pool is what PyCUDA calls an allocator."""
         block = self.take(size, stream, False)
         buffer = Buffer(block.address)
         buffer.block = block
         return buffer
 
-    cpdef Block take(self, size, Stream stream, bint is_scratch):
+    cpdef Block take(self, size, stream, bint is_scratch):
         cdef Life life = life_of(stream, is_scratch)
         cdef Block block = Block.__new__(Block)
         block.key = key = rounded(size), owner_of(stream), life
         if life != UNTIL_EMPTIED:
             block.address = self.taken(key)
         if block.address is None:
-            if stream is not None and life == WITHIN_LIMITS and size <= SMALLEST_BLOCK:
+            if stream and life == WITHIN_LIMITS and size <= SMALLEST_BLOCK:
                 # A spare, so that the next call need not allocate while this call's loss is held.
                 self.keep(key, self.allocate(key[0]))
             block.address = self.allocate(key[0])
@@ -124,7 +124,8 @@ cdef class Pool:
 
     cdef give_back(self, tuple key, address):
         self.keep(key, address)
-        if <int>key[2] == WITHIN_LIMITS and (self.blocks > <int>KEPT_BLOCKS or self.size > self.limit):
+        is_over = self.blocks > <int>KEPT_BLOCKS or self.size > self.limit
+        if is_over and key[2] == WITHIN_LIMITS:
             self.release(WITHIN_LIMITS, KEPT_BLOCKS, self.limit)
 
     cdef allocate(self, size):

@@ -30,11 +30,14 @@ ctypedef struct Choices:
     bint is_oddly_scaled  # the weights' scale is not 1, or the gradient's is 0
     bint waits  # the call has no stream, so it raises for bad input
     bint needs_outcome  # the reduced loss, or whether the input was bad
-    bint in_place, is_aligned  # whether an output is the prediction; whether all are to a pack
+    # These depend on the arrays.
+    bint in_place  # an output is the prediction
+    bint is_aligned  # every array begins a pack
+    bint is_fg_num  # the divisor on the GPU is that, and not a `normalizer`
 
 
 cdef inline void split_options(Plan plan, CallNumbers* numbers, Choices* choices) noexcept:
-    """Fills both structs, except for the choices that depend on addresses."""
+    """Fills both structs, except for the choices that depend on the arrays."""
     cdef Settings* given = &plan.settings
     cdef Sizes sizes = sizes_of(plan, plan.order)
     cdef bint in_double = plan.prediction.code > FLOAT32
@@ -69,5 +72,5 @@ cdef inline dict number_slots():
     cdef size_t i
     for i in range(sizeof(CallNumbers) // sizeof(double)):
         (<double*>&numbers)[i] = i
-    slots = numbers
-    return {**<dict><object>numbers.scales, **<dict><object>numbers.k, **<dict><object>slots}
+    cdef dict slots = <object>numbers
+    return {**slots["scales"], **slots["k"], **slots}

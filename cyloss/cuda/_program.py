@@ -18,7 +18,6 @@ BLOCKS_PER_MULTIPROCESSOR = 16
 SCRATCH_ALIGNMENT = 256
 SLOT_SHIFT = 48  # a placeholder has its slot above this bit, and an offset below
 _NUMBERS = {"scales", "divisor", "k"}  # the members of `Problem` that hold the numeric options
-_KINDS = {ctypes.c_uint64: 0, ctypes.c_float: 1, ctypes.c_double: 2}  # as in _execute.pyx
 
 
 def placeholder_address(slot: int) -> int:
@@ -31,7 +30,7 @@ class Launch(NamedTuple):
     blocks: int
     shared_bytes: int
     argument: bytes
-    blanks: bytes  # three ints for each: its offset in the argument, its slot, and its kind
+    blanks: bytes  # three ints each: its offset, its slot, and a number's size or 0 for a pointer
 
 
 class Program:
@@ -41,10 +40,10 @@ class Program:
         self, device: Device, code: int, arrays: int, number_slots: dict[str, Any], may_load: bool
     ) -> None:
         self.device, self._number_slots, self._may_load = device, number_slots, may_load
-        self.code = code  # the dtype that the kernels are compiled for
-        self.real = Dtype.FLOAT64 if code == Dtype.FLOAT64 else Dtype.FLOAT32
-        self.real_size = 8 if code == Dtype.FLOAT64 else 4
-        self.structs = structs(code == Dtype.FLOAT64)
+        self.code = min(code, Dtype.FLOAT64)  # the dtype that the kernels are compiled for
+        self.real = max(self.code, Dtype.FLOAT32)
+        self.real_size = 8 if self.real == Dtype.FLOAT64 else 4
+        self.structs = structs(self.real == Dtype.FLOAT64)
         self.launches: list[Launch] = []
         self._scratch_address, self.scratch_bytes = placeholder_address(arrays), 0
         self.has_call_state = False  # if it has, that begins the scratch memory
@@ -69,17 +68,17 @@ class Program:
         kernel = self.device.kernel(source, name, self.code, self._may_load)
         recorded, blanks, cap = bytearray(argument), array("i"), iter(self._number_slots["cap"])
         words = memoryview(recorded).cast("Q")
-        for path, offset, member_type in leaves(type(argument)):
+        for path, offset, member_type in leaves(argument.__class__):
             if _NUMBERS.intersection(path[:-1]):
                 slot = next(cap) if "cap" in path else self._number_slots[path[-1]]
-                blanks.extend([offset, int(slot), _KINDS[member_type]])
+                blanks.extend([offset, int(slot), ctypes.sizeof(member_type)])
             elif member_type is ctypes.c_uint64 and words[offset // 8]:
                 slot, words[offset // 8] = divmod(words[offset // 8], 1 << SLOT_SHIFT)
-                blanks.extend([offset, slot - 1, _KINDS[member_type]])
+                blanks.extend([offset, slot - 1, 0])
         self.launches.append(Launch(kernel, blocks, shared_bytes, bytes(recorded), bytes(blanks)))
 
     def outcome(self, scratch: Any) -> tuple[float, bool]:
-        """Wait for a run without a stream. Return its reduced loss, and whether it met bad input."""
+        """Wait for a run without a stream. Return its reduced loss, and whether input was bad."""
         state = self.structs.CallState()
         if self.has_call_state:
             address, size = ctypes.c_uint64(scratch.address), ctypes.c_size_t(ctypes.sizeof(state))

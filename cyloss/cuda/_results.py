@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, Callable
 
 import numpy as np
+from pycuda.gpuarray import GPUArray
 
 from cyloss._plan.dlpack import CUDA_DEVICE, move_to_cuda
 from cyloss.cuda._driver import make_wait
@@ -15,23 +16,33 @@ from cyloss.cuda._driver import make_wait
 _LEGACY_STREAM, _NO_WAIT = 1, -1
 
 
-class Exports:
-    """A mixin for `GPUArray` that lets other libraries import it after the right stream's work."""
+def _keeping_class(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method of `GPUArray` that makes a view, which would be a plain `GPUArray`."""
 
-    allocator: Any  # the device's pool
-    base: Exports | None
-    _written_on: Any = None  # a `Stream`, or None for the default one, which PyCUDA's arithmetic uses
+    @functools.wraps(method)
+    def wrapper(self: Result, *args: Any, **kwargs: Any) -> Any:
+        view = method(self, *args, **kwargs)
+        view.__class__ = Result
+        return view
+
+    return wrapper
+
+
+class Result(GPUArray):
+    """An array that other libraries import after its stream's work. Its allocator is a pool."""
+
+    _written_on: Any = (
+        None  # a `Stream`, or None for the default one, which PyCUDA's arithmetic uses
+    )
 
     @property
-    def _whole(self) -> Exports:
+    def _whole(self) -> Result:
         """The array that owns the memory. It keeps `_written_on` for all its views."""
         return self if self.base is None else self.base._whole
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        interface = super().__cuda_array_interface__  # type: ignore[misc]
-        stream = self._whole._written_on
-        return {**interface, "stream": stream and stream.handle}
+        return {**super().__cuda_array_interface__, "stream": self._whole._written_on[0]}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA_DEVICE, self.allocator.context.index
@@ -63,30 +74,13 @@ class Exports:
         return capsule
 
 
-def _keeping_exports(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a method of `GPUArray` that makes a view, which would be a plain `GPUArray`."""
-
-    @functools.wraps(method)
-    def wrapper(self: Exports, *args: Any, **kwargs: Any) -> Any:
-        view = method(self, *args, **kwargs)
-        view.__class__ = type(self)
-        return view
-
-    return wrapper
-
-
-@functools.cache
-def _result_type() -> Any:
-    from pycuda.gpuarray import GPUArray
-
-    names = "__getitem__", "reshape", "squeeze", "transpose", "view"  # `ravel` and `T` use these
-    views = {name: _keeping_exports(getattr(GPUArray, name)) for name in names}
-    return type("Result", (Exports, GPUArray), views)
+for _name in "__getitem__", "reshape", "squeeze", "transpose", "view":  # `ravel` and `T` use these
+    setattr(Result, _name, _keeping_class(getattr(GPUArray, _name)))
 
 
 @functools.lru_cache(256)
 def prototype(pool: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     """Return a result without memory, to be copied. That is much quicker than the constructor."""
-    result = _result_type()(shape, dtype, pool, gpudata=0)
+    result = Result(shape, dtype, pool, gpudata=0)
     result.gpudata = None  # as in an array with no elements
     return result

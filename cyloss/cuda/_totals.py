@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from cyloss._plan.plan import Plan
 from cyloss.cuda._arguments import Dtype, Summed
+from cyloss.cuda._program import Program
 from cyloss.cuda._tiling import THREADS, divide_up
-
-if TYPE_CHECKING:
-    from cyloss._plan.plan import Plan
-    from cyloss.cuda._program import Program
 
 WEIGHTS_PER_THREAD = 16
 # A block counts this many labels in about the time that one more launch would take.
@@ -28,7 +26,7 @@ class Totals:
     def __init__(self, plan: Plan, choices: Any, program: Program, p: Any, arrays: Any) -> None:
         self.plan, self.choices, self.program, self.p = plan, choices, program, p
         self.is_weighted = any((plan.weight, plan.class_weight, plan.pos_weight))
-        is_on_gpu = self.is_weighted or plan.weight_sum or arrays.normalizer or arrays.fg_num
+        is_on_gpu = self.is_weighted or plan.weight_sum or arrays.divisor
         if arrays.call_state and not choices.needs_outcome:
             p.state = arrays.call_state.address
         elif is_on_gpu or choices.needs_outcome:
@@ -41,7 +39,7 @@ class Totals:
             plan.class_weight or choices.weights_cancel and (is_wide or not plan.weight_sum)
         )
 
-    def set_scales(self, normalizer: Any, is_fg_num: bool, validates: bool) -> None:
+    def set_scales(self, normalizer: Any, validates: bool) -> None:
         """Launch the kernels that derive the scales, unless those are known already.
 
         `normalizer` is an `Operand`. If `validates`, weights and class labels are checked first.
@@ -52,7 +50,7 @@ class Totals:
             normalizer=normalizer,
             positions=p.count,
             is_weighted=self.is_weighted,
-            is_fg_num=is_fg_num,
+            is_fg_num=self.choices.is_fg_num,
             only_label_counts=self.choices.only_label_counts,
             weights_cancel=self.choices.weights_cancel,
         )

@@ -8,7 +8,6 @@ rule, and share `_eager.save` and `_backward`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
@@ -44,7 +43,7 @@ def _from_early_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors) -> T
     return [scaled(each.data, factor, x.dtype) for each, x in zip(gradients, inputs)]
 
 
-def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Tensors:
+def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Sequence[Tensor | None]:
     """Returns the gradients of the `wanted` arguments, or None for each if no result was used."""
     (operators, options, names, expected), saved = ctx.call, ctx.saved_tensors
     rule, given = operators.rule, options.copy()
@@ -80,7 +79,7 @@ def _backward_of_operator(ctx: Any, upstreams: Tensors) -> Any:
 
 
 class _Direct(torch.autograd.Function):
-    """The way into a rule for a call that is not traced. It gets the tensors that need gradients."""
+    """The way into a rule for a call that is not traced. Its inputs are the `wanted` tensors."""
 
     forward = staticmethod(_eager.forward)
 

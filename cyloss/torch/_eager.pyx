@@ -92,7 +92,9 @@ def usual_gradients(ctx, tuple upstreams, /):
     """Returns the gradients of a plain backward pass of `_Direct`, or None for any other."""
     cdef dict options
     operators, options, names, _ = <tuple>ctx.call
-    rule, gradient = operators.rule, options.pop("unit_gradient", None)
+    # What the forward pass left serves once, so that a loss which is kept holds no memory.
+    gradient, call_state = options.pop("unit_gradient", None), options.pop("call_state", None)
+    rule = operators.rule
     if rule.has_early_gradients or len(upstreams) > 1 or is_grad_enabled():
         return None
     if not is_usual(upstreams) or is_batched(upstreams[0]):
@@ -100,8 +102,8 @@ def usual_gradients(ctx, tuple upstreams, /):
     saved = ctx.saved_tensors  # which raises if one has changed
     if gradient is not None and ctx.wanted == [rule.prediction] and upstreams[0].item() == 1:
         return gradient,
-    given = options.copy()
-    given.update(zip(names, saved))
+    cdef dict given = options.copy()
+    given.update(zip(names, saved), call_state=call_state)
     return rule.gradients(given, ctx.wanted, upstreams)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -49,9 +49,10 @@ def obstacle(tensors: Iterable[Tensor]) -> str:
     return ""
 
 
-def backward_obstacle(upstreams: list[Tensor]) -> str:
+def backward_obstacle(upstreams: Sequence[Tensor]) -> str:
     """Names what keeps the kernels from a backward pass with these gradients, or returns ""."""
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, upstreams)):
+    is_batched = torch._C._functorch.is_legacy_batchedtensor  # which compiled autograd cannot trace
+    if not torch.compiler.is_dynamo_compiling() and any(map(is_batched, upstreams)):
         return "batched gradients (is_grads_batched or vectorize)"
     return obstacle(upstreams)
 

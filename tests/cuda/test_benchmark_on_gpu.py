@@ -6,6 +6,7 @@ import time
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -152,3 +153,11 @@ def test_a_missed_target_is_marked(width, rates, missed):
 
     case = Case("", "softmax_cross_entropy", (8, width))
     assert targets.missed(case, {"copy": 100, **rates}, on_chip_bytes=227 << 10) == missed
+
+
+def test_the_hosts_time_needs_no_gpu_and_no_nvcc():
+    command = [sys.executable, "-m", "benchmarks.cuda.host_time", "--toy"]
+    environment = {"PATH": "/usr/bin:/bin"}
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    launches = [line.split("|")[-2].strip() for line in output.splitlines() if "| `" in line]
+    assert launches == ["2", "1", "1", "2", "2", "", "3", ""][: 8 if find_spec("torch") else 5]

@@ -99,6 +99,24 @@ def test_beside_a_context_of_the_callers(module, cyloss_first):
     assert run(script) == "True"
 
 
+@pytest.mark.standin
+@pytest.mark.parametrize("module", ["autoinit", "autoprimaryctx"])
+def test_a_gpu_that_another_library_has_chosen_stays_current(module, tmp_path):
+    """Each call compiles, allocates and frees. `torch.cuda.set_device` sets a context like this."""
+    script = f"""
+        import ctypes, pycuda.{module}
+        from support import gpu
+        chosen, current = ctypes.c_void_p(gpu.primary_context(1).handle), ctypes.c_void_p()
+        gpu.call_driver("cuCtxSetCurrent", chosen)
+        for device in "cuda:0", "cuda":
+            np.testing.assert_allclose(cyloss.softmax(x, device=device), exact, rtol=2e-13)
+            cyloss.cuda.empty_cache()
+            gpu.call_driver("cuCtxGetCurrent", ctypes.byref(current))
+            print(current.value == chosen.value)
+    """
+    assert run(script, CYLOSS_CACHE_DIR=tmp_path).split() == ["True", "True"]
+
+
 def test_one_context_after_another():
     script = """
         from pycuda import driver, gpuarray

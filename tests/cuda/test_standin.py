@@ -71,7 +71,9 @@ def test_a_planted_fault_is_caught(module, name, right, result, wrong, fault):
 )
 def test_a_fault_in_a_handover_between_blocks_is_caught(module, faults, counter, fault):
     data = np.zeros_like(DATA)
-    np.testing.assert_array_equal(run(module, "hand_over", 0, data, grid=(2, 1)), [5, 2, 3, *data[3:]])
+    np.testing.assert_array_equal(
+        run(module, "hand_over", 0, data, grid=(2, 1)), [5, 2, 3, *data[3:]]
+    )
     data[63] = counter
     with pytest.raises(driver.Error, match=f"{fault} in hand_over"):
         run(module, "hand_over", faults, data, grid=(2, 1))

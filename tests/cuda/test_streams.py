@@ -376,6 +376,20 @@ def test_a_capture_without_a_warm_up_is_refused_and_not_spoilt(stream):
         captured(on_device(CALL), stream)
 
 
+def test_graphs_that_replay_at_once_each_add_up_their_own_loss(new_stream):
+    streams = [new_stream(), new_stream()]
+    calls = [VARIANT["sce"].make((900, 5), seed=seed) for seed in range(2)]
+    moved = list(map(on_device, calls))
+    enqueue(moved[0], None)
+    graphs = [captured(each, streams[0]) for each in moved]
+    for _ in range(2):
+        for (replay, _), stream in zip(graphs, streams):
+            replay(stream)
+    for call, (_, results), stream in zip(calls, graphs, streams):
+        wait_for(stream)
+        assert_right(call, map(gpu.download, results))
+
+
 def test_a_replay_reads_the_normalizer_and_the_weights_again(stream):
     call = CALL.but(normalizer=np.array([3.0]), sample_weight=weights(9))
     moved = on_device(call)
@@ -453,6 +467,8 @@ def test_a_gradient_from_the_losss_scales_has_the_same_bits(stream, variant, sca
     forward, backward = Lender(), on_device(call.but(grad_output=np.array(3, np.float32)))
     forward.run(on_device(call), "", stream)
     assert forward.call_state
-    gradients = [Lender(call_state=each).run(backward, "grad", stream) for each in (forward.call_state, None)]
+    gradients = [
+        Lender(call_state=each).run(backward, "grad", stream) for each in (forward.call_state, None)
+    ]
     assert_same_bits(*map(gpu.download, gradients))
     assert_between(gpu.download(gradients[0]), expected(call.but(grad_output=3))[1], "gradient")

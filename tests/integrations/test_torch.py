@@ -271,6 +271,29 @@ def test_no_grad_and_retain_graph(variant):
     assert once.any() and torch.equal(x.grad, 2 * once)
 
 
+@each_variant(LOSSES)
+@each_dtype(FLOATS)
+def test_a_first_backward_pass_has_the_bits_of_a_second(variant, dtype):
+    """Only the first uses the forward pass's work: a small loss's gradient, or a GPU's scales."""
+    function, x = as_function(variant.make(SHAPE, dtype, axis=1))
+    for upstream in 1, 3:
+        loss = function(x)
+        passes = [torch.autograd.grad(upstream * loss, x, retain_graph=True)[0] for _ in range(2)]
+        assert torch.equal(*passes)
+        assert passes[0].data_ptr() != passes[1].data_ptr()
+    assert torch.equal(loss, function(x.detach()))
+
+
+def test_compiled_autograd():
+    function, x = as_function(VARIANT["sce_smooth"].make(SHAPE, axis=1))
+    loss, compiler = function(x), torch.compile(backend="aot_eager", fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        loss.backward()
+    assert_between(
+        x.grad.numpy(), expected(VARIANT["sce_smooth"].make(SHAPE, axis=1))[1], "gradient"
+    )
+
+
 def test_a_change_before_backward_is_noticed():
     x, labels = torch.zeros(2, 30000, requires_grad=True), torch.tensor([0, 1])
     loss = layer.softmax_cross_entropy(x, labels)

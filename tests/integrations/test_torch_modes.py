@@ -1,6 +1,5 @@
 """A call of cyloss.torch means the same however it is made: eager, compiled or exported."""
 
-import gc
 import inspect
 import uuid
 import weakref
@@ -12,6 +11,7 @@ import pytest
 from support.catalog import SCORES_GRAD, VARIANT, VARIANTS, signed, weights
 
 import cyloss
+from cyloss._plan.view import View
 
 torch = pytest.importorskip("torch")
 layer, formulas = pytest.importorskip("cyloss.torch"), pytest.importorskip("torch_formulas")
@@ -335,8 +335,8 @@ def test_a_kept_loss_holds_no_tensor_after_backward(id):
         loss = case(case.x.requires_grad_(), {})
     loss.backward()
     assert saved and not any(each() is not None for each in saved)
-    held = gc.get_referents(*vars(loss.grad_fn).values())
-    assert not any(isinstance(each, (torch.Tensor, np.ndarray)) for each in held)
+    held = tree_leaves(vars(loss.grad_fn))
+    assert not any(isinstance(each, (torch.Tensor, np.ndarray, View)) for each in held)
 
 
 def test_a_masked_array_is_refused():

@@ -1,8 +1,8 @@
 """Sends the calls of `cyloss.torch` down its GPU branch, though the tests hold CPU tensors.
 
-On a real GPU, autograd itself moves the tensors there and the results back, so it saves CUDA tensors
-and runs the backward pass on its GPU thread. On the stand-in, CPU tensors pose as CUDA ones for the
-length of each pass.
+On a real GPU, autograd itself moves the tensors there and the results back, so it saves CUDA
+tensors and runs the backward pass on its GPU thread. On the stand-in, CPU tensors pose as CUDA ones
+for the length of each pass.
 """
 
 import contextlib
