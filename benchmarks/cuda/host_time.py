@@ -108,10 +108,10 @@ def array_rows() -> dict[str, Row]:
 @contextmanager
 def gpu_branch() -> Iterator[None]:
     """Sends CPU tensors down the GPU branch of `cyloss.torch`, as if they were on the GPU."""
-    from cyloss.torch._eager import run_on_gpu
     from torch.utils.dlpack import to_dlpack
 
     from cyloss._plan.dlpack import move_to_cuda
+    from cyloss.torch._eager import run_on_gpu
 
     def export(tensor: Any) -> object:
         move_to_cuda(capsule := to_dlpack(tensor), tensor.data_ptr(), 0, False)

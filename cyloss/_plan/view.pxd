@@ -18,9 +18,9 @@ cdef class View:
     cdef readonly bint on_device  # whether the memory is a GPU's
     cdef int gpu  # which GPU's, if the array has said so; otherwise -1
     cdef readonly int ndim
-    cdef object out  # for an output: the array to return, if one was given
-    cdef View displaced  # a view of `out` on the host, if the kernels must write elsewhere first
-    cdef readonly bint is_indirect  # the same for `out` on a GPU, whose backend finds the memory
+    cdef object out  # the array to return, if this view is passed as `out`
+    cdef readonly bint is_indirect  # for `out`: whether the kernels must write elsewhere first
+    cdef View displaced  # for the host array that they then write to: the view of `out`
     cdef bint read_only
     cdef char* data
     cdef Py_ssize_t itemsize

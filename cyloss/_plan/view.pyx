@@ -9,7 +9,7 @@ from cyloss._core.problem cimport (
     BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT8, UINT16,
     UINT32, UINT64, Dtype, read_scalar,
 )
-from cyloss._plan.dlpack cimport BFLOAT, CUDA_DEVICE, DLTensor, array_of_capsule
+from cyloss._plan.dlpack cimport BFLOAT, CPU_DEVICE, CUDA_DEVICE, DLTensor, array_of_capsule
 
 import numbers
 import sys
@@ -306,11 +306,12 @@ cpdef View read_tensor(str name, tensor):
     cdef DLTensor* exported = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
     cdef tuple known = GPU_DTYPES.get((exported.dtype_code, exported.bits))
     view.on_device, view.gpu = exported.device_type == CUDA_DEVICE, exported.device_id
-    if not view.on_device and (known is None or known[1] == BFLOAT16):
-        array = array_of_capsule(capsule)  # which knows NumPy's dtype for it
+    is_plain = exported.device_type == CPU_DEVICE and known is not None and known[1] != BFLOAT16
+    if not (view.on_device or is_plain):
+        array = array_of_capsule(capsule)  # which knows more dtypes, and refuses other devices
         if known is None:
             return view_of_input(name, array)
-        known = array.dtype, BFLOAT16, 2
+        known = array.dtype, known[1], known[2]
     if known is None:
         raise TypeError(f"{name} has dtype {tensor.dtype}; expected real numbers or bools")
     if exported.ndim >= MAX_DIMS:
@@ -343,8 +344,8 @@ cpdef View gpu_view(str name, source):
         known, address = GPU_DTYPES[source.dtype], int(source.gpudata or 0)
         return device_view(name, source, known, source.shape, source.strides, address)
     if type(source) is type_if_imported("torch", "Tensor") and source.is_cuda:
-        is_strided = source.layout is modules["torch"].strided
-        if is_strided and not (source.requires_grad or is_lazy(source)):
+        is_plain = source.layout is modules["torch"].strided and not modules["torch"].version.hip
+        if is_plain and not (source.requires_grad or is_lazy(source)):
             return read_tensor(name, source)
     interface = cuda_interface(name, source)
     return None if interface is None else interface_view(name, source, interface)

@@ -130,7 +130,7 @@ def cubin_of(build: Build, context: Any) -> bytes:
         if cubin := _read_entry(entry):
             return cubin
         with context as known_to_pycuda:
-            known_to_pycuda.push()
+            known_to_pycuda.push()  # PyCUDA needs it on a stack of its own too
             try:
                 cubin = _compile(build, source, nvcc, options)
             finally:

@@ -29,7 +29,6 @@ from cyloss.cuda._tiling import PACK_BYTES
 
 cdef enum:
     ARRAYS = 15  # how many fields `Arrays` has
-    DIVISOR = 13  # one of them
     ARGUMENT_WORDS = 512  # of 8 bytes: the most that CUDA allows a kernel
     KEPT_PROGRAMS = 256
     KEPT_SCRATCH = 65536  # the most bytes that a lender keeps for the sake of a `CallState`
@@ -48,8 +47,9 @@ cdef inline bint is_current(device) except -1:
 
 cdef (int, size_t) place_of(View view, int index) except *:
     """Returns an array's GPU and context, or 0 for the primary. `index` is that GPU, or -1."""
-    # The query may fail while a graph is captured. But only it can tell a context of the caller's.
-    if index < 0 or current_device() == index and not is_current(device_of(index)):
+    # The query may fail while a graph is captured. So where the GPU is known, it is made only if
+    # the caller has a context of its own on that GPU.
+    if index < 0 or (current_device() == index and not is_current(device_of(index))):
         return locate(view.name, view.data)
     return index, 0
 
@@ -63,7 +63,7 @@ cdef object common_device(tuple views, index, bint trusts_index):
         if view is None or not view.on_device or view.gpu < 0 and view.size() == 0:
             continue
         if first is not None and 0 <= view.gpu == first.gpu and not first_place[1]:
-            continue
+            continue  # both have named the same GPU, whose primary context serves
         place = place_of(view, index if trusts_index and view.gpu < 0 else view.gpu)
         if first is None:
             first, first_place, device = view, place, device_of(place[0], place[1], view.name)
@@ -100,9 +100,9 @@ def execute(Plan plan not None, bint value, bint gradient, bint hessian, View di
     if device is None:
         device = device_of(max(current_device(), 0) if index is None else index)
     if is_current(device):
-        return run(plan, device, divisor, lender)
+        return run_in_context(plan, device, divisor, lender)
     with device.context:
-        return run(plan, device, divisor, lender)
+        return run_in_context(plan, device, divisor, lender)
 
 
 def new_result(pool, stream, shape, dtype, /):
@@ -115,12 +115,14 @@ def new_result(pool, stream, shape, dtype, /):
     return result
 
 
-cdef object run(Plan plan, device, View divisor, lender):
+cdef object run_in_context(Plan plan, device, View divisor, lender):
     """Does the rest of `execute`, in the device's context."""
     stream = 0 if plan.stream is None else plan.stream_handle or LEGACY_STREAM
     cdef View loss = None, call_state = None
     if lender is not None:
         empty, call_state = lender.empty, lender.call_state
+        if call_state is not None and is_capturing(stream):
+            call_state = None  # a replay may come after its memory has been freed
     else:
         empty = partial(new_result, device.pool, stream) if plan.prediction.on_device else np.empty
     plan.bind_outputs(empty)
@@ -129,7 +131,7 @@ cdef object run(Plan plan, device, View divisor, lender):
     arrays = plan.operands() + (loss, divisor, call_state)  # the fields of `Arrays`
     if not stream:
         return plan.deliver(run_and_wait(plan, arrays, device))
-    enqueue(plan, arrays, device, stream, lender)
+    launch_program(plan, arrays, device, stream, lender)
     results = plan.deliver(None if loss is None else loss.owner)
     # A library that imports a result must wait for its stream. An `out` may be an earlier result.
     for result in <tuple>results if isinstance(results, tuple) else (results,):
@@ -146,7 +148,7 @@ cdef object run_and_wait(Plan plan, tuple given, device):
     moved = given
     if not all([view is None or view.on_device for view in given]):
         moved = tuple(_transfers.on_device(Arrays._make(given), plan.axis_order, device.pool))
-    program, scratch = enqueue(plan, moved, device, 0, None)
+    program, scratch = launch_program(plan, moved, device, 0, None)
     loss, is_bad = program.outcome(scratch)
     if is_bad:
         raise plan.bad_input_error(tuple([
@@ -177,7 +179,7 @@ cdef bytes key_of(Plan plan, tuple arrays, Choices* choices):
     return (<char*>choices)[:sizeof(Choices)] + (<char*>words)[:count * sizeof(Py_ssize_t)]
 
 
-cdef tuple enqueue(Plan plan, tuple arrays, device, size_t stream, lender):
+cdef tuple launch_program(Plan plan, tuple arrays, device, size_t stream, lender):
     """Launches a call's kernels. Returns its program, and the scratch memory that it uses."""
     cdef uint64_t[ARRAYS + 1] addresses  # the last is the scratch memory's
     cdef uint64_t all_bits = 0
@@ -192,7 +194,7 @@ cdef tuple enqueue(Plan plan, tuple arrays, device, size_t stream, lender):
     choices.is_aligned = all_bits % <int>PACK_BYTES == 0
     for view in plan.values, plan.result, plan.hessian:
         choices.in_place |= view is not None and <size_t>view.data == addresses[0]
-    view = arrays[DIVISOR]
+    view = arrays[ARRAYS - 2]  # the divisor
     choices.is_fg_num = view is not None and view.name == "fg_num"
 
     cdef dict programs = device.programs
@@ -201,7 +203,7 @@ cdef tuple enqueue(Plan plan, tuple arrays, device, size_t stream, lender):
     if program is None:
         may_load = not (stream and is_capturing(stream))
         if may_load:
-            common_device(arrays, plan.device_index, False)  # check once what `execute` trusted
+            common_device(arrays, plan.device_index, False)  # raises if `device` was wrong
         if len(programs) >= KEPT_PROGRAMS:
             programs.clear()
         program = Program(device, plan.prediction.code, ARRAYS, NUMBER_SLOTS, may_load)

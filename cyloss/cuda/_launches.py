@@ -102,7 +102,7 @@ class Recorder:
         p.count, p.classes, p.inner, p.highest_label = plan.sizes
         for name in _SETTINGS:
             setattr(p, name, settings[name])
-        p.stops_on_error = self.choices.waits
+        p.stops_on_error = self.choices.stops_on_error
         if loss := self.arrays.loss:
             p.loss, p.loss_is_double = loss.address, loss.code == Dtype.FLOAT64
 
@@ -171,17 +171,15 @@ class Recorder:
             return array
         return self.copier.new(shape, array.code, array.itemsize)
 
-    def _concluding(self, wanted_blocks: int) -> int:
-        """Let the next launch add up the loss, if anything reads that. Return its blocks."""
-        blocks = self.program.blocks(wanted_blocks)
-        if self.choices.needs_outcome:
-            self.p.partials = self.program.new_partials(blocks)
-        return blocks
-
-    def _launch(self, suffix: str, argument: Any, *grid: int, prefix: str | None = None) -> None:
-        name = f"{prefix or self.kernels.name}_{suffix}"
-        self.program.launch(self.kernels.source, name, argument, *grid)
-        self.p.partials = 0
+    def _launch(
+        self, suffix: str, blocks: int, shared: int = 0, *, concludes: bool, prefix: Any = None
+    ) -> None:
+        """Launch a kernel. One that `concludes` adds up the loss, if anything reads that."""
+        blocks, name = self.program.blocks(blocks), f"{prefix or self.kernels.name}_{suffix}"
+        is_read = concludes and self.choices.needs_outcome
+        self.p.partials = self.program.new_partials(blocks) if is_read else 0
+        argument = self.p if self.plan.row["is_elementwise"] else self.argument
+        self.program.launch(self.kernels.source, name, argument, blocks, shared)
 
     def _compute(self) -> None:
         """Launch the operation's own kernels."""
@@ -197,19 +195,18 @@ class Recorder:
         )
         if tiling.segments > 1:
             return self._compute_split(tiling)
-        self._concluding(tiling.blocks)
         self._sweep(tiling, Phase.WHOLE_ROWS)
 
     def _compute_elementwise(self) -> None:
         p = self.p
-        blocks = self._concluding(divide_up(p.count * self.itemsize, THREADS * PACK_BYTES))
+        blocks = divide_up(p.count * self.itemsize, THREADS * PACK_BYTES)
         others = p.weight.data or p.pos_weight.data or p.grad_output.data
         masks = p.has_labels or p.has_ignored_target
         broadcast = p.target.repeat != 1 or p.target.period
         oddly_scaled = self.choices.is_oddly_scaled or self.arrays.divisor
         is_plain = not (others or masks or broadcast or oddly_scaled or p.hessian)
         kernel = "plain" if is_plain and self.choices.is_aligned else "weighted"
-        self._launch(kernel if self.plan.row["is_loss"] else "map", p, blocks)
+        self._launch(kernel if self.plan.row["is_loss"] else "map", blocks, concludes=True)
 
     def _reads_operands(self) -> bool:
         """Whether the kernel reads dense targets or class weights alongside each row."""
@@ -230,15 +227,14 @@ class Recorder:
         if kernel == "rows" and self.kernels.has_label_rows and not self._reads_operands():
             kernel = "label_rows"
         self.argument.tiling.phase, self.argument.tiling.team = phase, tiling.team
-        blocks = self.program.blocks(tiling.blocks)
-        self._launch(kernel, self.argument, blocks, tiling.shared_bytes, prefix=prefix)
+        concludes = phase == Phase.WHOLE_ROWS
+        self._launch(kernel, tiling.blocks, tiling.shared_bytes, concludes=concludes, prefix=prefix)
 
     def _merge(self, segments: int, is_last: bool, prefix: str | None = None) -> None:
         """Launch the kernel that joins each sample's segments. Only the last merge has the loss."""
         team = self.argument.tiling.team = min(_tiling.next_power_of_two(segments // 2), THREADS)
-        blocks_for = self._concluding if is_last else self.program.blocks
-        blocks = blocks_for(divide_up(self.p.count * team, THREADS))
-        self._launch("merge", self.argument, blocks, prefix=prefix)
+        blocks = divide_up(self.p.count * team, THREADS)
+        self._launch("merge", blocks, concludes=is_last, prefix=prefix)
 
     def _compute_split(self, tiling: _tiling.Tiling) -> None:
         """Launch the phases for samples that are split into segments."""

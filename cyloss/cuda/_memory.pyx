@@ -18,7 +18,7 @@ KEPT_BLOCKS = 32
 cdef enum:
     SMALLEST_BLOCK = 512
 
-# How long a free block is kept. One is freed only along with all those of a shorter life.
+# How long a free block is kept, shortest first.
 cdef enum Life:
     WITHIN_LIMITS
     UNTIL_MEMORY_RUNS_OUT  # a stream's scratch memory, since freeing would stall the stream
@@ -89,7 +89,7 @@ cdef class Pool:
         cdef Block block = Block.__new__(Block)
         block.key = key = rounded(size), owner_of(stream), life
         if life != UNTIL_EMPTIED:
-            block.address = self.taken(key)
+            block.address = self.pop_free(key)
         if block.address is None:
             if stream and life == WITHIN_LIMITS and size <= SMALLEST_BLOCK:
                 # A spare, so that the next call need not allocate while this call's loss is held.
@@ -99,7 +99,7 @@ cdef class Pool:
         return block
 
     def empty(self):
-        self.release(UNTIL_EMPTIED, -1, 0)
+        self.release(UNTIL_EMPTIED)
 
     cdef count(self, tuple key, int change):
         if <int>key[2] == WITHIN_LIMITS:
@@ -107,7 +107,7 @@ cdef class Pool:
             self.size += change * <Py_ssize_t>key[0]
 
     @cython.critical_section
-    cdef taken(self, tuple key):
+    cdef pop_free(self, tuple key):
         """Removes a free block and returns its address, or returns None."""
         cdef list kept = self.free.get(key)
         if kept is None:
@@ -117,8 +117,8 @@ cdef class Pool:
 
     @cython.critical_section
     cdef keep(self, tuple key, address):
-        cdef list kept = [address]
-        kept[:0] = self.free.pop(key, ())
+        cdef list kept = self.free.pop(key, [])
+        kept.append(address)
         self.free[key] = kept
         self.count(key, 1)
 
@@ -132,7 +132,7 @@ cdef class Pool:
         with self.context:
             address = _driver.allocate(size)
             if not address:
-                self.release(UNTIL_MEMORY_RUNS_OUT, -1, 0)
+                self.release(UNTIL_MEMORY_RUNS_OUT)
                 address = _driver.allocate(size)
         if not address:
             raise MemoryError(
@@ -141,15 +141,15 @@ cdef class Pool:
             )
         return address
 
-    cdef release(self, Life longest, blocks, size):
-        """Frees the oldest blocks until at most `blocks` blocks and `size` bytes are kept."""
+    cdef release(self, Life longest, blocks=-1, size=-1):
+        """Frees blocks of up to this life, oldest first, until the totals are within these."""
         # The driver must not be called in a forked child, or for a destroyed context.
         if _driver.forks or not self.context.is_known_alive():
             return
         with self.context:
             for key in list(self.free):
                 while key[2] <= longest and (self.blocks > blocks or self.size > size):
-                    address = self.taken(key)
+                    address = self.pop_free(key)
                     if address is None:
                         break
                     _driver.free(address)

@@ -28,7 +28,7 @@ ctypedef struct Choices:
     bint has_small_cap, has_plain_labels, only_label_counts, has_floor
     bint weights_cancel  # in the divisor
     bint is_oddly_scaled  # the weights' scale is not 1, or the gradient's is 0
-    bint waits  # the call has no stream, so it raises for bad input
+    bint stops_on_error  # the call has no stream, so it raises for bad input
     bint needs_outcome  # the reduced loss, or whether the input was bad
     # These depend on the arrays.
     bint in_place  # an output is the prediction
@@ -59,11 +59,11 @@ cdef inline void split_options(Plan plan, CallNumbers* numbers, Choices* choices
     choices.has_plain_labels = has_plain_labels(given)
     choices.only_label_counts = only_label_counts(given)
     choices.weights_cancel = may_rescale(given, plan.class_weight is not None)
-    choices.is_oddly_scaled = numbers.scales.weight_scale != 1 or numbers.scales.gradient_scale == 0
-    choices.waits = plan.stream is None
-    choices.needs_outcome = (
-        checks_values(given) if choices.waits else plan.wants_value and given.reduction != NONE
-    )
+    scale = numbers.scales.gradient_scale if in_double else <float>numbers.scales.gradient_scale
+    choices.is_oddly_scaled = numbers.scales.weight_scale != 1 or scale == 0
+    choices.stops_on_error = plan.stream is None
+    is_reduced = plan.wants_value and given.reduction != NONE
+    choices.needs_outcome = checks_values(given) if choices.stops_on_error else is_reduced
 
 
 cdef inline dict number_slots():

@@ -31,9 +31,8 @@ def _keeping_class(method: Callable[..., Any]) -> Callable[..., Any]:
 class Result(GPUArray):
     """An array that other libraries import after its stream's work. Its allocator is a pool."""
 
-    _written_on: Any = (
-        None  # a `Stream`, or None for the default one, which PyCUDA's arithmetic uses
-    )
+    # The handle of the stream that writes it, and the caller's object, which may own that handle.
+    _written_on: tuple[int | None, object] = None, None  # the default, as in PyCUDA's arithmetic
 
     @property
     def _whole(self) -> Result:

@@ -26,10 +26,10 @@ class Totals:
     def __init__(self, plan: Plan, choices: Any, program: Program, p: Any, arrays: Any) -> None:
         self.plan, self.choices, self.program, self.p = plan, choices, program, p
         self.is_weighted = any((plan.weight, plan.class_weight, plan.pos_weight))
-        is_on_gpu = self.is_weighted or plan.weight_sum or arrays.divisor
+        gpu_sets_scales = self.is_weighted or plan.weight_sum or arrays.divisor
         if arrays.call_state and not choices.needs_outcome:
             p.state = arrays.call_state.address
-        elif is_on_gpu or choices.needs_outcome:
+        elif gpu_sets_scales or choices.needs_outcome:
             p.state = program.scratch(ctypes.sizeof(program.structs.CallState))
             program.has_call_state = True
         # The loss's kernels round each weight to the working precision and then multiply it by one
@@ -66,7 +66,8 @@ class Totals:
 
     def _sum_weights(self, t: Any) -> None:
         """Tell `set_scales` what to sum. If that is too much for its one block, sum it first."""
-        p, weight_sum, t.summed = t.p, self.plan.weight_sum, Summed.ELEMENT_WEIGHTS
+        p, weight_sum = t.p, self.plan.weight_sum
+        t.summed = Summed.ELEMENT_WEIGHTS
         if not (p.has_labels or p.has_ignored_target):
             # Nothing is ignored, so sum each broadcast weight once and multiply by `repeats`.
             p.count, p.weight.repeat = _length_of(p.weight, p.count), 1
@@ -79,7 +80,7 @@ class Totals:
             t.summed = Summed.SAMPLE_WEIGHTS if is_weighted else Summed.KEPT_LABELS
         t.repeats = t.positions // p.count if weight_sum else 0
         blocks = self.program.blocks(divide_up(p.count, WEIGHTS_PER_THREAD * THREADS))
-        if p.count > LABELS_FOR_ONE_BLOCK if t.summed == Summed.KEPT_LABELS else blocks > 1:
+        if blocks > 1 and (t.summed != Summed.KEPT_LABELS or p.count > LABELS_FOR_ONE_BLOCK):
             p.partials, t.partial_count = self.program.new_partials(blocks), blocks
             self.program.launch("totals.cu", "sum_weights", t, blocks)
 

@@ -8,6 +8,7 @@ rule, and share `_eager.save` and `_backward`.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch

@@ -82,9 +82,10 @@ cpdef save(ctx, operators, dict given, list expected, results):
 
 def forward(ctx, tuple call, *inputs):
     """The forward pass of `_Direct`, in _autograd.py."""
-    operators, given, ctx.wanted = call
-    results = tuple(operators.rule.forward(given, call[2]))
-    save(ctx, operators, given, (<list>call[2]).copy(), results)
+    cdef list wanted
+    operators, given, wanted = call
+    ctx.wanted, results = wanted, tuple(operators.rule.forward(given, wanted))
+    save(ctx, operators, given, wanted.copy(), results)
     return results
 
 
@@ -129,7 +130,8 @@ def run(function, dict given, str method="", *, bint like_input, bint expects_gr
     """Runs a function of cyloss on tensors. Returns its result as a tensor, or several in a list.
 
     `like_input` says whether the results have the shape and dtype of the prediction. A loss that
-    `expects_gradient` may leave work in `given`, which its backward pass then need not repeat.
+    `expects_gradient` may leave work in `given` for its backward pass: on the CPU a
+    "unit_gradient", and on a GPU a "call_state".
     """
     x = given[function.prediction]
     if x.is_cpu:
@@ -176,7 +178,7 @@ cdef object as_tensor(result, x):
 
 def run_on_gpu(function, dict given, str method, x, bint like_input, bint expects_gradient, /):
     out = new_out(x, method) if like_input else None
-    results = enqueue(function, given, method, out, precision_of(x))
+    results = enqueue(function, given, method, out, precision_of(x), expects_gradient)
     return list(results) if isinstance(results, tuple) else results
 
 
@@ -191,11 +193,8 @@ cdef class Lender:
         return read_tensor("result", self.x.new_empty(shape, dtype=torch_dtype(dtype)))
 
 
-cpdef enqueue(function, dict given, str method, out, loss_dtype):
-    """Enqueues a call on the current stream of its prediction.
-
-    A loss leaves its scales in `given["call_state"]`, where its backward pass will look for them.
-    """
+cpdef enqueue(function, dict given, str method, out, loss_dtype, bint expects_gradient=False):
+    """Enqueues a call on the current stream of its prediction."""
     cdef Lender lender = Lender.__new__(Lender)
     cdef dict arguments = given.copy()
     lender.x = x = given[function.prediction]
@@ -211,5 +210,6 @@ cpdef enqueue(function, dict given, str method, out, loss_dtype):
     # `torch.cuda.current_stream` would take as long as the rest of the call.
     arguments["stream"], arguments["out"] = torch._C._cuda_getCurrentRawStream(x.get_device()), out
     results = function.run(arguments, method, lender)
-    given["call_state"] = lender.call_state
+    if expects_gradient:
+        given["call_state"] = lender.call_state
     return results

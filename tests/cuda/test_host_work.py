@@ -54,6 +54,8 @@ def test_a_gradient_with_a_normalizer_is_one_launch(variant):
 @each_variant([each for each in VARIANTS if not each.is_loss and each.name != "label_scores_grad"])
 def test_a_function_that_is_no_loss_is_one_launch(variant):
     call = variant.make((9, 131))
+    if "weights" in call.options:  # which would be copied if they were broadcast, or wider
+        call = call.but(weights=np.ones_like(call.prediction))
     assert counted("launches", function_named(call.name), call, stream=0)[0] == 1
 
 
@@ -98,5 +100,5 @@ def test_a_tensor_names_its_own_gpu():
     with standin.counting("pointer_queries") as counts:
         assert on_gpu.Posing().run(softmax, None, given) is given["y"]
     assert counts == {}
-    (ends,) = expected(VARIANT["softmax"].make((9, 131)).but(prediction=CALL.prediction))
+    ends = expected(VARIANT["softmax"].make((9, 131)).but(prediction=CALL.prediction))[0]
     assert_between(given["y"].numpy().T, ends, "softmax")

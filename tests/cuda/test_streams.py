@@ -337,7 +337,7 @@ def test_a_call_without_a_stream_waits_for_one_with(stream):
 @pytest.mark.standin
 def test_a_missing_wait_would_show(stream, monkeypatch):
     monkeypatch.setattr(_execute, "call", lambda name: None)
-    with pytest.raises(RuntimeError, match="race with another stream"):
+    with pytest.raises(driver.Error, match="race with another stream"):
         loss_of_pending_work(stream)
 
 
@@ -457,7 +457,34 @@ def test_a_lender_provides_all_the_memory(stream, monkeypatch, loss_dtype):
     results = lender.run(on_device(call), "value_and_grad", stream)
     monkeypatch.undo()
     assert all(result in lender.lent for result in results)
-    assert_right(call, map(gpu.download, results))
+    loss, gradient = map(gpu.download, results)
+    assert loss.dtype == loss_dtype
+    assert_right(call, [loss.item(), gradient])
+
+
+def test_a_captured_gradient_does_not_read_the_losss_scales(stream):
+    call, forward = on_device(CALL.but(grad_output=np.array(1, np.float32))), Lender()
+    out = gpu.upload(np.zeros_like(CALL.prediction))
+    forward.run(on_device(CALL), "", stream)
+    Lender().run(call, "grad", stream)  # a warm-up
+    scratch = gpu.upload(np.zeros(1024, np.uint8))
+    backward = SimpleNamespace(call_state=forward.call_state, empty=lambda *_: scratch)
+    given = {"logits": call.prediction, "targets": call.target, **call.options}
+    gpu.begin_capture(stream)
+    FUNCTIONS[call.name].run({**given, "stream": stream, "out": out}, "grad", backward)
+    replay = gpu.end_capture(stream)
+    with gpu.current():
+        driver.memcpy_htod(forward.call_state.address, bytes(64))  # as its next owner might
+        driver.Context.synchronize()
+    replay(stream)
+    wait_for(stream)
+    assert_between(gpu.download(out), expected(CALL)[1], "the gradient")
+
+
+def test_an_upstream_gradient_that_rounds_to_0_drops_even_nan(stream):
+    call = VARIANT["bcel"].make((4, 8), grad_output=1e-50)
+    call.prediction[0] = np.nan
+    assert not fetched(call, stream)[1].any()
 
 
 @each_variant(LOSSES)

@@ -17,6 +17,7 @@ from support.layouts import fortran, reversed_axes, sliced
 import cyloss
 import cyloss.special
 from cyloss._plan import dlpack
+from cyloss._plan.view import read_tensor
 
 CPU = CPU_DEVICES[-1]
 needs_exporter = pytest.mark.skipif(np.__version__ < "2.1", reason="NumPy is the exporter here")
@@ -181,3 +182,17 @@ def test_a_negated_view_on_a_gpu_is_refused():
     tensor = SimpleNamespace(__cuda_array_interface__=interface, is_neg=lambda: True)
     with pytest.raises(ValueError, match=r"x is a negated view.*x\.resolve_neg"):
         cyloss.sigmoid(tensor)
+
+
+def test_a_tensor_on_another_kind_of_device_is_not_taken_for_the_hosts(monkeypatch):
+    torch = pytest.importorskip("torch")
+    export, rocm = torch.utils.dlpack.to_dlpack, 10
+
+    def on_rocm(tensor):
+        capsule = export(tensor)
+        ctypes.c_int32.from_address(dlpack.capsule_address(capsule) + 8).value = rocm
+        return capsule
+
+    monkeypatch.setattr(torch.utils.dlpack, "to_dlpack", on_rocm)
+    with pytest.raises(TypeError, match="DLPack device of type 10"):
+        read_tensor("x", torch.zeros(3))
