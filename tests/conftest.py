@@ -139,6 +139,13 @@ def cpu(request):
 
 
 @pytest.fixture
+def torch_device(pytestconfig):
+    """Where a test of `cyloss.torch` makes the tensors that autograd must get as they are."""
+    cuda = pytestconfig.pluginmanager.get_plugin("cuda")
+    return "cuda" if cuda and cuda.is_real else "cpu"
+
+
+@pytest.fixture
 def source(tmp_path):
     """A copy of the checkout, with nothing built."""
     from support.environments import copy_files, source_files

@@ -244,10 +244,10 @@ def test_compile(backend):
         torch.testing.assert_close(*(torch.autograd.grad(v, (batch, weight, bias)) for v in values))
 
 
-def test_autocast_and_no_copy_of_the_logits():
-    hidden, weight, labels, bias = linear_call(torch.float32)
+def test_autocast_and_no_copy_of_the_logits(torch_device):
+    hidden, weight, labels, bias = (each.to(torch_device) for each in linear_call(torch.float32))
     saved = []
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(torch_device, torch.bfloat16):
         logits = F.linear(hidden, weight, bias)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
             ours = layer.softmax_cross_entropy(logits, labels)
@@ -294,8 +294,10 @@ def test_compiled_autograd():
     )
 
 
-def test_a_change_before_backward_is_noticed():
-    x, labels = torch.zeros(2, 30000, requires_grad=True), torch.tensor([0, 1])
+@pytest.mark.parametrize("classes", [3, 30000])
+def test_a_change_before_backward_is_noticed(torch_device, classes):
+    x = torch.zeros(2, classes, requires_grad=True, device=torch_device)
+    labels = torch.tensor([0, 1], device=torch_device)
     loss = layer.softmax_cross_entropy(x, labels)
     labels += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -323,8 +323,9 @@ def test_tensors_whose_memory_does_not_hold_their_values():
 
 
 @pytest.mark.parametrize("id", ["sce", "linear"])
-def test_a_kept_loss_holds_no_tensor_after_backward(id):
+def test_a_kept_loss_holds_no_tensor_after_backward(torch_device, id):
     case, saved = Case(id), []
+    case.others = [each.to(torch_device) for each in case.others]
 
     def keep(tensor):
         copy = tensor.clone()
@@ -332,7 +333,7 @@ def test_a_kept_loss_holds_no_tensor_after_backward(id):
         return copy
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        loss = case(case.x.requires_grad_(), {})
+        loss = case(case.x.to(torch_device).requires_grad_(), {})
     loss.backward()
     assert saved and not any(each() is not None for each in saved)
     held = tree_leaves(vars(loss.grad_fn))

@@ -36,8 +36,8 @@ class OnGpu:
         except (ImportError, RuntimeError) as error:
             raise pytest.UsageError(f"--cuda: {error}. `make test-cuda` sets this up") from error
         self.config, self.is_quick, self.device = config, config.getoption("quick"), gpu.Gpu()
-        self.description = gpu.hardware(0).name()
-        if standin.is_active():
+        self.description, self.is_real = gpu.hardware(0).name(), not standin.is_active()
+        if not self.is_real:
             self.description = "no real GPU, so the kernels run on the stand-in driver"
 
     @pytest.fixture(autouse=True)

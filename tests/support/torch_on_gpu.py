@@ -47,6 +47,8 @@ def moving(call):
     """Wraps one of the ways into autograd, whose second argument holds the tensors."""
 
     def call_on_gpu(operators, given, *others):
+        if given[operators.rule.prediction].is_cuda:
+            return call(operators, given, *others)
         moved = {name: given[name].cuda() for name in held_on_gpu(given, ())}
         return tree_map_only(Tensor, Tensor.cpu, call(operators, {**given, **moved}, *others))
 
