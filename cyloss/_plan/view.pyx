@@ -36,14 +36,14 @@ cdef dict CODES = {
 }
 DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 # For each dtype that a GPU can read: itself, its code and its size. It is found by itself, by its
-# name in the CUDA array interface, or by its code and bits in DLPack.
+# name in the CUDA array interface, or by DLPack's code and bits as one number.
 cdef dict GPU_DTYPES = {
     key: (dtype, code, dtype.itemsize)
     for dtype, code in CODES.items() if code != LONGDOUBLE and code != BFLOAT16
-    for key in (dtype, dtype.str, (DLPACK_CODES[dtype.kind], 8 * dtype.itemsize))
+    for key in (dtype, dtype.str, DLPACK_CODES[dtype.kind] << 8 | 8 * dtype.itemsize)
 }
 # The interface has no name for bfloat16, and shows it as two raw bytes.
-GPU_DTYPES["|V2"] = GPU_DTYPES["<V2"] = GPU_DTYPES[BFLOAT, 16] = np.dtype("V2"), BFLOAT16, 2
+GPU_DTYPES["|V2"] = GPU_DTYPES["<V2"] = GPU_DTYPES[BFLOAT << 8 | 16] = np.dtype("V2"), BFLOAT16, 2
 cdef dict modules = sys.modules
 
 
@@ -304,9 +304,9 @@ cpdef View read_tensor(str name, tensor):
     view.name, view.out = name, tensor.clone() if is_lazy(tensor) else tensor
     capsule = modules["torch.utils.dlpack"].to_dlpack(view.out)
     cdef DLTensor* exported = <DLTensor*>PyCapsule_GetPointer(capsule, "dltensor")
-    cdef tuple known = GPU_DTYPES.get((exported.dtype_code, exported.bits))
+    cdef tuple known = GPU_DTYPES.get(exported.dtype_code << 8 | exported.bits)
     view.on_device, view.gpu = exported.device_type == CUDA_DEVICE, exported.device_id
-    is_plain = exported.device_type == CPU_DEVICE and known is not None and known[1] != BFLOAT16
+    is_plain = exported.device_type == CPU_DEVICE and exported.dtype_code != BFLOAT and known
     if not (view.on_device or is_plain):
         array = array_of_capsule(capsule)  # which knows more dtypes, and refuses other devices
         if known is None:
@@ -322,7 +322,7 @@ cpdef View read_tensor(str name, tensor):
     for axis in range(view.ndim):  # PyTorch always gives strides
         view.lengths[axis] = exported.shape[axis]
         view.steps[axis] = view.itemsize * exported.strides[axis] if view.lengths[axis] > 1 else 0
-    view.own_shape = view.shape
+    view.own_shape = tuple([view.lengths[axis] for axis in range(view.ndim)])
     if exported.data == NULL and view.size():
         raise TypeError(f"{name} holds no data of its own")
     if view.on_device:

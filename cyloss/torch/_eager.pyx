@@ -1,7 +1,7 @@
 """The compiled steps of an eager call: its checks, its saved tensors, and running it on tensors.
 
-Between PyTorch's own calls, little stays in the processor's caches. There these steps would take
-several times as long in Python as a small loss does.
+Between PyTorch's own calls, little stays in the processor's caches, so for a small loss each step
+counts. benchmarks/cuda/host_time.py times them.
 """
 cimport cython
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
