@@ -208,7 +208,7 @@ class Scores(Rule):
         return [run(self.function, given, "grad", like_input=True)]
 
     def returned(self, results: Tensors) -> Any:
-        return LabelScores._make(results)
+        return LabelScores(*results)  # PyTorch 2.8 cannot compile `_make`
 
 
 def _layer_gradients(function: Any, given: Arguments, wanted: Sequence[str]) -> Tensors:
