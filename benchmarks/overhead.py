@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import cyloss
-from benchmarks import machine, report
+from benchmarks import report
 from benchmarks.suite import figure
 from benchmarks.timing import seconds_per_call
 
@@ -92,13 +92,9 @@ def main() -> None:
     results.append(("import", import_milliseconds(processes), IMPORT_TARGET_MS, "ms"))
     lines = [[case, f"{figure(time)} {unit}"] for case, time, _, unit in results]
     misses = [f"{case}: {target} {unit}" for case, time, target, unit in results if time >= target]
-    text = (
-        f"{report.table(['case', 'time'], lines)}\n\n"
-        f"- Command: `{' '.join([parser.prog, *sys.argv[1:]])}`\n"
-        f"- Hardware: {machine.hardware()}\n"
-        f"- Build: {machine.cyloss_configuration()}\n"
-        f"- Versions: Python {platform.python_version()}, numpy {np.__version__}\n"
-    )
+    versions = f"Python {platform.python_version()}, numpy {np.__version__}"
+    command = " ".join([parser.prog, *sys.argv[1:]])
+    text = report.with_method(report.table(["case", "time"], lines), command, versions)
     print(text + report.missed_targets(misses))
     if arguments.publish:
         report.replace_section(HERE.parent / "docs" / "performance.md", "overhead", text)

@@ -28,14 +28,19 @@ def markdown(
     misses = [
         f"{case.name}: {'; '.join(row.missed)}" for case, row in zip(cases, rows) if row.missed
     ]
+    figures = f"{table(['case', *columns], lines)}\n\nTimes are in ms."
+    return with_method(figures, command, machine.versions()), missed_targets(misses)
+
+
+def with_method(figures: str, command: str, versions: str) -> str:
+    """The figures, followed by how and where they were measured."""
     return (
-        f"{table(['case', *columns], lines)}\n\n"
-        "Times are in ms.\n\n"
+        f"{figures}\n\n"
         f"- Command: `{command}`\n"
         f"- Hardware: {machine.hardware()}\n"
         f"- Build: {machine.cyloss_configuration()}\n"
-        f"- Versions: {machine.versions()}\n"
-    ), missed_targets(misses)
+        f"- Versions: {versions}\n"
+    )
 
 
 def missed_targets(misses: Sequence[str]) -> str:

@@ -26,7 +26,7 @@ from unittest import mock
 import numpy as np
 
 import cyloss
-from benchmarks import machine, report
+from benchmarks import report
 from benchmarks.suite import figure, ratio
 from benchmarks.timing import seconds_per_call
 
@@ -190,12 +190,9 @@ def main() -> None:
             seconds, quotient, launches = measure(row, driver, *effort)
             lines.append([name, figure(1e6 * seconds), ratio(quotient), str(launches or "")])
             misses += [f"{name}: {row.target}x"] if row.target and quotient > row.target else []
-    text = (
-        f"{report.table(['call', 'µs', 'over the baseline', 'launches'], lines)}\n\n"
-        f"- Command: `{' '.join([parser.prog, *sys.argv[1:]])}`\n"
-        f"- Hardware: {machine.hardware()}\n"
-        f"- Versions: {versions}, PyCUDA {import_module('pycuda').VERSION_TEXT}\n"
-    )
+    figures = report.table(["call", "µs", "over the baseline", "launches"], lines)
+    versions += f", PyCUDA {import_module('pycuda').VERSION_TEXT}"
+    text = report.with_method(figures, " ".join([parser.prog, *sys.argv[1:]]), versions)
     print(text + report.missed_targets(misses))
     if arguments.publish:
         report.replace_section(HERE.parents[1] / "docs" / "performance.md", "host time", text)

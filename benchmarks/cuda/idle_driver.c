@@ -1,6 +1,6 @@
 /* A CUDA driver whose calls do nothing, so that only the host's own work takes time. These are the
  * functions whose answers matter. host_time.py adds the others, which all report success. */
-#include <stddef.h>
+#include <string.h>
 
 static __thread size_t contexts[16];
 static __thread int depth;
@@ -9,6 +9,7 @@ long launches;
 
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetCount(int *count) { return *count = 1, 0; }
+int cuDeviceGetName(char *name) { return strcpy(name, "a driver that does nothing"), 0; }
 int cuDeviceTotalMem_v2(size_t *bytes) { return *bytes = (size_t)80 << 30, 0; }
 
 /* An H100's multiprocessors and shared memory, and a plausible answer for the rest. */

@@ -37,6 +37,7 @@ cdef class Plan:
     cdef bint wants_value, wants_result, wants_hessian
     cdef int[MAX_DIMS] order  # the prediction's axes as the kernels walk them, slowest first
 
+    cdef bint returns_a_number(self) noexcept
     cdef tuple operands(self)
     cdef tuple out_views(self)
     cpdef request(self, bint value, bint result, bint hessian)

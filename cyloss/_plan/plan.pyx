@@ -118,6 +118,9 @@ cdef class Plan:
         """The inputs in which a kernel may find a bad value."""
         return self.prediction, self.target, self.weight, self.class_weight, self.pos_weight
 
+    cdef bint returns_a_number(self) noexcept:
+        return self.wants_value and self.settings.reduction != NONE
+
     cdef tuple operands(self):
         """Returns the views of the inputs and the outputs, in the order of Problem's operands."""
         return (

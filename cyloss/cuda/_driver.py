@@ -102,6 +102,11 @@ def free(address: int) -> None:
     call("cuMemFree_v2", ctypes.c_uint64(address))
 
 
+def copy_to_host(target: object, address: int, size: int) -> None:
+    """Copy device memory to a ctypes pointer, once the default stream's work has finished."""
+    call("cuMemcpyDtoH_v2", target, ctypes.c_uint64(address), ctypes.c_size_t(size))
+
+
 def make_wait(consumer: int, producer: int) -> None:
     """Make later work on the stream `consumer` wait for all that `producer` has queued so far."""
     event = ctypes.c_void_p()

@@ -5,7 +5,6 @@ A `stream` here is a handle, or 0 for a call that waits.
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from cyloss._core.problem cimport NONE
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.to_problem cimport holds_classes
 from cyloss._plan.view cimport MAX_DIMS, View, view_of_output
@@ -126,7 +125,7 @@ cdef object run_in_context(Plan plan, device, View divisor, lender):
     else:
         empty = partial(new_result, device.pool, stream) if plan.prediction.on_device else np.empty
     plan.bind_outputs(empty)
-    if stream and plan.wants_value and plan.settings.reduction != NONE:
+    if stream and plan.returns_a_number():
         loss = view_of_output("loss", empty((), float64 if lender is None else lender.loss_dtype))
     arrays = plan.operands() + (loss, divisor, call_state)  # the fields of `Arrays`
     if not stream:
@@ -202,8 +201,8 @@ cdef tuple launch_program(Plan plan, tuple arrays, device, size_t stream, lender
     program = programs.get(key)
     if program is None:
         may_load = not (stream and is_capturing(stream))
-        if may_load:
-            common_device(arrays, plan.device_index, False)  # raises if `device` was wrong
+        if may_load and stream and plan.device_index is not None:  # `execute` trusted that index
+            common_device(arrays, plan.device_index, False)  # raises if it is wrong
         if len(programs) >= KEPT_PROGRAMS:
             programs.clear()
         program = Program(device, plan.prediction.code, ARRAYS, NUMBER_SLOTS, may_load)

@@ -8,7 +8,7 @@ from cyloss._core.lowering cimport (
     Constants, constants_of, has_plain_labels, only_label_counts, variant_of,
 )
 from cyloss._core.operations cimport Numbers
-from cyloss._core.problem cimport FLOAT32, NONE, Settings, checks_values
+from cyloss._core.problem cimport FLOAT32, Settings, checks_values
 from cyloss._core.scales cimport Scales, fixed_divisor, may_rescale, scales_for, weight_sum_of
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.to_problem cimport Sizes, sizes_of
@@ -16,7 +16,7 @@ from cyloss._plan.to_problem cimport Sizes, sizes_of
 
 # What is filled in at each launch. Each double goes to the kernels' members of the same name.
 ctypedef struct CallNumbers:
-    Scales scales  # they hold unless `set_scales` runs
+    Scales scales  # the loss's, unless `set_scales` runs
     Constants k
     double fixed, fixed_exponent, grad_output
     double[15] cap  # the members of `k.cap`, in order
@@ -26,7 +26,7 @@ ctypedef struct Choices:
     Settings settings  # without its numbers
     int variant, weight_sum
     bint has_small_cap, has_plain_labels, only_label_counts, has_floor
-    bint weights_cancel  # in the divisor
+    bint weights_cancel  # the weights cancel in the divisor
     bint is_oddly_scaled  # the weights' scale is not 1, or the gradient's is 0
     bint stops_on_error  # the call has no stream, so it raises for bad input
     bint needs_outcome  # the reduced loss, or whether the input was bad
@@ -62,8 +62,7 @@ cdef inline void split_options(Plan plan, CallNumbers* numbers, Choices* choices
     scale = numbers.scales.gradient_scale if in_double else <float>numbers.scales.gradient_scale
     choices.is_oddly_scaled = numbers.scales.weight_scale != 1 or scale == 0
     choices.stops_on_error = plan.stream is None
-    is_reduced = plan.wants_value and given.reduction != NONE
-    choices.needs_outcome = checks_values(given) if choices.stops_on_error else is_reduced
+    choices.needs_outcome = checks_values(given) if plan.stream is None else plan.returns_a_number()
 
 
 cdef inline dict number_slots():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from cyloss.cuda._arguments import Dtype, Status, leaves, structs
 from cyloss.cuda._device import Device
-from cyloss.cuda._driver import call
+from cyloss.cuda._driver import call, copy_to_host
 from cyloss.cuda._tiling import divide_up
 
 BLOCKS_PER_MULTIPROCESSOR = 16
@@ -46,7 +46,7 @@ class Program:
         self.structs = structs(self.real == Dtype.FLOAT64)
         self.launches: list[Launch] = []
         self._scratch_address, self.scratch_bytes = placeholder_address(arrays), 0
-        self.has_call_state = False  # if it has, that begins the scratch memory
+        self.has_call_state = False  # whether the scratch memory begins with a `CallState`
 
     def scratch(self, size: int) -> int:
         """Reserve scratch memory, and return its placeholder address."""
@@ -81,8 +81,7 @@ class Program:
         """Wait for a run without a stream. Return its reduced loss, and whether input was bad."""
         state = self.structs.CallState()
         if self.has_call_state:
-            address, size = ctypes.c_uint64(scratch.address), ctypes.c_size_t(ctypes.sizeof(state))
-            call("cuMemcpyDtoH_v2", ctypes.byref(state), address, size)
+            copy_to_host(ctypes.byref(state), scratch.address, ctypes.sizeof(state))
         else:
             call("cuCtxSynchronize")
         return state.loss, state.status == Status.BAD_INPUT

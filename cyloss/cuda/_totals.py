@@ -11,7 +11,7 @@ from cyloss.cuda._program import Program
 from cyloss.cuda._tiling import THREADS, divide_up
 
 WEIGHTS_PER_THREAD = 16
-# A block counts this many labels in about the time that one more launch would take.
+# By estimate, a block counts this many labels in the time that one more launch would take.
 LABELS_FOR_ONE_BLOCK = 64 * THREADS
 EXACT_DTYPES = Dtype.FLOAT64, Dtype.INT64, Dtype.INT32  # these kernels read them unrounded
 

@@ -13,13 +13,9 @@ import numpy as np
 from cyloss._plan.dlpack import widened
 from cyloss._plan.view import View, view_of_input
 from cyloss.cuda._arguments import Dtype
-from cyloss.cuda._driver import call
+from cyloss.cuda._driver import call, copy_to_host
 from cyloss.cuda._launches import OUTPUTS, Arrays
 from cyloss.cuda._operands import dense_strides
-
-
-def _read(target: np.ndarray, address: int) -> None:
-    call("cuMemcpyDtoH_v2", target.ctypes, ctypes.c_uint64(address), ctypes.c_size_t(target.nbytes))
 
 
 def _in_order(view: View, order: Sequence[int]) -> Any:
@@ -78,7 +74,7 @@ def download_outputs(moved: Arrays, given: Arrays, order: Sequence[int]) -> None
         if view and not view.on_device and math.prod(view.shape):
             array = _in_order(view, order)
             contiguous = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-            _read(contiguous, getattr(moved, name).address)
+            copy_to_host(contiguous.ctypes, getattr(moved, name).address, contiguous.nbytes)
             if contiguous is not array:
                 array[...] = contiguous
 
@@ -94,6 +90,6 @@ def downloaded(view: View) -> Any:
         reaches = [(length - 1) * stride for length, stride in zip(view.shape, view.strides)]
         before = -sum(reach for reach in reaches if reach < 0)
         memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
-        _read(memory, view.address - before)
+        copy_to_host(memory.ctypes, view.address - before, memory.nbytes)
         array = np.ndarray(view.shape, dtype, memory, before, view.strides)
     return (widened(array) if is_bfloat16 else array).reshape(view.shape)

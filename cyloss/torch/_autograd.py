@@ -90,7 +90,7 @@ class _Direct(torch.autograd.Function):
         return None, *(gradients or _backward(ctx, ctx.wanted, upstreams))
 
 
-# `Function.apply` itself only adds support for torch.func, which never gets here, and takes 7 µs.
+# This skips the Python of `Function.apply`, which only serves torch.func. That never gets here.
 _apply = super(torch.autograd.Function, _Direct).apply
 
 

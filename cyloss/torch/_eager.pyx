@@ -11,17 +11,17 @@ import torch
 from torch.autograd import forward_ad
 
 from cyloss._interface import ARRAY_PARAMETERS, read_tensor
-from cyloss.torch._tensors import empty_like, for_gpu, require_cpu_or_cuda, torch_dtype
+from cyloss.torch._tensors import (
+    empty_like, for_gpu, require_cpu_or_cuda, torch_dtype, working_dtype,
+)
 
 cdef enum:
     SMALL_BYTES = 1 << 16
     HUGE_PAGE_BYTES = 1 << 22  # from this size on, NumPy asks for huge pages
 
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, strided = torch.strided
-cdef object bfloat16 = torch.bfloat16, float16 = torch.float16
-cdef object float32 = torch.float32, float64 = torch.float64
 cdef object is_grad_enabled = torch.is_grad_enabled, scalar_tensor = torch.scalar_tensor
-cdef object new_like = torch.empty_like, is_batched = torch._C._functorch.is_legacy_batchedtensor
+cdef object is_batched = torch._C._functorch.is_legacy_batchedtensor
 # Each of these is true while something may record or transform a call.
 cdef tuple MODE_QUERIES = (
     torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled,
@@ -121,11 +121,6 @@ def call_directly(operators, dict given, apply, /):
     return rule.returned(apply(*inputs) if wanted else rule.forward(given, ()))
 
 
-cdef object precision_of(x):
-    dtype = x.dtype
-    return float32 if dtype is float32 or dtype is bfloat16 or dtype is float16 else float64
-
-
 def run(function, dict given, str method="", *, bint like_input, bint expects_gradient=False):
     """Runs a function of cyloss on tensors. Returns its result as a tensor, or several in a list.
 
@@ -144,25 +139,34 @@ cdef object new_out(x, str method):
     """The view or views of new tensors, for a method whose results have the shape of `x`."""
     if method == "grad_and_hess":
         return new_out(x, ""), new_out(x, "")
-    return read_tensor("out", new_like(x) if x.dtype is float32 else empty_like(x))
+    return read_tensor("out", empty_like(x))
 
 
-def run_on_cpu(function, dict given, str method, x, bint like_input, bint expects_gradient, /):
+cpdef dict host_arguments(function, dict given, bint as_arrays=False):
+    """Replaces each tensor by its view or a NumPy array, or by its number if it is a 0-d option."""
     cdef dict arguments = given.copy()
     for name, value in given.items():
         if not is_tensor(value):
             continue
-        if value.ndim == 0 and name != "grad_output" and name not in function.signature.required:
+        if value.ndim == 0 and name not in function.signature.required:
             arguments[name] = value.item()
         else:
-            arguments[name] = read_tensor(name, value if value.is_cpu else value.cpu())
+            view = read_tensor(name, value if value.is_cpu else value.cpu())
+            arguments[name] = view.array if as_arrays else view
+    return arguments
+
+
+def run_on_cpu(function, dict given, str method, x, bint like_input, bint expects_gradient, /):
+    cdef dict arguments = host_arguments(function, given)
     if expects_gradient and x.nbytes <= SMALL_BYTES and given.get("reduction") != "none":
         # The upstream gradient is usually 1, and a second call would cost more than this does.
         arguments["out"] = new_out(x, method)
         loss, given["unit_gradient"] = function.run(arguments, "value_and_grad")
         return as_tensor(loss, x)
     # NumPy allocates a large result where it can, for huge pages fill several times as quickly.
-    if like_input and (x.nbytes < HUGE_PAGE_BYTES or x.dtype is bfloat16 or not x.is_contiguous()):
+    if like_input and (
+        x.nbytes < HUGE_PAGE_BYTES or x.dtype is torch.bfloat16 or not x.is_contiguous()
+    ):
         arguments["out"] = new_out(x, method)
     results = function.run(arguments, method)
     if isinstance(results, tuple):
@@ -172,13 +176,13 @@ def run_on_cpu(function, dict given, str method, x, bint like_input, bint expect
 
 cdef object as_tensor(result, x):
     if type(result) is float:
-        return scalar_tensor(result, dtype=precision_of(x), device=x.device)
+        return scalar_tensor(result, dtype=working_dtype(x), device=x.device)
     return result if is_tensor(result) else torch.from_numpy(np.asarray(result))
 
 
 def run_on_gpu(function, dict given, str method, x, bint like_input, bint expects_gradient, /):
     out = new_out(x, method) if like_input else None
-    results = enqueue(function, given, method, out, precision_of(x), expects_gradient)
+    results = enqueue(function, given, method, out, working_dtype(x), expects_gradient)
     return list(results) if isinstance(results, tuple) else results
 
 
@@ -207,7 +211,7 @@ cpdef enqueue(function, dict given, str method, out, loss_dtype, bint expects_gr
         elif is_tensor(value) or is_array and value is not None:
             value = for_gpu(name, value, device)
             arguments[name] = read_tensor(name, value) if is_tensor(value) else value
-    # `torch.cuda.current_stream` would take as long as the rest of the call.
+    # Unlike `torch.cuda.current_stream`, this builds no Python object for the stream.
     arguments["stream"], arguments["out"] = torch._C._cuda_getCurrentRawStream(x.get_device()), out
     results = function.run(arguments, method, lender)
     if expects_gradient:

@@ -14,12 +14,12 @@ from cyloss._linear.call import UPSTREAMS, Layer, LinearCall
 from cyloss._linear.chunks import ChunkLoop
 from cyloss._linear.functions import LinearFunction
 from cyloss._linear.rows import flat, run_rows_that_count
+from cyloss.torch._eager import host_arguments
 from cyloss.torch._libraries import CpuTensors, GpuTensors
 from cyloss.torch._tensors import (
     empty_on,
     empty_on_cpu,
     for_gpu,
-    host_arguments,
     require_cpu_or_cuda,
     working_dtype,
 )
@@ -181,7 +181,7 @@ def run_layer(
         for name, each in others.items():
             if isinstance(each, Tensor) and each.dtype is torch.bfloat16:
                 others[name] = each.float()
-        arguments = host_arguments(function, others)
+        arguments = host_arguments(function, others, as_arrays=True)
     else:
         others = {name: for_gpu(name, each, device) for name, each in others.items()}
         arguments = {name: _without_data(each) for name, each in others.items()}

@@ -36,11 +36,11 @@ def _kernels_serve(input: Tensor, *others: Optional[Tensor]) -> bool:
             if each.is_complex() or each.requires_grad and torch.is_grad_enabled():
                 return False
             tensors.append(each)
-    if input.is_complex() or not (input.is_cpu or input.is_cuda and _has_gpu_kernels()):
+    if not is_usual(tensors) and (
+        is_exported() or obstacle(tensors) or not all(map(_is_ordinary, tensors))
+    ):
         return False
-    return is_usual(tensors) or (
-        not (is_exported() or obstacle(tensors)) and all(map(_is_ordinary, tensors))
-    )
+    return not input.is_complex() and (input.is_cpu or input.is_cuda and _has_gpu_kernels())
 
 
 def _widened(x: Tensor) -> Tensor:

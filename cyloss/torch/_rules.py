@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -55,10 +54,6 @@ class Rule:
         self.signature = signature_of(self.function, exported_name=public_name)
         self.prediction = self.function.prediction
 
-    @functools.cached_property
-    def _differentiable(self) -> frozenset[str]:
-        return frozenset(self.differentiable)
-
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         """The results. `expected` is a guess at `wanted`, for a rule that can work ahead."""
         return [run(self.function, given, like_input=True)]
@@ -69,9 +64,9 @@ class Rule:
 
     def gradients(self, given: Arguments, wanted: Sequence[str], upstreams: Tensors) -> Tensors:
         """Checks that the wanted gradients exist, and has `backward` compute them."""
-        if self._differentiable.issuperset(wanted):
-            return self.backward(given, wanted, *upstreams)
         missing = [name for name in wanted if name not in self.differentiable]
+        if not missing:
+            return self.backward(given, wanted, *upstreams)
         # torch.compile passes zeros for results that the loss does not use, which is no error.
         if any(each.any() for each in upstreams):
             raise NotImplementedError(
@@ -207,7 +202,7 @@ class Scores(Rule):
         given.update(zip(SCORE_UPSTREAMS, upstreams))
         return [run(self.function, given, "grad", like_input=True)]
 
-    def returned(self, results: Tensors) -> Any:
+    def returned(self, results: Any) -> Any:
         return LabelScores(*results)  # PyTorch 2.8 cannot compile `_make`
 
 

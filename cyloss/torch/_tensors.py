@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyloss._interface import ARRAY_PARAMETERS, Arguments, Function, host_array, read_tensor
+from cyloss._interface import ARRAY_PARAMETERS, host_array
 
 NUMBER_TYPES = int, float
 _LABELS = "ignore_index", "background"  # these options must stay integers
@@ -47,8 +47,10 @@ def tensor_of_array(name: str, value: Any) -> Tensor:
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
     """The precision in which cyloss computes on these tensors."""
-    is_single = all(each.is_floating_point() and each.itemsize <= 4 for each in tensors)
-    return torch.float32 if is_single else torch.float64
+    for each in tensors:
+        if not (each.dtype.is_floating_point and each.dtype.itemsize <= 4):
+            return torch.float64
+    return torch.float32
 
 
 def empty_like(x: Tensor) -> Tensor:
@@ -61,16 +63,6 @@ def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if 0 in shape:  # for which NumPy's strides are not PyTorch's
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
-
-
-def host_arguments(function: Function, given: Arguments) -> Arguments:
-    """Replaces each tensor by a NumPy view of it, or by its number if it is a 0-d option."""
-    arguments = dict(given)
-    for name, value in given.items():
-        if isinstance(value, Tensor):
-            is_number = value.ndim == 0 and name not in function.signature.required
-            arguments[name] = value.item() if is_number else read_tensor(name, value.cpu()).array
-    return arguments
 
 
 @functools.cache
