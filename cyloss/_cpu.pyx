@@ -63,7 +63,9 @@ cdef object execute(Plan plan, bint* found_zero):
     cdef Status status
     cdef double loss
     cdef bint is_task = elements >= GIL_ELEMENTS and _is_task.get()
-    plan.bind_outputs(host_empty if elements < LARGE_BYTES // 8 or is_task else begin_large_call())
+    plan.bind_outputs(
+        host_empty if elements < LARGE_BYTES // 8 or is_task else _begin_large_call()
+    )
     cdef Axis* memory = set_problem(&problem, plan, plan.operands(), plan.order)
     problem.found_zero = found_zero
     if elements < GIL_ELEMENTS:
@@ -95,14 +97,13 @@ def _execute(Plan plan not None, bint value=False, bint gradient=False, bint hes
 
 
 def _mean_divisor(Plan plan not None):
-    """Checks the plan's weights and labels, and returns its mean's divisor as a `normalizer`."""
+    """Runs a plan that only sums its mean's divisor, and returns that as a `normalizer`."""
     cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Problem problem
     cdef Status status
     cdef double divisor
     cdef FloatMode mode
     cdef Axis* memory = set_problem(&problem, plan, plan.checked_inputs, plan.order)
-    problem.settings.only_divisor = True
     with nogil:
         mode = enter_kernel_mode()
         status = kernels[works_in_double(&problem)](&problem, &resources, &divisor)

@@ -21,6 +21,7 @@ from cyloss._api.function import (
 from cyloss._api.plain_functions import LabelScores, with_named_upstreams
 from cyloss._api.public import publish, signature_of, with_methods
 from cyloss._api.signature import ARRAY_PARAMETERS, SCORE_UPSTREAMS, Arguments
+from cyloss._cpu import _begin_large_call as begin_large_call
 from cyloss._cpu import _is_task as is_task
 from cyloss._host.openmp import load_pytorchs_runtime
 from cyloss._plan.errors import in_whole_array
@@ -56,6 +57,7 @@ __all__ = [
     "with_methods",
     # Arrays.
     "as_array", "host_array", "host_output", "read_tensor", "refuse_masks", "single_number",
+    "begin_large_call",
     # Threads and devices.
     "gpu_is_available", "is_task", "load_pytorchs_runtime",
 ]  # fmt: skip

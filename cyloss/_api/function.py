@@ -41,6 +41,8 @@ class Outline(NamedTuple):
     working_dtype: np.dtype[Any]
     divisor_inputs: tuple[str, ...]  # what `mean_divisor` reads; empty if the call sums no divisor
     mean_count: int | None  # a mean's divisor, if the shapes alone give it
+    takes_blocks: bool  # whether the class axes may be cut too, by the steps of `Function`
+    sums_twice: bool  # whether a block's sums then need a first round's
     only_label_counts: bool  # whether a class weight of 0 for a sample's label makes its loss 0
 
 
@@ -66,6 +68,16 @@ class Function:
     """An operation of the table, with the Python function that declares its parameters.
 
     The methods take `given`, the arguments by name. Those that it lacks have their defaults.
+
+    A class-axis operation can run in steps, through four private arguments. The last three hold
+    each sample's **stored sums**, as float64 of shape `(parts, *samples, sums_width)`.
+
+    block       `(first_class, all_classes)`, if the prediction holds only some of the classes.
+                Labels and `class_weight` still refer to all of them.
+    sums_out    receives one part. A call with a `block` then computes nothing else.
+    sums        the parts of all blocks, in order. The call joins them, and does no summing of its
+                own, so it reads the prediction only if it has a result in that shape.
+    first_sums  the parts of a first round, if the outline says that a block `sums_twice`.
     """
 
     def __init__(self, declaration: Callable[..., Any], operation: str | None = None) -> None:
@@ -77,6 +89,7 @@ class Function:
         row = OPERATIONS[self.operation]
         self.is_loss, self.is_elementwise = row["is_loss"], row["is_elementwise"]
         self.is_summary = row["is_summary"]  # not a loss, but with a result for each sample
+        self.sums_width = row["sums_width"]
         self.methods = ["", "grad", "value_and_grad"] if self.is_loss else [""]
         self.methods += ["grad_and_hess"] if row["has_hessian"] else []
 
@@ -95,13 +108,20 @@ class Function:
         """Checks a call and outlines it, without reading its arrays: they may be placeholders."""
         return _outline_of(plan_call(self.operation, self.signature.defaults, given))
 
-    def mean_divisor(self, given: Arguments) -> Any:
+    def mean_divisor(self, given: Arguments, lender: Lender | None = None) -> Any:
         """Sums the weights that a mean divides by, and checks them and any labels on the way.
 
-        Only the outline's `divisor_inputs` are read. The sum can be passed as `normalizer`: it is
-        a float, or a `WideNormalizer` if it lies beyond a float's range.
+        Only the outline's `divisor_inputs` are read. The sum can be passed as `normalizer`. On the
+        CPU it is a float, or a `WideNormalizer` if it lies beyond a float's range. A call on a
+        stream needs a lender, and gives a 0-d float64 array, which is then NaN.
         """
-        return _cpu._mean_divisor(plan_call(self.operation, self.signature.defaults, given))
+        plan = plan_call(self.operation, self.signature.defaults, given)
+        plan.only_sum_divisor()
+        if lender is None:
+            return _cpu._mean_divisor(plan)
+        divisor = lender.empty((), np.dtype(np.float64))
+        _gpu_backend().execute(plan, False, False, False, divisor, lender)
+        return divisor.array
 
     @staticmethod
     def with_divisor_on_host(given: Arguments) -> tuple[Arguments, View | None]:
@@ -142,6 +162,8 @@ def _outline_of(plan: Plan) -> Outline:
         working_dtype=working_dtype([plan.prediction.dtype]),
         divisor_inputs=((target, *weights) if may_ignore else weights) if plan.weight_sum else (),
         mean_count=plan.mean_count,
+        takes_blocks=plan.takes_blocks,
+        sums_twice=plan.sums_twice,
         only_label_counts=plan.only_label_counts,
     )
 

@@ -191,9 +191,10 @@ class _ScoresFunction(Function):
         self._gradient = Function(declaration, "label_scores_grad")
 
     def run(self, given: Arguments, method: str = "", lender: Lender | None = None) -> Any:
-        if method:
+        if method or SCORE_UPSTREAMS[0] in given:
             return self._gradient.run(with_named_upstreams(given), "", lender)
-        return LabelScores(*super().run(given, "", lender))
+        scores = super().run(given, "", lender)
+        return scores and LabelScores(*scores)  # a call that only stores its sums gives None
 
     def outline(self, given: Arguments) -> Outline:
         is_gradient = SCORE_UPSTREAMS[0] in given

@@ -21,6 +21,7 @@ ARRAY_PARAMETERS = frozenset([
     "alpha", "bias", "class_weight", "fg_num", "grad_output", "hidden", "labels",
     "log_probabilities", "logits", "normalizer", "pos_weight", "probabilities", "sample_weight",
     "targets", "teacher_logits", "weight", "weights", "x", "y", *SCORE_UPSTREAMS,
+    "first_sums", "sums", "sums_out",
 ])  # fmt: skip
 
 # PyTorch's keywords, and what each may stand for here.

@@ -7,7 +7,7 @@ from cyloss._core.operations cimport DENSE_TARGETS, PROBABILITIES
 from cyloss._core.problem cimport (
     BAD_LABEL, FLOAT32, INT64, LONGDOUBLE, TARGET_SLACK, UINT64, Operand, Problem, Settings,
     address_of, float_label, highest_label, integer_label, is_elementwise, read_scalar,
-    stored_weight,
+    stored_weight, whole_classes,
 )
 
 
@@ -125,7 +125,7 @@ cdef inline Fault find_fault(const Problem* problem) noexcept nogil:
     cdef Py_ssize_t i, elements = problem.count * (1 if elementwise else problem.classes)
     cdef long double value
     if problem.class_weight.data != NULL:
-        for i in range(problem.classes):
+        for i in range(whole_classes(&problem.settings, problem.classes)):
             if not is_weight(problem, exact_value(&problem.class_weight, 0, i)):
                 return Fault(CLASS_WEIGHT, i)
     if problem.pos_weight.data != NULL:

@@ -2,17 +2,17 @@
 # operations, chooses the kernel's variant, and derives the constants that the formulas read. Python
 # and C callers share it, on both devices. scales.pxd adds what depends on the weights.
 from libc.float cimport DBL_MIN, FLT_MIN
-from libc.math cimport fma, ldexp
+from libc.math cimport INFINITY, fma, ldexp
 from libc.stdint cimport int64_t
 
 from cyloss._core.caps cimport Cap, set_cap
 from cyloss._core.operations cimport (
     CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER, OPTION_COUNT,
-    PROBABILITIES, RANKS, REVERSED, TEMPERED, WEIGHTED, Description, Numbers, Operation, Option,
-    OptionSpec, Variant, bounds_of, description_of, spec_of,
+    PROBABILITIES, RANKS, REVERSED, SHIFT_FLOOR, TEMPERED, WEIGHTED, Description, Numbers,
+    Operation, Option, OptionSpec, Variant, bounds_of, description_of, spec_of,
 )
 from cyloss._core.problem cimport (
-    FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss,
+    FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss, whole_classes,
 )
 
 
@@ -67,7 +67,8 @@ cdef inline void set_defaults(Settings* settings, Operation operation) noexcept 
     settings.weight_counts = settings.has_labels = settings.has_ignore_index = False
     settings.has_ignored_target = settings.has_class_alphas = settings.only_divisor = False
     settings.has_term_weights = settings.returns_sign = False
-    settings.ignore_index = settings.first_label = 0
+    settings.only_sums = settings.sums_again = False
+    settings.ignore_index = settings.first_label = settings.all_classes = settings.parts = 0
     settings.ignored_target = 0
     for i in range(OPTION_COUNT):
         spec = spec_of(<Option>(1 << i), operation, &settings.numbers)
@@ -132,6 +133,23 @@ cdef inline bint labels_decide_validity(const Settings* settings) noexcept nogil
     )
 
 
+cdef inline bint sums_twice(const Settings* settings) noexcept nogil:
+    """Whether a block's terms depend on the other blocks: on the label's logit, or on the top."""
+    return settings.features & RANKS != 0 or (
+        settings.options & SHIFT_FLOOR != 0 and settings.numbers.floor > -INFINITY
+    )
+
+
+cdef inline bint only_picks(const Settings* settings) noexcept nogil:
+    """Whether the call is the first of those two rounds, and needs only the label's logit."""
+    return settings.only_sums and settings.parts == 0 and settings.features & RANKS != 0
+
+
+cdef inline bint takes_top(const Settings* settings) noexcept nogil:
+    """Whether the call is the second round, and its terms are relative to the first's top."""
+    return settings.sums_again and not settings.features & RANKS
+
+
 cdef inline bint has_checked_targets(const Settings* settings) noexcept nogil:
     """Whether the kernels must check that dense targets are in range."""
     return is_loss(settings) and settings.features & DENSE_TARGETS != 0
@@ -155,8 +173,9 @@ cdef inline Variant variant_of(const Settings* settings) noexcept nogil:
 
 cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
     """Whether the CPU computes this problem in float64 rather than float32."""
-    return problem.prediction.dtype > FLOAT32 or (
-        problem.settings.features & RANKS and problem.classes > 1 << 24  # or a rank would round
+    return problem.prediction.dtype > FLOAT32 or (  # or a rank would round:
+        problem.settings.features & RANKS
+        and whole_classes(&problem.settings, problem.classes) > 1 << 24
     )
 
 
@@ -178,7 +197,7 @@ cdef inline Constants constants_of(
     k.target_share, k.uniform_share = 1 - given.label_smoothing, 0
     if given.label_smoothing != 0:
         k.uniform_share = given.label_smoothing / (
-            2 if is_elementwise(settings) else max(classes, 1)
+            2 if is_elementwise(settings) else max(whole_classes(settings, classes), 1)
         )
     k.label_share = k.target_share if settings.has_labels else 0
     k.teacher_share = max(given.beta, DBL_MIN if in_double else FLT_MIN)  # keeps its log finite

@@ -45,6 +45,7 @@ cdef enum Feature:
     RANKS = 1 << 7  # also gives each sample's entropy, and the rank of its label
     TERM_WEIGHTS = 1 << 8  # logsumexp's optional weights, in place of targets, and its signs
     SECOND_UPSTREAM = 1 << 9  # has two gradients to pass back: a log-probability's and an entropy's
+    BLOCKS = 1 << 10  # its classes may come in blocks, unless it is a loss with dense targets
 
 # The keywords that are numbers.
 cdef enum Option:
@@ -114,7 +115,7 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
     if operation == SOFTMAX_CROSS_ENTROPY:
         return Description(
             "softmax_cross_entropy", "logits", CLASS_AXIS_LOSS,
-            features=DENSE_TARGETS | LABELS | CLASS_WEIGHTS | HESSIAN,
+            features=DENSE_TARGETS | LABELS | CLASS_WEIGHTS | HESSIAN | BLOCKS,
             options=LABEL_SMOOTHING | TEMPERATURE | SOFTCAP | Z_LOSS,
             variants=GENERAL | LABELLED | TEMPERED | CAPPED,
         )
@@ -142,38 +143,39 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
     if operation == LABEL_SCORES:
         return Description(
             "label_scores", "logits", CLASS_AXIS_SUMMARY,
-            features=LABELS | RANKS, options=TEMPERATURE | SOFTCAP, variants=GENERAL | CAPPED,
+            features=LABELS | RANKS | BLOCKS, options=TEMPERATURE | SOFTCAP,
+            variants=GENERAL | CAPPED,
         )
     if operation == LABEL_SCORES_GRAD:
         return Description(
             "label_scores_grad", "logits", CLASS_AXIS_MAP,
-            features=LABELS | SECOND_UPSTREAM, options=TEMPERATURE | SOFTCAP,
+            features=LABELS | SECOND_UPSTREAM | BLOCKS, options=TEMPERATURE | SOFTCAP,
             variants=GENERAL | CAPPED,
         )
     if operation == LOG_SOFTMAX:
         return Description(
             "log_softmax", "x", CLASS_AXIS_MAP,
-            features=0, options=SHIFT_FLOOR | TEMPERATURE, variants=GENERAL | TEMPERED,
+            features=BLOCKS, options=SHIFT_FLOOR | TEMPERATURE, variants=GENERAL | TEMPERED,
         )
     if operation == LOG_SOFTMAX_GRAD:
         return Description(
             "log_softmax_grad", "y", CLASS_AXIS_MAP,
-            features=DENSE_TARGETS, options=TEMPERATURE, variants=GENERAL,
+            features=DENSE_TARGETS | BLOCKS, options=TEMPERATURE, variants=GENERAL,
         )
     if operation == SOFTMAX:
         return Description(
             "softmax", "x", CLASS_AXIS_MAP,
-            features=0, options=TEMPERATURE, variants=GENERAL | TEMPERED,
+            features=BLOCKS, options=TEMPERATURE, variants=GENERAL | TEMPERED,
         )
     if operation == SOFTMAX_GRAD:
         return Description(
             "softmax_grad", "y", CLASS_AXIS_MAP,
-            features=DENSE_TARGETS, options=TEMPERATURE, variants=GENERAL,
+            features=DENSE_TARGETS | BLOCKS, options=TEMPERATURE, variants=GENERAL,
         )
     if operation == LOGSUMEXP:
         return Description(
             "logsumexp", "x", CLASS_AXIS_SUMMARY,
-            features=TERM_WEIGHTS, options=0, variants=GENERAL | WEIGHTED,
+            features=TERM_WEIGHTS | BLOCKS, options=0, variants=GENERAL | WEIGHTED,
         )
     if operation == SIGMOID:
         return Description("sigmoid", "x", ELEMENTWISE_MAP, features=0, options=0, variants=GENERAL)

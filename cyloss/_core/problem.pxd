@@ -6,7 +6,7 @@ from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, u
 from libc.string cimport memcpy
 
 from cyloss._core.operations cimport (
-    CLASS_AXIS_LOSS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP, Kind, Numbers, Operation,
+    CLASS_AXIS_LOSS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP, TEACHER_LOGITS, Kind, Numbers, Operation,
 )
 
 
@@ -90,9 +90,14 @@ ctypedef struct Settings:
     bint has_labels  # it holds a label for each sample, rather than a value for each element
     bint has_ignore_index
     int64_t ignore_index  # the label to leave out; for uint64 labels, its bits
-    int64_t first_label  # the label of class 0, which is 1 if the background's label is 0
+    int64_t first_label  # the label of class 0: 1 if the background's is 0, or a block's first class
     bint has_ignored_target
     double ignored_target  # the dense target to leave out of an elementwise loss
+    # Stored sums; see `Problem`.
+    Py_ssize_t all_classes  # if the prediction is a block of the classes; otherwise 0
+    Py_ssize_t parts  # how many stored sums `Problem.sums` has for each sample
+    bint only_sums  # stop after writing `Problem.sums_out`
+    bint sums_again  # the parts are a first round's; see `sums_twice` in lowering.pxd
     # Special cases.
     bint has_class_alphas  # `Problem.pos_weight` holds a focal loss's alpha for each class
     bint has_term_weights, returns_sign  # logsumexp: `Problem.target` holds weights; return_sign
@@ -113,12 +118,16 @@ ctypedef struct Problem:
     Operand pos_weight
     Operand grad_output  # one for each position
     Operand second_grad_output  # one for each sample: the entropy's, in label_scores_grad
+    # What earlier calls wrote to `sums_out`, in parts that are `class_stride` apart. It spares the
+    # call its own sums, so it can emit a block of the classes, or read each row only once.
+    Operand sums
     # Outputs.
     Operand values  # one for each position: unreduced losses, logsumexps or log-probabilities
     Operand result  # in the prediction's shape: a gradient, or a result such as the softmax
     Operand hessian  # in the prediction's shape, and only together with `result`
     Operand second  # one for each sample: the entropy of label_scores, or the sign of logsumexp
     Operand rank  # one for each sample, from label_scores
+    Operand sums_out  # `sums_width` contiguous doubles for each sample, which only kernels read
     bint* found_zero  # unless NULL, a class-axis operation sets it if its result holds a 0
 
 # Does one piece of a job. `thread` numbers the thread that runs it, from 0.
@@ -150,9 +159,24 @@ cdef inline bint checks_values(const Settings* settings) noexcept nogil:
     return is_loss(settings) or settings.has_labels
 
 
+cdef inline Py_ssize_t whole_classes(const Settings* settings, Py_ssize_t classes) noexcept nogil:
+    """Returns the length of the class axis, of which the prediction holds `classes`."""
+    return settings.all_classes or classes
+
+
+cdef inline bint takes_sums(const Settings* settings) noexcept nogil:
+    """Whether the samples' sums are given, so that the call adds up no terms."""
+    return settings.parts != 0 and not settings.sums_again
+
+
+cdef inline int sums_width(const Settings* settings) noexcept nogil:
+    """Returns the length of a sample's stored sums, which a prepass's stats add to."""
+    return 11 if settings.features & TEACHER_LOGITS else 7
+
+
 cdef inline int64_t highest_label(const Settings* settings, Py_ssize_t classes) noexcept nogil:
     """Returns the largest valid label. An elementwise loss has one more, for the background."""
-    return classes if is_elementwise(settings) else classes - 1
+    return classes if is_elementwise(settings) else whole_classes(settings, classes) - 1
 
 
 cdef inline int64_t integer_label(

@@ -9,6 +9,7 @@ from cyloss._core.bad_input cimport is_ignored_target, label_at, sample_of
 from cyloss._core.lowering cimport only_label_counts, set_class_exponent
 from cyloss._core.problem cimport (
     BOOL, FLOAT32, IGNORED, Problem, Rescaling, Settings, is_elementwise, stored_weight,
+    whole_classes,
 )
 from cyloss._core.scales cimport class_weight_exponent
 
@@ -68,7 +69,7 @@ cdef inline WideSum mean_divisor(const Problem* problem) noexcept nogil:
 cdef inline int class_exponent_of(const Problem* problem) noexcept nogil:
     cdef double largest = 0
     cdef Py_ssize_t column
-    for column in range(problem.classes):
+    for column in range(whole_classes(&problem.settings, problem.classes)):
         largest = max(largest, stored_weight(&problem.class_weight, 0, column))
     return class_weight_exponent(
         largest, problem.settings.numbers.z_loss, problem.prediction.dtype > FLOAT32

@@ -215,6 +215,7 @@ cdef inline void set_operands(
     cdef Axis rows = Axis(pointers.outer, pointers.classes * inner * itemsize)
     cdef Operand whole = contiguous(pointers.prediction, dtype, &axes.each)
     problem.classes, problem.inner, problem.found_zero = pointers.classes, inner, NULL
+    problem.sums.data = problem.sums_out.data = NULL
     problem.count = pointers.outer * (
         pointers.classes if is_elementwise(&problem.settings) else inner
     )

@@ -202,7 +202,7 @@ def _empty_result(tuple shape, dtype):
         set_allocator(default_capsule())
 
 
-cdef object begin_large_call():
+cpdef object _begin_large_call():
     """Returns the function that allocates the results of a call whose arrays may be large."""
     global latest_call
     latest_call += 1

@@ -95,6 +95,7 @@ cdef void kernel_loop(
     problem.target.data = problem.weight.data = problem.class_weight.data = NULL
     problem.pos_weight.data = problem.grad_output.data = problem.second_grad_output.data = NULL
     problem.values.data = problem.hessian.data = problem.second.data = problem.rank.data = NULL
+    problem.sums.data = problem.sums_out.data = NULL
     problem.prediction = Operand(arrays[0], dtype, 1, &source, 0)
     problem.result = Operand(arrays[1], dtype, 1, &target, 0)
     # NumPy may pass an output that lags behind its input in one buffer. Threads would race there.

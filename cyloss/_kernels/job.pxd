@@ -1,4 +1,5 @@
 # Defines the Job: a problem together with the kernel, the scales and the memory that run it.
+from cyloss._kernels.loops.class_formulas cimport Rebase
 from cyloss._kernels.loops.elementwise cimport EvaluateTile
 from cyloss._kernels.loops.sample_state cimport EmitHessians, RunPhase
 from cyloss._kernels.vector cimport real
@@ -13,6 +14,7 @@ ctypedef struct Kernel:
     RunPhase for_plain_labels  # a faster `run_phase` for labels without smoothing
     RunPhase prepass
     EmitHessians emit_hessians
+    Rebase rebase  # for an operation that has a top, and whose classes may come in blocks
 
 ctypedef struct Job:
     const Problem* problem

@@ -47,7 +47,7 @@ cdef inline bint find_kernel(
 ) noexcept nogil:
     """Asks each file of formulas for the problem's kernel. Returns False if none has it."""
     cdef int code = problem.settings.operation | variant_of(&problem.settings)
-    kernel[0] = Kernel(NULL, NULL, NULL, NULL, NULL)
+    kernel[0] = Kernel(NULL, NULL, NULL, NULL, NULL, NULL)
     find_binary_kernel(code, kernel)
     find_distillation_kernel(code, kernel)
     find_entropy_kernel(code, kernel)

@@ -23,7 +23,7 @@ NLL_LOSS = FUNCTIONS["nll_loss"]
 UPSTREAMS = "grad_output", *SCORE_UPSTREAMS
 _SHARED_OPTIONS = (
     "ignore_index", "class_weight", "label_smoothing", "temperature", "softcap", "z_loss",
-    "reduction", "normalizer",
+    "reduction", "normalizer", "block", "shards",
 )  # fmt: skip
 
 
@@ -45,6 +45,12 @@ class LinearCall(NamedTuple):
     options: Arguments  # the keywords of `on_logits` that all chunks share
     wanted: Collection[str]  # the names in `wrt`
     outline: Outline  # of `on_logits`, on the whole logits
+    stored_sums: Arguments  # those arguments of `Function`'s steps, as (parts, rows, width)
+
+    @property
+    def classes(self) -> int:
+        """How many classes there are, of which `weight` may hold only a block."""
+        return _classes_of(self.layer, self.options)
 
     @property
     def is_reduced(self) -> bool:
@@ -65,7 +71,7 @@ class LinearCall(NamedTuple):
     def mean_divisor(self) -> Any:
         """Sums the weights that a mean divides by. This also checks the labels and the weights."""
         samples, labels = self.layer.hidden.shape[:-1], self.per_sample["labels"]
-        shape = (*samples, len(self.layer.weight))
+        shape = (*samples, self.classes)
         return NLL_LOSS.mean_divisor(
             {
                 "log_probabilities": placeholder(shape, self.outline.working_dtype),
@@ -86,11 +92,15 @@ class LinearCall(NamedTuple):
         return self._replace(options={**self.options, "normalizer": divisor})
 
 
+def _classes_of(layer: Layer, arguments: Arguments) -> int:
+    return int(arguments["block"][1]) if "block" in arguments else len(layer.weight)
+
+
 def checked_call(on_logits: Function, arguments: Arguments) -> LinearCall:
     """Checks all that can be checked without reading an array. `arguments` has the defaults too."""
     _require_cpu(arguments["device"], arguments["stream"])
     layer = _checked_layer(arguments["hidden"], arguments["weight"], arguments["bias"])
-    samples, classes = layer.hidden.shape[:-1], len(layer.weight)
+    samples, classes = layer.hidden.shape[:-1], _classes_of(layer, arguments)
     per_sample = {"labels": _per_sample("labels", arguments["labels"], layer.hidden)}
     if arguments.get("sample_weight") is not None:
         per_sample["sample_weight"] = _per_sample(
@@ -111,13 +121,18 @@ def checked_call(on_logits: Function, arguments: Arguments) -> LinearCall:
     # `mean_divisor` checks the class weights.
     if classes < 2:
         classes, whole["class_weight"] = 2, None
+    whole.pop("block", None)
     outline = on_logits.outline({**whole, "logits": placeholder((*samples, classes), working)})
     for name, upstream in upstreams.items():
         lined_up = upstream.reshape(outline.lined_up.get(name, ()))
         per_sample[name] = np.broadcast_to(lined_up, (*samples, 1))
-    return LinearCall(
-        on_logits, layer, per_sample, options, _checked_wrt(arguments["wrt"]), outline
-    )
+    stored_sums = {
+        name: each.reshape(len(each), -1, on_logits.sums_width)
+        for name in ("sums", "first_sums", "sums_out")
+        if (each := arguments.get(name)) is not None
+    }
+    wanted = _checked_wrt(arguments["wrt"])
+    return LinearCall(on_logits, layer, per_sample, options, wanted, outline, stored_sums)
 
 
 def _require_cpu(device: object, stream: object) -> None:

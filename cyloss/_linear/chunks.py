@@ -81,13 +81,16 @@ class ChunkLoop:
         """How many of these rows a chunk may have."""
         library, (hidden, weight, _) = self._library, self.call.layer
         (classes, width), itemsize = weight.shape, library.dtype.itemsize
+        shards = self.call.options.get("shards")
+        if shards:  # whose ranks exchange each chunk's sums, and so must all cut the same chunks
+            classes = shards.widest_block
         unconverted = 0 if hidden.dtype == library.dtype else width * hidden.itemsize
         row_bytes = max((classes + width) * itemsize + unconverted, 1)
         least = min(library.least_chunk_rows, classes * width * itemsize // row_bytes)
         most = min(max(CHUNK_BYTES // row_bytes, least), MOST_CHUNK_ROWS)
         # The logits alone never exceed the unfused layer's. With a copy of `hidden`, they could.
         is_in_place = isinstance(rows, range) and library.is_contiguous(hidden) and not unconverted
-        if not (is_in_place and library.is_on_host):
+        if shards or not (is_in_place and library.is_on_host):
             unfused_bytes = math.prod(hidden.shape[:-1]) * classes * itemsize
             most = min(most, (unfused_bytes + SLACK_BYTES) // row_bytes)
         return int(max(most, 1))
@@ -112,7 +115,7 @@ class ChunkLoop:
         elements = min(library.block_elements, max(rows * classes // 4, LEAST_BLOCK_ELEMENTS))
         step = max(elements // max(width, 1), 1)
         buffer = library.empty((min(step, classes), width))
-        for first in range(0, classes, step):
+        for first in range(0, max(classes, 1), step):
             block = buffer[: classes - first]
             block[...] = weight[first : first + step]
             yield slice(first, first + step), block
@@ -124,11 +127,12 @@ class ChunkLoop:
         is_view = isinstance(index, slice) and library.is_ready(hidden)
         if not is_view:  # indexing with arrays has made a copy already
             hidden = library.astype(hidden, library.dtype, copy=isinstance(index, slice))
-        self._write_logits(logits, hidden)
+        if self._method or "sums" not in self.call.stored_sums:  # values need only the sums
+            self._write_logits(logits, hidden)
         # A row that holds NaN or infinity may have a gradient of 0, as when it is ignored. Zero
         # those entries, or 0 * NaN would spoil d_weight. Such a row has no finite logit.
         if self._gradients.weight is not None and not (
-            library.is_on_host and math.isfinite(logits[:, 0].sum())
+            library.is_on_host and math.isfinite(logits[:, :1].sum())
         ):
             hidden, is_view = library.astype(hidden, library.dtype, copy=is_view), False
             library.zero_non_finite(hidden)
@@ -149,8 +153,11 @@ class ChunkLoop:
         arguments = {**call.options, **per_sample}
         if call.is_reduced and "grad_output" in arguments:
             arguments["grad_output"] = arguments["grad_output"][0]
+        arguments |= {name: each[:, _as_index(rows)] for name, each in call.stored_sums.items()}
         results = self._library.run(call.on_logits, logits, arguments, self._method)
-        if not wants_value:
+        if "sums_out" in arguments:  # which is a copy, unless the rows are a range
+            call.stored_sums["sums_out"][:, _as_index(rows)] = arguments["sums_out"]
+        if results is None or not wants_value:
             return
         value = results[0] if wants_gradient else results
         if call.is_reduced:

@@ -44,7 +44,7 @@ class LinearFunction(Function):
     def outline(self, given: Arguments) -> Outline:
         return self.checked(given).outline
 
-    def mean_divisor(self, given: Arguments) -> Any:
+    def mean_divisor(self, given: Arguments, lender: object = None) -> Any:
         return self.checked(given).mean_divisor()
 
     def run(self, given: Arguments, method: str = "", lender: object = None) -> Any:

@@ -32,7 +32,7 @@ def _which_rows_count(call: LinearCall, span: dict[str, np.ndarray]) -> np.ndarr
     if SCORE_UPSTREAMS[0] in span:  # `.grad` gives no values, so a row of zero upstreams is idle
         weights["sample_weight"] = np.logical_or(*(span[name] for name in SCORE_UPSTREAMS))
     arguments = {
-        "log_probabilities": placeholder((len(labels), len(call.layer.weight)), np.float32, -1),
+        "log_probabilities": placeholder((len(labels), call.classes), np.float32, -1),
         "labels": labels,
         "ignore_index": options["ignore_index"],
         "reduction": "none",

@@ -10,6 +10,7 @@ from cyloss._core.operations cimport (
     ALPHA, CLASS_AXIS_LOSS, CLASS_AXIS_SUMMARY, DENSE_TARGETS, ELEMENTWISE_LOSS, ELEMENTWISE_MAP,
     LABELS, SECOND_UPSTREAM, TEACHER_LOGITS, Option,
 )
+from cyloss._core.problem cimport FLOAT64, sums_width, whole_classes
 from cyloss._plan.class_axes cimport line_up_values, set_class_axes
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.scalars cimport (
@@ -22,7 +23,7 @@ from cyloss._plan.shapes cimport (
     set_class_sample_weight, set_grad_output, shape_of_values, teacher_view, unlabelled_axis_of,
     upstream_view, weights_of_classes,
 )
-from cyloss._plan.view cimport view_of_input
+from cyloss._plan.view cimport View, view_of_input
 
 
 cdef inline object or_default(dict given, dict defaults, str name):
@@ -58,7 +59,8 @@ cdef inline read_element_weights(Plan plan, dict given):
     if plan.settings.has_class_alphas:
         require_class_axis(plan.prediction)
         plan.pos_weight = weights_of_classes(
-            "alpha", given["alpha"], plan.prediction, plan.prediction.ndim - 1
+            "alpha", given["alpha"], plan.prediction, plan.prediction.ndim - 1,
+            plan.prediction.lengths[plan.prediction.ndim - 1],
         )
 
 
@@ -114,7 +116,8 @@ cdef inline read_class_axis_loss(Plan plan, dict given, dict defaults):
     set_class_sample_weight(plan, given.get("sample_weight"))
     if class_weight is not None:
         plan.class_weight = weights_of_classes(
-            "class_weight", class_weight, plan.prediction, plan.axis
+            "class_weight", class_weight, plan.prediction, plan.axis,
+            whole_classes(&plan.settings, plan.prediction.lengths[plan.axis]),
         )
     set_grad_output(plan, given.get("grad_output"))
 
@@ -162,6 +165,30 @@ cdef inline read_softmax_family(Plan plan, dict given, dict defaults):
         read_logsumexp(plan, given)
     else:
         plan.wants_result = True
+
+
+cdef inline View sums_view(Plan plan, source):
+    """Lines up stored sums of shape (parts, *samples, width), with the parts as their classes."""
+    cdef View view = view_of_input("sums", source)
+    cdef Py_ssize_t parts = view.lengths[0], step = view.steps[0]
+    view.drop_axis(0)
+    view.ndim -= 1
+    assert view.code == FLOAT64 and view.steps[view.ndim] in (0, 8)
+    assert view.lengths[view.ndim] == sums_width(&plan.settings)
+    line_up_values(plan, view)
+    view.lengths[plan.axis], view.steps[plan.axis] = parts, step
+    return view
+
+
+cdef inline read_stored_sums(Plan plan, dict given):
+    """Reads the private arguments that `Function` in _api/function.py describes."""
+    sums, first_sums, sums_out = given.get("sums"), given.get("first_sums"), given.get("sums_out")
+    if sums is not None or first_sums is not None:
+        plan.sums = sums_view(plan, first_sums if sums is None else sums)
+        plan.settings.parts, plan.settings.sums_again = plan.sums.lengths[plan.axis], sums is None
+    if sums_out is not None:
+        plan.sums_out = sums_view(plan, sums_out)
+        plan.settings.only_sums = plan.settings.all_classes != 0
 
 
 cdef inline read_arguments(Plan plan, dict given, dict defaults):

@@ -87,7 +87,7 @@ def _expected(plan: Plan, view: View, value: float) -> str:
 
 
 def _expected_label(plan: Plan, value: float) -> str:
-    classes = plan.prediction.shape[plan.axis]
+    classes = plan.settings["all_classes"] or plan.prediction.shape[plan.axis]
     if plan.row["is_elementwise"]:
         return f"a whole number from 0 to {classes}, or {plan.ignore_index} to ignore the row"
     accepted = f"a whole number from 0 to {classes - 1}"

@@ -27,8 +27,8 @@ cdef class Plan:
     # The inputs, then the outputs that `bind_outputs` sets. Each means what it does in `Problem`,
     # and is None if the call has no such array.
     cdef readonly View prediction, target, weight, class_weight, pos_weight
-    cdef readonly View grad_output, second_grad_output
-    cdef readonly View values, result, hessian, second, rank
+    cdef readonly View grad_output, second_grad_output, sums
+    cdef readonly View values, result, hessian, second, rank, sums_out
     cdef readonly str target_parameter  # "labels" or "targets", if the function has either
     # What to return, and in which layout.
     cdef object out, hessian_out  # the arrays that the user gave for the results, or None

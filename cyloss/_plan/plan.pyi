@@ -12,6 +12,7 @@ class _Row(TypedDict):
     has_hessian: bool
     defaults: dict[str, float | None]
     variants: list[str]
+    sums_width: int
 
 OPERATIONS: dict[str, _Row]
 
@@ -38,11 +39,13 @@ class Plan:
     pos_weight: View | None
     grad_output: View | None
     second_grad_output: View | None
+    sums: View | None
     values: View | None
     result: View | None
     hessian: View | None
     second: View | None
     rank: View | None
+    sums_out: View | None
     values_shape: tuple[int, ...]
     target_parameter: str | None
     axis_order: list[int]
@@ -53,11 +56,14 @@ class Plan:
 
     variant: str
     only_label_counts: bool
+    takes_blocks: bool
+    sums_twice: bool
     checks_values: bool
     labels_decide_validity: bool
     weight_sum: str | None
     sizes: tuple[int, int, int, int]
     mean_count: int | None
+    def only_sum_divisor(self) -> None: ...
     def missing_kernel_error(self, device: str) -> NotImplementedError: ...
     def bad_input_error(self, inputs: tuple[View | None, ...]) -> ValueError: ...
 

@@ -7,20 +7,21 @@ cimport cython
 
 from cyloss._core.lowering cimport (
     allows_hessian, has_checked_targets, labels_decide_validity, only_label_counts, set_defaults,
-    variant_of,
+    sums_twice, variant_of,
 )
 from cyloss._core.operations cimport (
-    CAPPED, CLASS_AXIS_SUMMARY, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER,
+    BLOCKS, CAPPED, CLASS_AXIS_SUMMARY, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER,
     OPERATION_COUNT, OPTION_COUNT, RANKS, REVERSED, TEMPERED, WEIGHTED, Description, Operation,
     Option, OptionSpec, description_of, spec_of,
 )
 from cyloss._core.problem cimport (
     LONGDOUBLE, MEAN, NONE, Settings, checks_values, highest_label, is_elementwise, is_loss,
+    sums_width,
 )
 from cyloss._core.scales cimport (
     ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, NO_SUM, SAMPLE_WEIGHTS, weight_sum_of,
 )
-from cyloss._plan.arguments cimport read_arguments, read_number
+from cyloss._plan.arguments cimport read_arguments, read_number, read_stored_sums
 from cyloss._plan.class_axes cimport evenly_stepped
 from cyloss._plan.cold_paths cimport divisor_as_normalizer, located_fault
 from cyloss._plan.outputs cimport new_output, new_ranks, require_apart, returned, sort_axes
@@ -73,6 +74,7 @@ cdef read_table():
             "is_summary": row.kind == CLASS_AXIS_SUMMARY,
             "has_checked_targets": has_checked_targets(settings),
             "has_hessian": row.features & HESSIAN != 0, "defaults": defaults,
+            "sums_width": sums_width(settings),
             "variants": [text for code, text in VARIANT_NAMES.items() if row.variants & code],
         }
 
@@ -125,8 +127,8 @@ cdef class Plan:
         """Returns the views of the inputs and the outputs, in the order of Problem's operands."""
         return (
             self.prediction, self.target, self.weight, self.class_weight, self.pos_weight,
-            self.grad_output, self.second_grad_output, self.values, self.result, self.hessian,
-            self.second, self.rank,
+            self.grad_output, self.second_grad_output, self.sums, self.values, self.result,
+            self.hessian, self.second, self.rank, self.sums_out,
         )
 
     cdef tuple out_views(self):
@@ -139,6 +141,9 @@ cdef class Plan:
 
     cpdef request(self, bint value, bint result, bint hessian):
         """Says which of a loss's value, gradient and Hessian to compute."""
+        if self.settings.only_sums or self.settings.only_divisor:
+            self.wants_value = self.wants_result = False
+            return
         if not is_loss(&self.settings):
             return
         self.wants_value, self.wants_result, self.wants_hessian = value, result, hessian
@@ -162,9 +167,9 @@ cdef class Plan:
                 self, empty, not is_elementwise(&self.settings),
                 None if self.wants_result else self.out,
             )
-        if self.settings.features & RANKS or self.settings.returns_sign and self.wants_value:
+        if self.wants_value and (self.settings.features & RANKS or self.settings.returns_sign):
             self.second = new_output(self, empty, True, None)
-        if self.settings.features & RANKS:
+        if self.wants_value and self.settings.features & RANKS:
             self.rank = new_ranks(self, empty)
         if self.wants_result:
             self.result = new_output(self, empty, False, self.out)
@@ -181,7 +186,7 @@ cdef class Plan:
         if self.second is not None:
             return returned(self.values), returned(self.second)
         if not self.wants_value:
-            return returned(self.result)
+            return returned(self.result) if self.wants_result else None
         value = loss if self.values is None else returned(self.values)
         return (value, returned(self.result)) if self.wants_result else value
 
@@ -194,6 +199,16 @@ cdef class Plan:
     @property
     def only_label_counts(self):
         return only_label_counts(&self.settings)
+
+    @property
+    def takes_blocks(self):
+        return self.settings.features & BLOCKS != 0 and (
+            self.settings.has_labels or not is_loss(&self.settings)
+        )
+
+    @property
+    def sums_twice(self):
+        return sums_twice(&self.settings)
 
     @property
     def checks_values(self):
@@ -228,6 +243,11 @@ cdef class Plan:
 
     def bad_input_error(self, tuple inputs):
         return bad_value_error(self, *located_fault(self, inputs))
+
+    def only_sum_divisor(self):
+        """Has the call do nothing but sum what a mean without a normalizer would divide by."""
+        self.settings.only_divisor, self.settings.reduction = True, MEAN
+        self.settings.numbers.normalizer, self.settings.normalizer_exponent = -1, 0
 
     def extreme_divisor(self):
         """Sums a mean's extreme weights into a normalizer. They must be valid and on the host."""
@@ -267,7 +287,11 @@ def plan_call(str name, dict defaults, dict given):
         if keyword in given:  # the others have their defaults from the table
             read_number(plan, <Option>option, given[keyword])
     sort_axes(plan.prediction, plan.order)
+    if "block" in given:
+        plan.settings.first_label, plan.settings.all_classes = given["block"]
     read_arguments(plan, given, defaults)
+    if plan.axis >= 0:
+        read_stored_sums(plan, given)
     set_device(plan, given.get("device"), given.get("stream"))
     if plan.class_axes:
         plan.prediction = evenly_stepped(plan, plan.prediction, np.empty)

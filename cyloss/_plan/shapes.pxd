@@ -301,13 +301,15 @@ cdef inline set_class_sample_weight(Plan plan, source):
     plan.weight, plan.settings.weight_counts = view, True
 
 
-cdef inline View weights_of_classes(str name, source, View prediction, int axis):
+cdef inline View weights_of_classes(
+    str name, source, View prediction, int axis, Py_ssize_t classes
+):
     """Checks that an argument has one weight for each class, and lines it up along `axis`."""
     cdef View view = view_of_input(name, source)
-    if view.ndim != 1 or view.lengths[0] != prediction.lengths[axis]:
+    if view.ndim != 1 or view.lengths[0] != classes:
         raise ValueError(
             f"{name} has shape {view.own_shape}; expected one weight for each class: "
-            f"shape ({prediction.lengths[axis]},)"
+            f"shape ({classes},)"
         )
     while view.ndim < prediction.ndim:
         view.insert_axis(0 if view.ndim <= axis else view.ndim)

@@ -7,7 +7,7 @@ from cyloss._plan.view cimport MAX_DIMS, View
 
 
 cdef enum:
-    OPERANDS = 12  # in a Problem
+    OPERANDS = 14  # in a Problem
 
 ctypedef struct Sizes:
     Py_ssize_t count, classes, inner  # as in Problem
@@ -74,8 +74,9 @@ cdef inline Axis* set_problem(
     cdef int i
     cdef Operand** operands = [
         &problem.prediction, &problem.target, &problem.weight, &problem.class_weight,
-        &problem.pos_weight, &problem.grad_output, &problem.second_grad_output, &problem.values,
-        &problem.result, &problem.hessian, &problem.second, &problem.rank,
+        &problem.pos_weight, &problem.grad_output, &problem.second_grad_output, &problem.sums,
+        &problem.values, &problem.result, &problem.hessian, &problem.second, &problem.rank,
+        &problem.sums_out,
     ]
     if memory == NULL:
         raise MemoryError

@@ -27,7 +27,7 @@ from cyloss.cuda._results import Result, prototype
 from cyloss.cuda._tiling import PACK_BYTES
 
 cdef enum:
-    ARRAYS = 15  # how many fields `Arrays` has
+    ARRAYS = 17  # how many fields `Arrays` has
     ARGUMENT_WORDS = 512  # of 8 bytes: the most that CUDA allows a kernel
     KEPT_PROGRAMS = 256
     KEPT_SCRATCH = 65536  # the most bytes that a lender keeps for the sake of a `CallState`

@@ -22,7 +22,7 @@ from cyloss.cuda._totals import EXACT_DTYPES, Totals
 
 _SETTINGS = (
     "has_labels", "first_label", "has_ignore_index", "ignore_index",
-    "has_ignored_target", "ignored_target",
+    "has_ignored_target", "ignored_target", "parts",
 )  # fmt: skip
 
 
@@ -36,18 +36,20 @@ class Arrays(NamedTuple):
     pos_weight: Any
     grad_output: Any
     second_grad_output: Any
+    sums: Any
     values: Any
     result: Any
     hessian: Any
     second: Any
     rank: Any
+    sums_out: Any
     # Only a call on a stream has these, each of one item.
     loss: Any
-    divisor: Any  # a `normalizer` or an `fg_num`
+    divisor: Any  # a `normalizer` or an `fg_num`; or the result, if the call only sums its divisor
     call_state: Any
 
 
-OUTPUTS = "values", "result", "hessian", "second", "rank"
+OUTPUTS = "values", "result", "hessian", "second", "rank", "sums_out"
 
 
 class Recorder:
@@ -74,12 +76,18 @@ class Recorder:
     def _strided(self, view: Any, index: int) -> Strided:
         is_number = index >= Arrays._fields.index("loss")
         strides = [] if is_number else [view.strides[axis] for axis in self.plan.axis_order]
+        if view.name == "sums":  # whose axes are then (parts, *samples, width)
+            axis = self.plan.axis_order.index(self.plan.axis)
+            strides = [strides[axis], *strides[:axis], 0, *strides[axis + 1 :], view.dtype.itemsize]
         return Strided(placeholder_address(index), view.code, view.dtype.itemsize, strides)
 
     def record(self) -> None:
         plan, p = self.plan, self.p
         self._set_options()
         if p.count == 0:
+            return self._set_scales(validates=False)
+        self._set_target()
+        if plan.settings["only_divisor"]:
             return self._set_scales(validates=False)
         self._set_inputs()
         written = {name: self._output(name) for name in OUTPUTS if getattr(self.arrays, name)}
@@ -113,7 +121,7 @@ class Recorder:
         if p.count:
             codes = EXACT_DTYPES if self.totals.copies_weights else ()
             p.weight = operand(arrays.weight, self.positions, valid, more_codes=codes)
-        shape = [p.classes if i == self.plan.axis else 1 for i in self.plan.axis_order]
+        shape = [p.highest_label + 1 if i == self.plan.axis else 1 for i in self.plan.axis_order]
         p.class_weight = operand(arrays.class_weight, shape, valid, expand=True)
         self.totals.set_scales(operand(arrays.divisor, [], Conversion.TO_ANY_NUMBER), validates)
 
@@ -132,22 +140,28 @@ class Recorder:
             return self.structs.Rows(1, p.inner, p.classes * p.inner)
         return self.structs.Rows(p.classes)
 
+    def _set_target(self) -> None:
+        p, row, target, copier = self.p, self.plan.row, self.arrays.target, self.copier
+        if p.has_labels:
+            p.target = copier.operand(target, self.samples, Conversion.TO_LABEL, expand=True)
+        elif row["is_elementwise"]:
+            p.target = copier.operand(target, self.elements, Conversion.TO_ANY_NUMBER)
+        else:
+            is_checked = row["has_checked_targets"]
+            valid = Conversion.TO_NONNEGATIVE if is_checked else Conversion.TO_ANY_NUMBER
+            p.target = copier.operand(target, self.elements, valid, expand=True)
+
     def _set_inputs(self) -> None:
-        """Point the problem at the inputs, first copying those that the kernels cannot read."""
-        p, row, arrays, copier = self.p, self.plan.row, self.arrays, self.copier
+        """Point the problem at the other inputs, copying those that the kernels cannot read."""
+        p, arrays, copier = self.p, self.arrays, self.copier
         x, rows = arrays.prediction, self._rows(arrays.prediction)
         if not rows:
             x = copier.as_dense(x, self.elements, [self.program.code], Conversion.TO_ANY_NUMBER)
         p.x, p.x_rows, p.result_rows = x.address, rows or self._dense_rows(), self._dense_rows()
         self.itemsize, self.has_pitch = x.itemsize, not is_dense(x, self.elements)
-        if p.has_labels:
-            p.target = copier.operand(arrays.target, self.samples, Conversion.TO_LABEL, expand=True)
-        elif row["is_elementwise"]:
-            p.target = copier.operand(arrays.target, self.elements, Conversion.TO_ANY_NUMBER)
-        else:
-            is_checked = row["has_checked_targets"]
-            valid = Conversion.TO_NONNEGATIVE if is_checked else Conversion.TO_ANY_NUMBER
-            p.target = copier.operand(arrays.target, self.elements, valid, expand=True)
+        if arrays.sums:
+            shape, codes = self._sums_shape(p.parts), [Dtype.FLOAT64]
+            p.sums = copier.as_dense(arrays.sums, shape, codes, Conversion.AS_IT_IS).address
         has_alphas = self.plan.settings["has_class_alphas"]
         valid = Conversion.TO_UNIT_INTERVAL if has_alphas else Conversion.TO_NONNEGATIVE
         p.pos_weight = copier.operand(arrays.pos_weight, self.positions, valid)
@@ -156,7 +170,12 @@ class Recorder:
             for upstream in (arrays.grad_output, arrays.second_grad_output)
         )
 
+    def _sums_shape(self, parts: int) -> list[int]:
+        return [parts, *self.samples, self.plan.row["sums_width"]]
+
     def _shape_of(self, output: str) -> list[int]:
+        if output == "sums_out":
+            return self._sums_shape(1)
         return self.elements if output in ("result", "hessian") else self.positions
 
     def _output(self, name: str) -> Strided:
@@ -185,14 +204,18 @@ class Recorder:
         """Launch the operation's own kernels."""
         if self.plan.row["is_elementwise"]:
             return self._compute_elementwise()
-        if self.p.classes == 0:
-            return self._merge(0, is_last=True)
+        if self.p.classes == 0 or self.choices.only_picks:
+            return self._merge(self._takes_sums(), is_last=True)
         # Even a loss that reads only labelled entries is tiled, so that its value is summed in the
         # same order with and without the gradient.
         tiling = self._chosen_tiling()
         self.argument.tiling = self.structs.Tiling(
             **{name: getattr(tiling, name, 0) for name, _ in self.structs.Tiling._fields_}
         )
+        if self.plan.settings["all_classes"] or self.p.parts:
+            # The kernels "narrow" and "columns" take only whole rows.
+            kernel = "rows" if tiling.kernel == "rows" else "tiles"
+            return self._compute_split(tiling._replace(kernel=kernel))
         if tiling.segments > 1:
             return self._compute_split(tiling)
         self._sweep(tiling, Phase.WHOLE_ROWS)
@@ -230,25 +253,40 @@ class Recorder:
         concludes = phase == Phase.WHOLE_ROWS
         self._launch(kernel, tiling.blocks, tiling.shared_bytes, concludes=concludes, prefix=prefix)
 
-    def _merge(self, segments: int, is_last: bool, prefix: str | None = None) -> None:
-        """Launch the kernel that joins each sample's segments. Only the last merge has the loss."""
-        team = self.argument.tiling.team = min(_tiling.next_power_of_two(segments // 2), THREADS)
-        blocks = divide_up(self.p.count * team, THREADS)
+    def _takes_sums(self) -> bool:
+        return bool(self.p.parts and not self.plan.settings["sums_again"])
+
+    def _merge(self, joins_parts: bool, is_last: bool, prefix: str | None = None) -> None:
+        """Launch the kernel that joins each sample's segments, or else its stored parts.
+
+        Only the last merge has the loss, or stores the sums.
+        """
+        p, fields = self.p, self.argument.tiling
+        parts = p.parts if joins_parts else fields.segments
+        fields.team = min(_tiling.next_power_of_two(parts // 2), THREADS)
+        fields.joins_parts, p.only_sums = joins_parts, is_last and self.plan.settings["only_sums"]
+        blocks = divide_up(p.count * fields.team, THREADS)
         self._launch("merge", blocks, concludes=is_last, prefix=prefix)
 
-    def _compute_split(self, tiling: _tiling.Tiling) -> None:
-        """Launch the phases for samples that are split into segments."""
-        p, fields, scratch = self.p, self.argument.tiling, self.program.scratch
-        prepass = self.kernels.prepass
-        fields.factors = scratch(p.count * ctypes.sizeof(self.structs.Factors))
-        if self.kernels.reads_rows:
-            sums = p.count * tiling.segments
-            fields.segment_sums = scratch(sums * ctypes.sizeof(self.structs.Sums))
+    def _sum_segments(self, tiling: _tiling.Tiling) -> None:
+        """Launch the phases that leave each segment's sums."""
+        prepass, takes_top = self.kernels.prepass, self.choices.takes_top
+        size = self.p.count * tiling.segments * ctypes.sizeof(self.structs.Sums)
+        self.argument.tiling.segment_sums = self.program.scratch(size)
+        if not takes_top:
             self._sweep(tiling, Phase.SEGMENT_SUMS, prefix=prepass)
         # A prepass's stats, and the top that `shift_floor` is relative to, need their own merge.
-        if prepass or ("shift_floor" in self.plan.row["defaults"] and self.choices.has_floor):
-            self._merge(tiling.segments, is_last=False, prefix=prepass)
+        has_floor = "shift_floor" in self.plan.row["defaults"] and self.choices.has_floor
+        if prepass or takes_top or (has_floor and not self.plan.settings["only_sums"]):
+            self._merge(takes_top, is_last=False, prefix=prepass)
             self._sweep(tiling, Phase.SEGMENT_SUMS_FROM_TOP)
-        self._merge(tiling.segments, is_last=True)
-        if p.result:
+
+    def _compute_split(self, tiling: _tiling.Tiling) -> None:
+        """Launch the phases for samples whose sums and results take a pass each."""
+        size = self.p.count * ctypes.sizeof(self.structs.Factors)
+        self.argument.tiling.factors = self.program.scratch(size)
+        if self.kernels.reads_rows and not self._takes_sums():
+            self._sum_segments(tiling)
+        self._merge(self._takes_sums(), is_last=True)
+        if self.p.result:
             self._sweep(tiling, Phase.SEGMENT_RESULTS)

@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from cyloss._core.caps cimport Cap
 from cyloss._core.lowering cimport (
-    Constants, constants_of, has_plain_labels, only_label_counts, variant_of,
+    Constants, constants_of, has_plain_labels, only_label_counts, only_picks, takes_top, variant_of,
 )
 from cyloss._core.operations cimport Numbers
 from cyloss._core.problem cimport FLOAT32, Settings, checks_values
@@ -26,6 +26,7 @@ ctypedef struct Choices:
     Settings settings  # without its numbers
     int variant, weight_sum
     bint has_small_cap, has_plain_labels, only_label_counts, has_floor
+    bint only_picks, takes_top
     bint weights_cancel  # the weights cancel in the divisor
     bint is_oddly_scaled  # the weights' scale is not 1, or the gradient's is 0
     bint stops_on_error  # the call has no stream, so it raises for bad input
@@ -58,6 +59,7 @@ cdef inline void split_options(Plan plan, CallNumbers* numbers, Choices* choices
     choices.has_small_cap, choices.has_floor = numbers.k.cap.edge != 0, numbers.k.floor > -INFINITY
     choices.has_plain_labels = has_plain_labels(given)
     choices.only_label_counts = only_label_counts(given)
+    choices.only_picks, choices.takes_top = only_picks(given), takes_top(given)
     choices.weights_cancel = may_rescale(given, plan.class_weight is not None)
     scale = numbers.scales.gradient_scale if in_double else <float>numbers.scales.gradient_scale
     choices.is_oddly_scaled = numbers.scales.weight_scale != 1 or scale == 0

@@ -54,6 +54,9 @@ class Totals:
             only_label_counts=self.choices.only_label_counts,
             weights_cancel=self.choices.weights_cancel,
         )
+        only_divisor = self.plan.settings["only_divisor"]
+        if only_divisor:
+            t.divisor_out, t.normalizer.data = normalizer.data, 0
         if self.copies_weights:
             self._reserve_copies(t)
         if self.program.has_call_state:
@@ -61,7 +64,7 @@ class Totals:
             if p.count and (self.plan.weight_sum or validates and (p.has_labels or p.weight.data)):
                 self._sum_weights(own)
             self.program.launch("totals.cu", "set_scales", own)
-        if self.copies_weights and p.count:
+        if self.copies_weights and p.count and not only_divisor:
             self._scale_weights(t)
 
     def _sum_weights(self, t: Any) -> None:
@@ -91,7 +94,7 @@ class Totals:
         t.weight_count = _length_of(p.weight, p.count) if is_elementwise and p.count else p.count
         t.scaled_weights = self.program.scratch(t.weight_count * size)
         if p.class_weight.data:
-            t.scaled_class_weights = self.program.scratch(p.classes * size)
+            t.scaled_class_weights = self.program.scratch((p.highest_label + 1) * size)
 
     def _scale_weights(self, t: Any) -> None:
         p = self.p
@@ -99,7 +102,7 @@ class Totals:
             t.p.has_labels, t.p.weight.repeat = False, 1
         else:
             p.weight.repeat, p.weight.period = 1, 0
-        items = max(t.weight_count, p.classes if p.class_weight.data else 0)
+        items = max(t.weight_count, p.highest_label + 1 if p.class_weight.data else 0)
         blocks = self.program.blocks(divide_up(items, THREADS))
         self.program.launch("totals.cu", "scale_weights", t, blocks)
         p.weight.data, p.weight.dtype = t.scaled_weights, self.program.real

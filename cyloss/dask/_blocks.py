@@ -18,13 +18,22 @@ from dask.highlevelgraph import HighLevelGraph
 
 from cyloss._interface import Arguments, as_array, in_whole_array, is_task, placeholder
 
+Chunks = Sequence[tuple[int, ...]]
+
 
 class Operand(NamedTuple):
-    """An argument that is cut into blocks. `array` has the prediction's rank."""
+    """An argument that is cut into blocks. `array` has the logits' axes, and then any of its own."""
 
     array: da.Array
     own_shape: tuple[int, ...]  # as the user passed it, for error messages
-    dropped: tuple[int, ...] = ()  # axes of length 1 that a block's call does not get
+    index: tuple[Any, ...] = ()  # drops or adds axes of length 1 before a block's call
+
+
+class SplitAxis(NamedTuple):
+    """Stands for the argument "block", which each task makes from where its block begins."""
+
+    axis: int
+    classes: int
 
 
 def is_array(value: Any) -> bool:
@@ -50,7 +59,12 @@ def chunks_with_whole_axes(x: da.Array, axes: Sequence[int]) -> tuple[tuple[int,
     return normalize_chunks(wanted, x.shape, limit, x.dtype, tuple(chunks))
 
 
-def lined_up(array: Any, shape: Sequence[int], chunks: Sequence[tuple[int, ...]]) -> da.Array:
+def collapsed(chunks: Chunks, axes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """The chunks, with a length of 1 for each of these axes that is split."""
+    return tuple((1,) if i in axes and len(sizes) > 1 else sizes for i, sizes in enumerate(chunks))
+
+
+def lined_up(array: Any, shape: Sequence[int], chunks: Chunks) -> da.Array:
     """Cuts an array into the prediction's chunks, in a `shape` that differs by axes of length 1."""
     chunks = [sizes if length == sum(sizes) else (length,) for length, sizes in zip(shape, chunks)]
     if not isinstance(array, da.Array):
@@ -86,7 +100,7 @@ class _Task:
         self.function, self.options, self.layouts, self.whole = function, {}, {}, []
         for name, each in arguments.items():
             if isinstance(each, Operand):
-                self.layouts[name] = each.array.shape, each.own_shape, each.dropped
+                self.layouts[name] = each.array.shape, each.own_shape, each.index
             elif is_array(each):
                 self.whole.append(name)
             else:
@@ -94,9 +108,11 @@ class _Task:
 
     def __call__(self, *inputs: Any) -> Any:
         """Takes the operands' blocks, then the whole arrays, then the block's first index."""
-        arguments, rest = dict(self.options), iter(inputs)
-        for name, (_, _, dropped) in self.layouts.items():
-            arguments[name] = np.squeeze(as_array(name, next(rest)), dropped)
+        arguments, rest, origin = dict(self.options), iter(inputs), inputs[-1]
+        if split := arguments.get("block"):
+            arguments["block"] = origin[split.axis], split.classes
+        for name, (_, _, index) in self.layouts.items():
+            arguments[name] = as_array(name, next(rest))[(*index, ...)]
         for name in self.whole:
             arguments[name] = as_array(name, next(rest))[()]
         try:
@@ -104,7 +120,7 @@ class _Task:
                 return self.function(arguments)
         except ValueError as error:
             shapes = {name: layout[:2] for name, layout in self.layouts.items()}
-            raise in_whole_array(error, next(rest), shapes) from None
+            raise in_whole_array(error, origin, shapes) from None
 
 
 def _last(*inputs: Any) -> Any:
@@ -141,7 +157,7 @@ def with_one_root(*arrays: da.Array) -> Sequence[da.Array]:
     return [da.Array(tasks, each.name, each.chunks, meta=each._meta) for each in copies]
 
 
-def _origins(name: str, chunks: Sequence[tuple[int, ...]], awaited: list[Any]) -> da.Array:
+def _origins(name: str, chunks: Chunks, awaited: list[Any]) -> da.Array:
     """An array whose blocks hold the first index of each block of `chunks`.
 
     Its tasks wait for the `awaited` arrays alone, so a cluster queues them and starts a few at a
@@ -162,12 +178,13 @@ def each_block(
     name: str,
     function: Callable[[Arguments], Any],
     arguments: Arguments,
-    chunks: Sequence[tuple[int, ...]],
+    chunks: Chunks,
 ) -> da.Array:
     """Applies `function` to each block's arguments. Each result is a block of an object array."""
     axes, task = tuple(range(len(chunks))), _Task(function, arguments)
-    pairs: list[Any] = [(arguments[key].array, axes) for key in task.layouts]
-    further_axes = itertools.count(len(axes))
+    further_axes, pairs = itertools.count(len(axes)), []
+    for array in (arguments[key].array for key in task.layouts):
+        pairs.append((array, (*axes, *itertools.islice(further_axes, array.ndim - len(axes)))))
     whole = [da.asarray(arguments[key], chunks=-1).rechunk(-1) for key in task.whole]
     for array in whole:
         pairs.append((array, tuple(itertools.islice(further_axes, array.ndim))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import dask
@@ -27,9 +28,6 @@ from cyloss._interface import (
 from cyloss.dask import _blocks, _divisors, _split_axis
 from cyloss.dask._blocks import Operand, each_block, item_of_each, reshaped, with_one_root
 from cyloss.dask._divisors import Totals
-
-# These can combine partial results, so their class axis may span several blocks.
-_BY_PARTS = "logsumexp", "softmax", "log_softmax"
 
 
 def _flattened(results: Any) -> tuple[Any, ...]:
@@ -83,66 +81,83 @@ class _Call:
             {key: _blocks.without_data(key, value) for key, value in self.given.items()}
         )
         x = da.asarray(self.given[function.prediction])
-        is_by_parts = self.name in _BY_PARTS and x.size > 0
-        self.chunks = _blocks.chunks_with_whole_axes(x, () if is_by_parts else outline.whole_axes)
-        self.class_axes = outline.class_axes
+        self.class_axes, self.layer_parameters = outline.class_axes, function.differentiable[1:]
+        may_split = outline.takes_blocks and x.size > 0 and not self.layer_parameters
+        self.chunks = _blocks.chunks_with_whole_axes(x, () if may_split else outline.whole_axes)
         self.dtype, self.working = result_dtype(x.dtype), outline.working_dtype
         self.arguments = dict(self.given)
         for key, shape in {function.prediction: x.shape, **outline.lined_up}.items():
             own = x if key == function.prediction else self.given[key]
             dropped = self.class_axes if key == outline.labels else ()
+            index = tuple(0 if axis in dropped else slice(None) for axis in range(x.ndim))
             self.arguments[key] = Operand(
-                _blocks.lined_up(own, shape, self.chunks), own.shape, dropped
+                _blocks.lined_up(own, shape, self.chunks), own.shape, index
             )
+        if self.layer_parameters:
+            self._cut_layer()
         if "axis" in function.signature.defaults and len(self.class_axes) == 1:
             # The planner might infer another axis from one block's shapes.
             (self.arguments["axis"],) = self.class_axes
+        self.is_split = any(len(self.chunks[axis]) > 1 for axis in self.class_axes)
+        if self.is_split:
+            classes = math.prod(sum(self.chunks[axis]) for axis in self.class_axes)
+            self.arguments["block"] = _blocks.SplitAxis(self.class_axes[0], classes)
+
+    def _cut_layer(self) -> None:
+        """Makes operands of a linear function's weight and bias. Their rows cut the class axis."""
+        samples, weight = self.chunks[:-1], self.given["weight"]
+        classes = (len(weight),)
+        if isinstance(weight, da.Array):
+            classes = _blocks.chunks_with_whole_axes(weight, ())[0]
+        self.chunks, before = (*samples, classes), (1,) * len(samples)
+        for key in self.layer_parameters:
+            if (own := self.given.get(key)) is not None:
+                chunks = (*((1,) for _ in samples), classes, *((n,) for n in own.shape[1:]))
+                array = _blocks.lined_up(own, (*before, *own.shape), chunks)
+                self.arguments[key] = Operand(array, own.shape, (0,) * len(samples))
 
     def _each_block(self, task: Any, **changes: Any) -> da.Array:
         name, arguments = f"{self.name}.{self.method}".rstrip("."), {**self.arguments, **changes}
         return each_block(name, functools.partial(task, self.name), arguments, self.chunks)
 
+    def _each_block_of_samples(self, task: Any, read: Any, **changes: Any) -> da.Array:
+        """Runs a task once for each block of samples, with zeros for the arrays not in `read`."""
+        arguments = {**self.arguments, **changes}
+        for key, each in arguments.items():
+            if isinstance(each, Operand) and key not in read:
+                chunks = _blocks.collapsed(each.array.chunks, self.class_axes)
+                zeros = da.broadcast_to(np.zeros((), each.array.dtype), [*map(sum, chunks)], chunks)
+                arguments[key] = each._replace(array=with_one_root(zeros)[0])
+        chunks = _blocks.collapsed(self.chunks, self.class_axes)
+        return each_block(self.name, functools.partial(task, self.name), arguments, chunks)
+
+    def _with_sums(self, changes: Arguments) -> Arguments:
+        """Adds the sums of a split class axis to these changes to the arguments."""
+        if not self.is_split:
+            return changes
+        arguments = {**self.arguments, **changes}
+        if self.outline.divisor_inputs:  # class weights are scaled alike under any normalizer
+            arguments.setdefault("normalizer", 1)
+        sums = _split_axis.whole_sums(self.name, arguments, self.chunks, self.outline)
+        return {**changes, "sums": sums}
+
+    def _values(self, task: Any, changes: Arguments) -> da.Array:
+        """Runs a task that gives no gradient. Given the sums, it need not read the classes."""
+        if not self.is_split:
+            return self._each_block(task, **changes)
+        read = {"sums", *self.outline.lined_up} - {"weights"}
+        return self._each_block_of_samples(task, read, **changes)
+
     def _per_sample(self, results: da.Array, index: int, dtype: Any) -> da.Array:
         values = item_of_each(results, index, dtype, self.class_axes)
         return reshaped(values, self.outline.values_shape)
 
-    def _split_logsumexp(self) -> Any:
-        """`logsumexp` over axes that span several blocks."""
-        axes, returns_sign = self.class_axes, bool(self.given.get("return_sign"))
-        task = functools.partial(_split_axis.part_of_logsumexp, axes, self.working)
-        results = each_block(self.name, task, self.arguments, self.chunks)
-        sums = _split_axis.whole_sums(item_of_each(results, 0, _split_axis.PART, axes), axes)
-        sums = reshaped(sums, self.outline.values_shape)
-        size = sums.map_blocks(
-            _split_axis.logsumexp_of, returns_sign, self.working, dtype=self.working
-        )
-        return (size, sums["sign"].astype(self.working)) if returns_sign else size
-
-    def _split_softmax(self) -> da.Array:
-        """`softmax` or `log_softmax` over axes that span several blocks."""
-        x, axes, real = self.arguments["x"].array, self.class_axes, self.working
-        temperature, floor = float(self.given.get("temperature", 1)), self.given.get("shift_floor")
-        if floor is not None and floor > -np.inf:
-            x = _split_axis.floored(x, axes, temperature, float(floor))
-            real, temperature = x.dtype, 1.0
-        operands = {"x": Operand(x, x.shape)}
-        task = functools.partial(_split_axis.part_of_softmax, axes, real, temperature)
-        results = each_block(self.name, task, operands, self.chunks)
-        parts = item_of_each(results, 0, _split_axis.PART, axes)
-        sums = _split_axis.whole_sums(parts, axes, temperature)
-        operands.update(parts=Operand(parts, parts.shape), sums=Operand(sums, sums.shape))
-        task = functools.partial(
-            _split_axis.softmax_of_block, self.name, axes, real, self.dtype, temperature
-        )
-        return item_of_each(each_block(self.name, task, operands, self.chunks), 0, self.dtype)
-
     def function(self) -> Any:
         """The lazy results of a function that is not a loss."""
-        if any(len(self.chunks[axis]) > 1 for axis in self.class_axes):
-            return self._split_logsumexp() if self.name == "logsumexp" else self._split_softmax()
-        results = self._each_block(_run)
+        changes = self._with_sums({})
         if not self.eager.is_summary:
-            return item_of_each(results, 0, self.dtype)
+            return item_of_each(self._each_block(_run, **changes), 0, self.dtype)
+        results = self._values(_run, changes)
         if self.outline.labels:
             dtypes = enumerate((self.working, self.working, np.int64))
             return LabelScores._make(self._per_sample(results, *each) for each in dtypes)
@@ -155,18 +170,14 @@ class _Call:
         The divisor's tasks get zeros for the arrays that they do not read. If they waited for the
         prediction, all its blocks would be in memory at once.
         """
-        changes, unread, read = {}, {}, self.outline.divisor_inputs
+        changes, read = {}, self.outline.divisor_inputs
         arrays = {k: each.array for k, each in self.arguments.items() if isinstance(each, Operand)}
-        for key, array in arrays.items():
-            if key not in read:
-                zeros = da.broadcast_to(np.zeros((), array.dtype), array.shape, array.chunks)
-                unread[key] = self.arguments[key]._replace(array=with_one_root(zeros)[0])
         # A task that two operands share would run twice if only one of them were copied.
         for group in map(sorted, _blocks.groups_that_share_tasks(arrays)):
             if self.eager.prediction not in group and any(key in read for key in group):
                 for key, array in zip(group, with_one_root(*(arrays[key] for key in group))):
                     changes[key] = self.arguments[key]._replace(array=array)
-        totals = self._each_block(_divisor, **{**changes, **unread})
+        totals = self._each_block_of_samples(_divisor, read, **changes)
         return {**changes, "normalizer": _divisors.whole_normalizer(totals)}
 
     def _value(self, results: da.Array) -> da.Array:
@@ -182,42 +193,51 @@ class _Call:
         return [wrt] if isinstance(wrt, str) else wrt
 
     def _layer_gradients(self, results: da.Array, first: int) -> tuple[Any, ...]:
-        """A linear function's gradients. The weight's and the bias's are summed over the blocks."""
-        names, axes, wanted = self.eager.differentiable, range(results.ndim), self._wanted()
-        gradients = [item_of_each(results, first, self.dtype) if "hidden" in wanted else None]
-        for index, key in enumerate(names[1:], first + 1):
-            array = self.given.get(key) if key in wanted else None
-            if array is not None:
-                parts = item_of_each(results, index, self.working, axes, array.shape)
-                array = parts.sum(tuple(axes)).astype(result_dtype(array.dtype))
-            gradients.append(array)
+        """A linear function's gradients, each summed over the blocks that share its argument."""
+        gradients: list[Any] = []
+        for index, key in enumerate(self.eager.differentiable, first):
+            own = self.given.get(key) if key in self._wanted() else None
+            if own is None:
+                gradients.append(None)
+                continue
+            shared = self.class_axes if key == "hidden" else tuple(range(results.ndim - 1))
+            dtype = self.working if key != "hidden" or self.is_split else self.dtype
+            parts = item_of_each(
+                results, index, dtype, shared, () if key == "bias" else own.shape[-1:]
+            )
+            total = parts.sum(shared) if key != "hidden" or self.is_split else parts.squeeze(shared)
+            gradients.append(total.astype(result_dtype(own.dtype)))
         return tuple(gradients)
 
     def loss(self) -> Any:
         """The lazy results of a loss, or of any function's gradient method."""
         changes: Arguments = {}
         if self.outline.divisor_inputs and not self.method:
-            return _divisors.whole_mean(self._each_block(_part_of_mean))
+            return _divisors.whole_mean(self._values(_part_of_mean, self._with_sums({})))
         if self.outline.divisor_inputs:
             changes = self._divisor_overrides()
         elif self.outline.mean_count is not None:
             changes["normalizer"] = self.outline.mean_count
-        layer_parameters = self.eager.differentiable[1:]  # a linear function's weight and bias
-        for key in layer_parameters:
-            if self.given.get(key) is not None and key in self._wanted():
-                # So that the blocks' shares add up unrounded.
-                changes[key] = self.given[key].astype(self.working, copy=False)
-        results = self._each_block(functools.partial(_run, method=self.method), **changes)
+        changes = self._with_sums(changes)
         if not self.method:
-            return self._value(results)
-        first = int(self.method == "value_and_grad")
-        if layer_parameters:
+            return self._value(self._values(_run, changes))
+        unrounded = {}  # the arguments whose gradients are sums of the blocks' shares
+        for key in self.eager.differentiable[not self.is_split :] if self.layer_parameters else ():
+            if self.given.get(key) is not None and key in self._wanted():
+                operand = changes.get(key, self.arguments[key])
+                unrounded[key] = operand._replace(array=operand.array.astype(self.working))
+        method = "grad" if self.is_split and self.method == "value_and_grad" else self.method
+        results = self._each_block(functools.partial(_run, method=method), **changes | unrounded)
+        first = int(method == "value_and_grad")
+        if self.layer_parameters:
             gradient: Any = self._layer_gradients(results, first)
         else:
             gradient = item_of_each(results, first, self.dtype)
         if self.method == "grad_and_hess":
             return gradient, item_of_each(results, 1, self.dtype)
-        return (self._value(results), gradient) if first else gradient
+        if self.method == "grad":
+            return gradient
+        return self._value(results if first else self._values(_run, changes)), gradient
 
 
 def _example(name: str, required: list[str], keywords: str) -> str:

@@ -21,6 +21,7 @@ from cyloss.torch._layer import scaled
 from cyloss.torch._modes import (
     backward_obstacle,
     is_exported,
+    is_sharded,
     is_traced,
     is_usual,
     obstacle,
@@ -29,6 +30,8 @@ from cyloss.torch._modes import (
 from cyloss.torch._operators import REVISION, STRUCTURAL, Operators
 from cyloss.torch._rules import ModuleLoss, Rule, Tensors, rule_for
 from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array, working_dtype
+
+OPERATORS: dict[str, Operators] = {}  # by `operator_name`
 
 
 def _from_early_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors) -> Tensors:
@@ -64,13 +67,15 @@ def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Sequence[Tenso
         expected.clear()  # this uses the early gradients up, so a second pass computes its own
         inputs = [given[name] for name in wanted]
         return _from_early_gradients(saved[len(names) :], upstreams[0], inputs)
-    if is_recorded or is_traced(upstreams):
+    if is_recorded or is_traced([*upstreams, *saved]):
         return operators.backward(" ".join(wanted), upstreams, *operators.arguments(given))
     return rule.gradients(given, wanted, upstreams)
 
 
 def _save_for_operator(operators: Operators, ctx: Any, inputs: Any, output: Tensors) -> None:
-    _eager.save(ctx, operators, operators.named(inputs[1:]), inputs[0].split(), output)
+    given, (expected, kept) = operators.named(inputs[1:]), operators.split(inputs[0])
+    given.update(zip(kept, output[len(output) - len(kept) :]))
+    _eager.save(ctx, operators, given, expected, output, len(kept))
 
 
 def _backward_of_operator(ctx: Any, upstreams: Tensors) -> Any:
@@ -96,7 +101,7 @@ _apply = super(torch.autograd.Function, _Direct).apply
 
 def operators_of(rule: Rule) -> Operators:
     """Registers a rule's operators, with their derivative."""
-    operators = Operators(rule)
+    operators = OPERATORS[rule.operator_name] = Operators(rule)
     operators.forward.register_autograd(
         _backward_of_operator, setup_context=functools.partial(_save_for_operator, operators)
     )
@@ -107,16 +112,28 @@ def _tensors_in(given: Arguments) -> dict[str, Tensor]:
     return {name: each for name, each in given.items() if isinstance(each, Tensor)}
 
 
+def call_operator(operators: Operators, given: Arguments) -> Any:
+    """Runs a rule through its operators, which any tracer can record."""
+    rule, tensors = operators.rule, _tensors_in(given)
+    wanted = [name for name in operators.names if name in tensors and tensors[name].requires_grad]
+    # An exported graph is not traced again when other gradients are needed, or none.
+    works_ahead = bool(wanted) and torch.is_grad_enabled() and not is_exported()
+    expected = wanted if works_ahead and rule.has_early_gradients else []
+    kept = rule.kept(given) if works_ahead else []
+    results = operators.forward(" ".join(expected + kept), *operators.arguments(given), REVISION)
+    return rule.returned(results[: len(results) - len(kept)])
+
+
 def call(operators: Operators, given: Arguments) -> Any:
     """Runs a rule under autograd. Each array in `given` is a tensor, and meets no `obstacle`."""
     if is_usual(given.values()) or not is_traced(_tensors_in(given).values()):
         return _eager.call_directly(operators, given, _apply)
-    rule, tensors, expected = operators.rule, _tensors_in(given), []
-    # An exported graph is not traced again when other gradients are needed, or none.
-    if rule.has_early_gradients and torch.is_grad_enabled() and not is_exported():
-        expected = [n for n in operators.names if n in tensors and tensors[n].requires_grad]
-    results = operators.forward(" ".join(expected), *operators.arguments(given), REVISION)
-    return rule.returned(results)
+    if not any(map(is_sharded, _tensors_in(given).values())):
+        return call_operator(operators, given)
+    from cyloss.torch._dtensors import call_on_shards  # which is slow to import
+
+    rule = operators.rule
+    return rule.returned(call_on_shards(rule.name, *operators.arguments(given)))
 
 
 def _example(rule: Rule) -> str:

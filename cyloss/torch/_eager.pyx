@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from cyloss._interface import ARRAY_PARAMETERS, read_tensor
+from cyloss._interface import ARRAY_PARAMETERS, begin_large_call, read_tensor
 from cyloss.torch._tensors import (
-    empty_like, for_gpu, require_cpu_or_cuda, torch_dtype, working_dtype,
+    empty_like, for_gpu, require_cpu_or_cuda, torch_dtype, with_memory_from, working_dtype,
 )
 
 cdef enum:
     SMALL_BYTES = 1 << 16
     HUGE_PAGE_BYTES = 1 << 22  # from this size on, NumPy asks for huge pages
+
+# For smaller logits, keeping their sums would take longer than it saves.
+LEAST_BYTES_WITH_SUMS = 1 << 18
 
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, strided = torch.strided
 cdef object is_grad_enabled = torch.is_grad_enabled, scalar_tensor = torch.scalar_tensor
@@ -51,11 +54,12 @@ cpdef bint is_usual(values) except -1:
     return forward_ad._current_level < 0
 
 
-cpdef save(ctx, operators, dict given, list expected, results):
+cpdef save(ctx, operators, dict given, list expected, results, int kept=0):
     """Keeps what the backward pass needs in autograd's context, and takes over `given`.
 
     A checkpoint may run a call traced, and recompute it directly. So both ways save the same
     tensors in the same order. Neither saves a number, which an operator gets as a 0-d tensor.
+    The last `kept` of an operator's results are in `given` already.
     """
     cdef list names = [], tensors = []
     rule = operators.rule
@@ -73,7 +77,7 @@ cpdef save(ctx, operators, dict given, list expected, results):
         # Autograd cannot keep a tensor that was made under inference_mode.
         tensors.append(value.clone() if value.is_inference() else value)
     if len(results) > 1:
-        tensors += results[1:] if rule.has_early_gradients else ()
+        tensors += results[1:len(results) - kept] if rule.has_early_gradients else ()
         ctx.mark_non_differentiable(*results[rule.differentiable_results:])
         ctx.set_materialize_grads(False)
     ctx.call = operators, given, names, expected
@@ -84,7 +88,11 @@ def forward(ctx, tuple call, *inputs):
     """The forward pass of `_Direct`, in _autograd.py."""
     cdef list wanted
     operators, given, wanted = call
-    ctx.wanted, results = wanted, tuple(operators.rule.forward(given, wanted))
+    rule, ctx.wanted = operators.rule, wanted
+    kept = given[rule.prediction].nbytes >= LEAST_BYTES_WITH_SUMS and rule.kept(given)
+    results = tuple(
+        rule.forward_and_keep(given, wanted, kept) if kept else rule.forward(given, wanted)
+    )
     save(ctx, operators, given, wanted.copy(), results)
     return results
 
@@ -126,8 +134,10 @@ def run(function, dict given, str method="", *, bint like_input, bint expects_gr
 
     `like_input` says whether the results have the shape and dtype of the prediction. A loss that
     `expects_gradient` may leave work in `given` for its backward pass: on the CPU a
-    "unit_gradient", and on a GPU a "call_state".
+    "unit_gradient", and on a GPU a "call_state". With "shards" it leaves the "sums" of all ranks.
     """
+    if "shards" in given:
+        given["shards"].exchange_sums(function, given)
     x = given[function.prediction]
     if x.is_cpu:
         return run_on_cpu(function, given, method, x, like_input, expects_gradient)
@@ -137,9 +147,16 @@ def run(function, dict given, str method="", *, bint like_input, bint expects_gr
 
 cdef object new_out(x, str method):
     """The view or views of new tensors, for a method whose results have the shape of `x`."""
+    # NumPy allocates a large result, for its huge pages fill several times as quickly.
+    empty = begin_large_call() if x.nbytes >= HUGE_PAGE_BYTES and x.is_cpu else None
     if method == "grad_and_hess":
-        return new_out(x, ""), new_out(x, "")
-    return read_tensor("out", empty_like(x))
+        return new_view(x, empty), new_view(x, empty)
+    return new_view(x, empty)
+
+
+cdef object new_view(x, empty):
+    out = empty_like(x)
+    return read_tensor("out", out if empty is None else with_memory_from(empty, out))
 
 
 cpdef dict host_arguments(function, dict given, bint as_arrays=False):
@@ -163,10 +180,7 @@ def run_on_cpu(function, dict given, str method, x, bint like_input, bint expect
         arguments["out"] = new_out(x, method)
         loss, given["unit_gradient"] = function.run(arguments, "value_and_grad")
         return as_tensor(loss, x)
-    # NumPy allocates a large result where it can, for huge pages fill several times as quickly.
-    if like_input and (
-        x.nbytes < HUGE_PAGE_BYTES or x.dtype is torch.bfloat16 or not x.is_contiguous()
-    ):
+    if like_input:
         arguments["out"] = new_out(x, method)
     results = function.run(arguments, method)
     if isinstance(results, tuple):
@@ -177,7 +191,15 @@ def run_on_cpu(function, dict given, str method, x, bint like_input, bint expect
 cdef object as_tensor(result, x):
     if type(result) is float:
         return scalar_tensor(result, dtype=working_dtype(x), device=x.device)
-    return result if is_tensor(result) else torch.from_numpy(np.asarray(result))
+    return result if is_tensor(result) or result is None else torch.from_numpy(np.asarray(result))
+
+
+def mean_divisor(function, dict given, /):
+    """Runs `Function.mean_divisor` on tensors. On a GPU, the result is a tensor there."""
+    if given[function.prediction].is_cpu:
+        return function.mean_divisor(host_arguments(function, given))
+    cdef Lender lender = lender_for(given[function.prediction], torch.float64, None)
+    return function.mean_divisor(stream_arguments(given, lender.x, None), lender)
 
 
 def run_on_gpu(function, dict given, str method, x, bint like_input, bint expects_gradient, /):
@@ -197,12 +219,15 @@ cdef class Lender:
         return read_tensor("result", self.x.new_empty(shape, dtype=torch_dtype(dtype)))
 
 
-cpdef enqueue(function, dict given, str method, out, loss_dtype, bint expects_gradient=False):
-    """Enqueues a call on the current stream of its prediction."""
+cdef Lender lender_for(x, loss_dtype, call_state):
     cdef Lender lender = Lender.__new__(Lender)
+    lender.x, lender.loss_dtype, lender.call_state = x, loss_dtype, call_state
+    return lender
+
+
+cdef dict stream_arguments(dict given, x, out):
+    """The arguments of a call on the current stream of the tensor `x`."""
     cdef dict arguments = given.copy()
-    lender.x = x = given[function.prediction]
-    lender.loss_dtype, lender.call_state = loss_dtype, given.get("call_state")
     device = x.device
     for name, value in given.items():
         is_array = name in ARRAY_PARAMETERS
@@ -213,7 +238,13 @@ cpdef enqueue(function, dict given, str method, out, loss_dtype, bint expects_gr
             arguments[name] = read_tensor(name, value) if is_tensor(value) else value
     # Unlike `torch.cuda.current_stream`, this builds no Python object for the stream.
     arguments["stream"], arguments["out"] = torch._C._cuda_getCurrentRawStream(x.get_device()), out
-    results = function.run(arguments, method, lender)
+    return arguments
+
+
+cpdef enqueue(function, dict given, str method, out, loss_dtype, bint expects_gradient=False):
+    """Enqueues a call on the current stream of its prediction."""
+    cdef Lender lender = lender_for(given[function.prediction], loss_dtype, given.get("call_state"))
+    results = function.run(stream_arguments(given, lender.x, out), method, lender)
     if expects_gradient:
         given["call_state"] = lender.call_state
     return results

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyloss._interface import Arguments, placeholder
-from cyloss._linear.call import UPSTREAMS, Layer, LinearCall
+from cyloss._interface import Arguments
+from cyloss._linear.call import NLL_LOSS, UPSTREAMS, Layer, LinearCall
 from cyloss._linear.chunks import ChunkLoop
 from cyloss._linear.functions import LinearFunction
 from cyloss._linear.rows import flat, run_rows_that_count
-from cyloss.torch._eager import host_arguments
+from cyloss.torch._eager import host_arguments, mean_divisor
 from cyloss.torch._libraries import CpuTensors, GpuTensors
 from cyloss.torch._tensors import (
     empty_on,
     empty_on_cpu,
     for_gpu,
     require_cpu_or_cuda,
+    without_data,
     working_dtype,
 )
 
@@ -58,14 +59,6 @@ def scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     elif factor != 1:
         gradient.mul_(factor.item())
     return gradient.to(dtype)
-
-
-def _without_data(value: Any) -> Any:
-    """A tensor's placeholder, for the checks of `_linear`. NumPy has no bfloat16."""
-    if not isinstance(value, Tensor):
-        return value
-    dtype = torch.float16 if value.dtype is torch.bfloat16 else value.dtype
-    return placeholder(tuple(value.shape), np.dtype(str(dtype).removeprefix("torch.")))
 
 
 def _layer_of(given: Arguments) -> Layer:
@@ -119,13 +112,15 @@ def _row_weights(call: LinearCall) -> Tensor:
     return weights if ignore_index is None else weights * (labels.long() != ignore_index)
 
 
-def _mean_divisor(call: LinearCall) -> Tensor:
-    """Sums a mean's divisor on the GPU. The kernels will give NaN for a label that is invalid."""
-    weights, class_weight = _row_weights(call), call.options["class_weight"]
-    if class_weight is not None:
-        labels = call.per_sample["labels"].long().clamp(0, len(class_weight) - 1)
-        weights *= class_weight[labels]
-    return weights.sum()
+def _mean_divisor(call: LinearCall) -> Any:
+    """Sums a mean's divisor, on the layer's device. On the CPU, that checks labels and weights."""
+    if call.layer.hidden.is_cpu:
+        return call.mean_divisor()
+    unread = empty_on(call.layer.hidden.device, (), call.outline.working_dtype)
+    given = {name: call.per_sample.get(name) for name in ("labels", "sample_weight")}
+    given["log_probabilities"] = unread.expand(len(given["labels"]), call.classes)
+    given |= {name: call.options[name] for name in ("class_weight", "ignore_index")}
+    return mean_divisor(NLL_LOSS, given)
 
 
 def _gradient_size(call: LinearCall) -> Tensor:
@@ -167,6 +162,25 @@ def _run_on_gpu(
     return values or [empty_on(device, (), call.outline.working_dtype).zero_().add_(total)]
 
 
+def _checked(function: LinearFunction, given: Arguments) -> LinearCall:
+    """Checks a call. Beside the layer, its arrays are NumPy's on the CPU and tensors on a GPU."""
+    layer = _layer_of(given)
+    others = {name: each for name, each in given.items() if name not in Layer._fields}
+    if layer.hidden.is_cpu:
+        for name, each in others.items():
+            if isinstance(each, Tensor) and each.dtype is torch.bfloat16:
+                others[name] = each.float()
+        arguments = host_arguments(function, others, as_arrays=True)
+    else:
+        arguments = {k: for_gpu(k, each, layer.hidden.device) for k, each in others.items()}
+    call = function.checked(without_data(arguments | layer._asdict()))._replace(layer=layer)
+    return call if layer.hidden.is_cpu else _with_gpu_arguments(call, arguments)
+
+
+def layer_divisor(function: LinearFunction, given: Arguments) -> Any:
+    return _mean_divisor(_checked(function, given))
+
+
 def run_layer(
     function: LinearFunction, given: Arguments, method: str, wanted: Sequence[str]
 ) -> LayerResults:
@@ -175,19 +189,8 @@ def run_layer(
     Under "value_and_grad", d_hidden has the `product_dtype`, since the backward pass multiplies it
     by the upstream gradient before rounding it.
     """
-    layer = _layer_of(given)
-    device, others = layer.hidden.device, {k: v for k, v in given.items() if k not in Layer._fields}
-    if layer.hidden.is_cpu:
-        for name, each in others.items():
-            if isinstance(each, Tensor) and each.dtype is torch.bfloat16:
-                others[name] = each.float()
-        arguments = host_arguments(function, others, as_arrays=True)
-    else:
-        others = {name: for_gpu(name, each, device) for name, each in others.items()}
-        arguments = {name: _without_data(each) for name, each in others.items()}
-    arguments.update(zip(Layer._fields, map(_without_data, layer)))
-    call = function.checked(arguments)._replace(layer=layer)
-
+    call = _checked(function, given)
+    layer, device = call.layer, call.layer.hidden.device
     dtype, sums = product_dtype(given), layer_dtype(given)
     dtypes = Layer(layer.hidden.dtype if method == "grad" else dtype, sums, sums)
     gradients = Layer._make(
@@ -198,5 +201,5 @@ def run_layer(
     if layer.hidden.is_cpu:
         values = _run_on_cpu(call, method, dtype, gradients)
     else:
-        values = _run_on_gpu(_with_gpu_arguments(call, others), method, dtype, gradients, factor)
+        values = _run_on_gpu(call, method, dtype, gradients, factor)
     return LayerResults(values, [getattr(gradients, name) for name in wanted], factor)

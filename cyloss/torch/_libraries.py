@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cyloss._interface import Arguments, Function, read_tensor
 from cyloss._linear.library import Library
-from cyloss.torch._eager import enqueue
+from cyloss.torch._eager import enqueue, host_arguments
 from cyloss.torch._tensors import empty_on_cpu
 
 
@@ -39,15 +39,21 @@ class _Tensors(Library):
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
 
+    def run(self, function: Function, logits: Tensor, arguments: Arguments, method: str) -> Any:
+        given = {**arguments, "logits": logits}
+        if "shards" in given:
+            given["shards"].exchange_sums(function, given)
+        out = read_tensor("out", logits) if method else None
+        if logits.is_cpu:
+            return function.run({**host_arguments(function, given), "out": out}, method)
+        return enqueue(function, given, method, out, torch.float64)
+
 
 class CpuTensors(_Tensors):
     """The layer is made of tensors. What has a value for each row stays a NumPy array."""
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return empty_on_cpu(shape, self.dtype)
-
-    def run(self, function: Function, logits: Tensor, arguments: Arguments, method: str) -> Any:
-        return super().run(function, logits.numpy(), arguments, method)
 
 
 class GpuTensors(_Tensors):
@@ -69,7 +75,3 @@ class GpuTensors(_Tensors):
             super().add_product(total, left, right)
         else:  # before PyTorch 2.10, addmm cannot add a 16-bit product to a float32 sum
             Library.add_product(self, total, left, right)
-
-    def run(self, function: Function, logits: Tensor, arguments: Arguments, method: str) -> Any:
-        out = read_tensor("out", logits) if method else None
-        return enqueue(function, {**arguments, "logits": logits}, method, out, torch.float64)

@@ -30,6 +30,10 @@ def is_traced(tensors: Iterable[Tensor]) -> bool:
     return any(type(each) not in PLAIN_TYPES or each.is_meta for each in tensors)
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"  # importing that class would take a second
+
+
 def is_exported() -> bool:
     """Whether the call is being recorded in a graph that may be saved, and run elsewhere."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()

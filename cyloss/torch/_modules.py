@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from cyloss._interface import Arguments, gpu_is_available
 from cyloss.torch._autograd import call, operators_of
-from cyloss.torch._modes import is_exported, is_usual, obstacle
+from cyloss.torch._modes import is_exported, is_sharded, is_usual, obstacle
 from cyloss.torch._rules import ModuleLoss
 
 _gpu_is_available = functools.cache(gpu_is_available)
@@ -24,8 +24,8 @@ def _has_gpu_kernels() -> bool:
 
 
 def _is_ordinary(x: Tensor) -> bool:
-    """Whether a tensor holds its own numbers, unlike a wrapper such as `DTensor`."""
-    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    """Whether a tensor is a `DTensor`, or holds its own numbers, unlike other wrappers."""
+    return is_sharded(x) or type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _kernels_serve(input: Tensor, *others: Optional[Tensor]) -> bool:

@@ -17,6 +17,7 @@ from cyloss.torch._tensors import empty_like, tensor_of_number
 # The arguments that decide the results' shapes, with their types. Every other one reaches an
 # operator as a tensor, for a number would be baked into a graph.
 STRUCTURAL = {"axis": "int[]?", "reduction": "str", "keepdims": "bool", "return_sign": "bool"}
+STRUCTURAL |= {"whole_shape": "SymInt[]", "layout": "str"}  # of a sharded call
 # An operator reads those numbers on the host. A CUDA graph of the compiler's would keep the first.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 # torch.compile keeps backward graphs on disk, and finds them by the forward graph alone. So that
@@ -29,21 +30,23 @@ class Operators:
     """The forward and the backward operator of a rule.
 
     The first argument of each names the gradients that are expected or wanted, with spaces between.
-    Then come all those of the function. The forward operator also takes REVISION, and ignores it.
+    Then come all those of the function, and the rule's private ones. The forward operator also
+    takes REVISION, and ignores it. Its first argument may name private ones too, and it then
+    returns those after its results.
     """
 
     def __init__(self, rule: Rule) -> None:
-        self.rule, self.names = rule, list(rule.signature.parameters)
+        self.rule, self.names = rule, [*rule.signature.parameters, *rule.private]
         schema = ", ".join(f"{STRUCTURAL.get(name, 'Tensor?')} {name}" for name in self.names)
         self.forward = torch.library.custom_op(
-            f"cyloss::{rule.name}",
+            f"cyloss::{rule.operator_name}",
             self._forward,
             mutates_args=(),
             schema=f"(str expected, {schema}, str revision) -> Tensor[]",
             tags=_TAGS,
         )
         self.backward = torch.library.custom_op(
-            f"cyloss::{rule.name}_backward",
+            f"cyloss::{rule.operator_name}_backward",
             self._backward,
             mutates_args=(),
             schema=f"(str wanted, Tensor[] upstreams, {schema}) -> Tensor[]",
@@ -57,7 +60,7 @@ class Operators:
         """Lists every argument of the function, in the order and the types that operators take."""
         values = []
         for name in self.names:
-            value = given[name] if name in given else self.rule.signature.defaults[name]
+            value = given[name] if name in given else self.rule.signature.defaults.get(name)
             if name == "axis" and value is not None:
                 value = list(value) if isinstance(value, tuple) else [value]
             elif not (name in STRUCTURAL or value is None or isinstance(value, Tensor)):
@@ -72,11 +75,22 @@ class Operators:
             given["axis"] = given["axis"][0] if len(given["axis"]) == 1 else tuple(given["axis"])
         return given
 
+    def split(self, expected: str) -> tuple[list[str], list[str]]:
+        """Splits the forward operator's first argument into the gradients and what is kept."""
+        names, private = expected.split(), self.rule.private
+        return [n for n in names if n not in private], [n for n in names if n in private]
+
     def _forward(self, expected: str, *values: Any) -> Tensors:
-        return self.rule.forward(self.named(values), expected.split())
+        given, (gradients, kept) = self.named(values), self.split(expected)
+        if not kept:
+            return self.rule.forward(given, gradients)
+        results = self.rule.forward_and_keep(given, gradients, kept)
+        return [*results, *(given[name] for name in kept)]
 
     def _empty_results(self, expected: str, *values: Any) -> Tensors:
-        return self.rule.empty_results(self.named(values), expected.split())
+        given, (gradients, kept) = self.named(values), self.split(expected)
+        results = self.rule.empty_results(given, gradients)
+        return [*results, *(self.rule.empty_kept(given, name) for name in kept)]
 
     def _backward(self, wanted: str, upstreams: Tensors, *values: Any) -> Tensors:
         return self.rule.gradients(self.named(values), wanted.split(), upstreams)

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cyloss._interface import (
     FUNCTIONS,
@@ -16,14 +17,17 @@ from cyloss._interface import (
     signature_of,
     values_shape,
 )
-from cyloss.torch._eager import run
-from cyloss.torch._layer import layer_dtype, product_dtype, run_layer, scaled
+from cyloss.torch._eager import LEAST_BYTES_WITH_SUMS, mean_divisor, run
+from cyloss.torch._layer import layer_divisor, layer_dtype, product_dtype, run_layer, scaled
 from cyloss.torch._tensors import empty_like, working_dtype
 
 Tensors = Sequence[Tensor]
 
 # The most that a forward pass keeps of d_hidden in a wider dtype than its own.
 WIDENED_BYTES = 2**24
+# A forward pass keeps each sample's sums from this size of a row on. On a GPU a shorter row stays
+# in registers, so the backward pass reads it only once anyway.
+CPU_ROW_BYTES_WITH_SUMS, GPU_ROW_BYTES_WITH_SUMS = 2**11, 2**15
 
 
 def _empty_values(x: Tensor, given: Arguments, axes: Any) -> Tensor:
@@ -46,10 +50,11 @@ class Rule:
     keeps_prediction = True  # if not, `backward` gets the first result in the prediction's place
     # Whether `forward` may compute gradients too. They follow its one result, with their factor.
     has_early_gradients = False
+    private: Sequence[str] = ()  # the parameters that the operators have beside the function's
     remedy = "it is a gradient itself"  # ends the error for an argument that has no gradient
 
     def __init__(self, name: str, public_name: str) -> None:
-        self.name = public_name
+        self.name = self.operator_name = public_name
         self.function: Any = FUNCTIONS[name]
         self.signature = signature_of(self.function, exported_name=public_name)
         self.prediction = self.function.prediction
@@ -61,6 +66,38 @@ class Rule:
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         """Empty tensors like the results, for a tracer. Here `given` holds the defaults too."""
         return [empty_like(given[self.prediction])]
+
+    def kept(self, given: Arguments) -> list[str]:
+        """The private arguments that a forward pass should leave for the backward pass."""
+        x, axis = given[self.prediction], self._class_axis(given)
+        if not (self.private and type(axis) is int and -x.ndim <= axis < x.ndim):
+            return []
+        # A compiled graph serves any number of samples, and a guard on that would compile it again.
+        if not is_dynamo_compiling() and x.numel() * x.element_size() < LEAST_BYTES_WITH_SUMS:
+            return []
+        least = CPU_ROW_BYTES_WITH_SUMS if x.is_cpu else GPU_ROW_BYTES_WITH_SUMS
+        return ["sums"] if x.shape[axis] * x.element_size() >= least else []
+
+    def _class_axis(self, given: Arguments) -> Any:
+        axis = given.get("axis", -1)
+        return -1 if axis is None and self.prediction == "logits" else axis
+
+    def empty_kept(self, given: Arguments, name: str) -> Tensor:
+        x = given[self.prediction]
+        samples = values_shape(tuple(x.shape), self._class_axis(given))
+        return x.new_empty((1, *samples, self.function.sums_width), dtype=torch.float64)
+
+    def forward_and_keep(
+        self, given: Arguments, expected: Sequence[str], kept: Sequence[str]
+    ) -> Tensors:
+        """Runs `forward`, and adds to `given` what the method `kept` has named."""
+        given["sums_out"] = self.empty_kept(given, "sums")
+        results = self.forward(given, expected)
+        given["sums"] = given.pop("sums_out")
+        return results
+
+    def mean_divisor(self, given: Arguments) -> Any:
+        return mean_divisor(self.function, given)
 
     def gradients(self, given: Arguments, wanted: Sequence[str], upstreams: Tensors) -> Tensors:
         """Checks that the wanted gradients exist, and has `backward` compute them."""
@@ -87,8 +124,8 @@ class Rule:
 class Loss(Rule):
     """A loss, whose backward pass computes the gradient from the inputs.
 
-    Only the inputs are saved. The upstream gradient, such as a mixed-precision loss scale, is
-    multiplied in before the result is rounded to 16 bits.
+    Only the inputs are saved, and the sums of a softmax over many classes. The upstream gradient,
+    such as a mixed-precision loss scale, is multiplied in before the result is rounded to 16 bits.
     """
 
     remedy = "detach it"
@@ -96,6 +133,8 @@ class Loss(Rule):
     def __init__(self, name: str, public_name: str) -> None:
         super().__init__(name, public_name)
         self.differentiable = (self.prediction,)
+        if self.prediction == "logits" and not self.function.is_elementwise:
+            self.private = ("sums",)
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         like_input = self.function.is_elementwise and given.get("reduction") == "none"
@@ -165,7 +204,7 @@ class Sigmoid(Rule):
 
 
 class LogSumExp(Rule):
-    differentiable, remedy = ("x",), "detach it"
+    differentiable, private, remedy = ("x",), ("sums",), "detach it"
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         results = run(self.function, given, like_input=False)
@@ -186,6 +225,7 @@ class Scores(Rule):
     """`label_scores`, whose log-probabilities and entropies have gradients. Its ranks do not."""
 
     differentiable: Sequence[str] = ("logits",)
+    private: Sequence[str] = ("sums",)
     differentiable_results, remedy = 2, "detach it"
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
@@ -215,7 +255,10 @@ def _layer_gradients(function: Any, given: Arguments, wanted: Sequence[str]) -> 
 class LinearScores(Scores):
     """`linear_label_scores`."""
 
-    differentiable = "hidden", "weight", "bias"
+    differentiable, private = ("hidden", "weight", "bias"), ()
+
+    def mean_divisor(self, given: Arguments) -> Any:
+        return layer_divisor(self.function, given)
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         return run_layer(self.function, given, "", ()).values
@@ -236,6 +279,9 @@ class LinearLoss(Rule):
     """
 
     differentiable, has_early_gradients, remedy = ("hidden", "weight", "bias"), True, "detach it"
+
+    def mean_divisor(self, given: Arguments) -> Any:
+        return layer_divisor(self.function, given)
 
     def _early(self, given: Arguments, expected: Sequence[str]) -> Sequence[str]:
         """The gradients that the forward pass computes: all that are expected, or none."""

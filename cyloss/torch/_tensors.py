@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyloss._interface import ARRAY_PARAMETERS, host_array
+from cyloss._interface import ARRAY_PARAMETERS, Arguments, host_array, placeholder
 
 NUMBER_TYPES = int, float
 _LABELS = "ignore_index", "background"  # these options must stay integers
@@ -58,6 +58,12 @@ def empty_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, dtype=x.dtype if x.is_floating_point() else torch.float64)
 
 
+def with_memory_from(empty: Any, tensor: Tensor) -> Tensor:
+    """Gives a new tensor on the CPU the memory of `empty`, which is like `np.empty`."""
+    storage = torch.from_numpy(empty((tensor.nbytes,), np.uint8)).untyped_storage()
+    return tensor.set_(storage, 0, tensor.shape, tensor.stride())
+
+
 def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A tensor in NumPy's memory, whose huge pages fill several times as quickly as PyTorch's."""
     if 0 in shape:  # for which NumPy's strides are not PyTorch's
@@ -74,6 +80,27 @@ def empty_on(device: torch.device, shape: tuple[int, ...], dtype: Any) -> Tensor
     return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
 
 
+def is_option(name: str, value: Any) -> bool:
+    """Whether an argument holds a number that the host must know, and not an array."""
+    return name not in ARRAY_PARAMETERS or (name == "alpha" and np.ndim(value) == 0)
+
+
+def placeholder_of(tensor: Tensor) -> np.ndarray:
+    """A placeholder for a tensor. A symbolic length gets its present value, but is not guarded."""
+    shape = tuple(n if isinstance(n, int) else n.node.hint for n in tensor.shape)
+    dtype = torch.float16 if tensor.dtype is torch.bfloat16 else tensor.dtype  # NumPy has none
+    return placeholder(shape, np.dtype(str(dtype).removeprefix("torch.")))
+
+
+def without_data(given: Arguments) -> Arguments:
+    """The arguments as `Function.outline` takes them."""
+    return given | {
+        name: each.item() if each.ndim == 0 and is_option(name, each) else placeholder_of(each)
+        for name, each in given.items()
+        if isinstance(each, Tensor)
+    }
+
+
 def _uploaded(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a tensor to the GPU through pinned memory, since any other copy would wait."""
     if torch.cuda.is_current_stream_capturing():
@@ -87,7 +114,7 @@ def _uploaded(name: str, tensor: Tensor, device: torch.device) -> Tensor:
 def for_gpu(name: str, value: Any, device: torch.device) -> Any:
     """An argument as a call on a stream takes it: arrays on the GPU, and options as numbers."""
     is_divisor = name in ("fg_num", "normalizer")  # which may be either
-    is_array = name in ARRAY_PARAMETERS and not (name == "alpha" and np.ndim(value) == 0)
+    is_array = not is_option(name, value)
     if isinstance(value, Tensor):
         value = value.detach()
         if is_array and value.is_cuda:

@@ -1,7 +1,7 @@
 # Computes the cross entropy of logits with a target on every class, as with dense targets or label
 # smoothing. The plain, tempered and capped variants pass in their distance below the top.
 from cyloss._kernels.formulas.exponentials cimport (
-    TOTAL, add_exponential, rest_of, set_curvatures, softmax_hessian,
+    TOTAL, add_exponential, rebase_exponentials, rest_of, set_curvatures, softmax_hessian,
 )
 from cyloss._kernels.formulas.logits cimport HalfDistance, z_of
 from cyloss._kernels.loops.class_formulas cimport Entry, Sample
@@ -34,6 +34,11 @@ cdef inline vec dense_terms(
     terms[HALF_DISTANCE] = term(terms[MASS], half_distance)
     terms[BAD_TARGETS] = nan_if(outside(entry.t, 0, REAL_MAX), splat(0))
     return add_exponential(z_of(half_distance), terms)
+
+
+cdef inline void dense_rebase(const vec* lone, vec own_top, vec top, vec* sums) noexcept nogil:
+    sums[HALF_DISTANCE] += term(sums[MASS], lone[HALF_DISTANCE] / lone[MASS])
+    rebase_exponentials(lone, own_top, top, sums)
 
 
 cdef inline vec dense_gradient(vec e, vec target, const vec* factors) noexcept nogil:

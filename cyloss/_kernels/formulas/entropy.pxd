@@ -1,7 +1,9 @@
 # Computes the entropy of a softmax, alone or with a label's log-probability and rank, and their
 # gradients. The entropy is log(1 + rest) plus the mean distance below the top. Neither is negative,
 # so they never cancel.
-from cyloss._kernels.formulas.exponentials cimport TOTAL, add_exponential, add_odds, rest_of
+from cyloss._kernels.formulas.exponentials cimport (
+    TOTAL, add_exponential, add_odds, rebase_exponentials, rest_of,
+)
 from cyloss._kernels.formulas.logits cimport (
     HalfDistance, capped_distance, capped_distance_and_slope, clamped, odds_of, plain_distance,
     tempered_distance, z_of,
@@ -48,6 +50,11 @@ cdef inline vec entropy_terms(const Constants* k, Entry entry, vec top, vec* ter
     cdef vec half = plain_distance(k, entry.x, top)
     terms[HALF_SPREAD] = add_odds(k, half, terms) * tempered_clamped(k, half)
     return entry.x
+
+
+cdef inline void entropy_rebase(const vec* lone, vec own_top, vec top, vec* sums) noexcept nogil:
+    sums[HALF_SPREAD] = lone[TOTAL] * sums[HALF_SPREAD] + lone[HALF_SPREAD] * sums[TOTAL]
+    rebase_exponentials(lone, own_top, top, sums)
 
 
 cdef inline void entropy_finish(const Constants* k, Sample* s) noexcept nogil:
@@ -192,10 +199,10 @@ cdef inline void find_entropy_kernel(int code, Kernel* kernel) noexcept nogil:
     if code == SOFTMAX_ENTROPY | GENERAL:
         kernel.run_phase = entropy_kernel
     elif code == LABEL_SCORES | GENERAL:
-        kernel.run_phase = scores_kernel
+        kernel.run_phase, kernel.rebase = scores_kernel, entropy_rebase
     elif code == LABEL_SCORES | CAPPED:
-        kernel.run_phase = capped_scores_kernel
+        kernel.run_phase, kernel.rebase = capped_scores_kernel, entropy_rebase
     elif code == LABEL_SCORES_GRAD | GENERAL:
-        kernel.run_phase = gradient_kernel
+        kernel.run_phase, kernel.rebase = gradient_kernel, entropy_rebase
     elif code == LABEL_SCORES_GRAD | CAPPED:
-        kernel.run_phase = capped_gradient_kernel
+        kernel.run_phase, kernel.rebase = capped_gradient_kernel, entropy_rebase

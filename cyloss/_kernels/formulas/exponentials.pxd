@@ -44,6 +44,15 @@ cdef inline vec rest_of(const Sample* s) noexcept nogil:
     return rest_in(s.sums)
 
 
+cdef inline void rebase_exponentials(
+    const vec* lone, vec own_top, vec top, vec* sums
+) noexcept nogil:
+    """The classes at a block's own top join BELOW_TOP, unless they tie for the whole top."""
+    cdef vec tie = lone[TOTAL] - lone[BELOW_TOP]
+    sums[BELOW_TOP] = lone[BELOW_TOP] * sums[TOTAL] + tie * sums[BELOW_TOP]
+    sums[TOTAL] *= lone[TOTAL]
+
+
 cdef inline vec exponential_terms(
     const Constants* k, Entry entry, vec top, vec* terms
 ) noexcept nogil:

@@ -2,7 +2,7 @@
 # sign, and the logarithm's gradient, which is each term's share of the sum.
 from libc.math cimport INFINITY, M_LN2
 
-from cyloss._kernels.formulas.exponentials cimport add_exponential, rest_of
+from cyloss._kernels.formulas.exponentials cimport add_exponential, rebase_exponentials, rest_of
 from cyloss._kernels.job cimport Kernel
 from cyloss._kernels.loops.class_formulas cimport SECOND, SHIFT, Entry, Sample, Traits
 from cyloss._kernels.loops.phases cimport run_phase
@@ -97,6 +97,13 @@ cdef inline vec weighted_terms(const Constants* k, Entry entry, vec top, vec* te
     return summand.x
 
 
+cdef inline void weighted_rebase(const vec* lone, vec own_top, vec top, vec* sums) noexcept nogil:
+    cdef vec root = root_of_odds(Summand(own_top, splat(1)), top)
+    cdef mask ties = equal(own_top, top)
+    sums[BELOW_TOP] = choose(ties, sums[BELOW_TOP], (sums[BELOW_TOP] + sums[AT_TOP]) * root * root)
+    sums[AT_TOP], sums[SIZE_AT_TOP] = only(ties, sums[AT_TOP]), only(ties, sums[SIZE_AT_TOP])
+
+
 cdef inline void weighted_finish(const Constants* k, Sample* s) noexcept nogil:
     cdef vec rest = s.sums[BELOW_TOP], ties = s.sums[AT_TOP], total = ties + rest
     cdef mask is_slight = less(magnitude(rest + rest), magnitude(ties))
@@ -132,6 +139,6 @@ cdef inline bint weighted_kernel(const Sweep* sweep, Phase phase) noexcept nogil
 
 cdef inline void find_logsumexp_kernel(int code, Kernel* kernel) noexcept nogil:
     if code == LOGSUMEXP | GENERAL:
-        kernel.run_phase = logsumexp_kernel
+        kernel.run_phase, kernel.rebase = logsumexp_kernel, rebase_exponentials
     elif code == LOGSUMEXP | WEIGHTED:
-        kernel.run_phase = weighted_kernel
+        kernel.run_phase, kernel.rebase = weighted_kernel, weighted_rebase

@@ -1,7 +1,7 @@
 # Computes the softmax, its logarithm, and their gradients.
 from cyloss._kernels.formulas.exponentials cimport (
-    PER_EXPONENTIAL, denominator_terms, exponential_emit, exponential_terms, rest_of,
-    tempered_exponential_terms,
+    PER_EXPONENTIAL, denominator_terms, exponential_emit, exponential_terms, rebase_exponentials,
+    rest_of, tempered_exponential_terms,
 )
 from cyloss._kernels.formulas.logits cimport tempered_distance, z_of
 from cyloss._kernels.job cimport Kernel
@@ -139,13 +139,13 @@ cdef inline bint log_softmax_grad_kernel(const Sweep* sweep, Phase phase) noexce
 
 cdef inline void find_softmax_kernel(int code, Kernel* kernel) noexcept nogil:
     if code == SOFTMAX | GENERAL:
-        kernel.run_phase = softmax_kernel
+        kernel.run_phase, kernel.rebase = softmax_kernel, rebase_exponentials
     elif code == LOG_SOFTMAX | GENERAL:
-        kernel.run_phase = log_softmax_kernel
+        kernel.run_phase, kernel.rebase = log_softmax_kernel, rebase_exponentials
     elif code == SOFTMAX | TEMPERED:
-        kernel.run_phase = tempered_softmax_kernel
+        kernel.run_phase, kernel.rebase = tempered_softmax_kernel, rebase_exponentials
     elif code == LOG_SOFTMAX | TEMPERED:
-        kernel.run_phase = tempered_log_softmax_kernel
+        kernel.run_phase, kernel.rebase = tempered_log_softmax_kernel, rebase_exponentials
     elif code == SOFTMAX_GRAD | GENERAL:
         kernel.run_phase = softmax_grad_kernel
     elif code == LOG_SOFTMAX_GRAD | GENERAL:

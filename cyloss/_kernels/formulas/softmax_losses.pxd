@@ -1,8 +1,10 @@
 # Computes the softmax cross entropy of logits that have no temperature and no cap.
-from cyloss._kernels.formulas.dense_targets cimport dense_emit, dense_finish, dense_terms
+from cyloss._kernels.formulas.dense_targets cimport (
+    dense_emit, dense_finish, dense_rebase, dense_terms,
+)
 from cyloss._kernels.formulas.exponentials cimport (
-    PER_EXPONENTIAL, exponential_emit, exponential_terms, rest_of, set_curvatures, softmax_hessian,
-    softmax_hessians,
+    PER_EXPONENTIAL, exponential_emit, exponential_terms, rebase_exponentials, rest_of,
+    set_curvatures, softmax_hessian, softmax_hessians,
 )
 from cyloss._kernels.formulas.logits cimport plain_distance
 from cyloss._kernels.job cimport Kernel
@@ -50,5 +52,7 @@ cdef inline bint plain_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
 cdef inline void find_softmax_loss_kernel(int code, Kernel* kernel) noexcept nogil:
     if code == SOFTMAX_CROSS_ENTROPY | LABELLED:
         kernel.run_phase, kernel.emit_hessians = labelled_kernel, softmax_hessians
+        kernel.rebase = rebase_exponentials
     elif code == SOFTMAX_CROSS_ENTROPY | GENERAL:
         kernel.run_phase, kernel.emit_hessians = plain_kernel, softmax_hessians
+        kernel.rebase = dense_rebase

@@ -1,7 +1,7 @@
 # Computes the softmax cross entropy under a temperature or a soft cap, and the KL divergence.
 from cyloss._kernels.formulas.dense_targets cimport (
-    HALF_DISTANCE, dense_emit, dense_finish, dense_gradient, dense_terms, leave_only_label,
-    targetless_emit, weighted_target,
+    HALF_DISTANCE, dense_emit, dense_finish, dense_gradient, dense_rebase, dense_terms,
+    leave_only_label, targetless_emit, weighted_target,
 )
 from cyloss._kernels.formulas.exponentials cimport (
     add_exponential, softmax_hessians, tempered_exponential_terms,
@@ -121,11 +121,11 @@ cdef inline bint capped_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
 cdef inline void find_tempered_kernel(int code, const Constants* k, Kernel* kernel) noexcept nogil:
     if code == SOFTMAX_CROSS_ENTROPY | TEMPERED:
         kernel.run_phase, kernel.emit_hessians = tempered_kernel, softmax_hessians
-        kernel.for_plain_labels = tempered_label_kernel
+        kernel.for_plain_labels, kernel.rebase = tempered_label_kernel, dense_rebase
     elif code == SOFTMAX_KL_DIVERGENCE | GENERAL:
         kernel.run_phase = kl_kernel
     elif code == SOFTMAX_CROSS_ENTROPY | CAPPED:
-        kernel.run_phase = capped_kernel
+        kernel.run_phase, kernel.rebase = capped_kernel, dense_rebase
         kernel.for_plain_labels = capped_label_kernel
         if has_small_cap(k):
             kernel.for_plain_labels = small_cap_label_kernel

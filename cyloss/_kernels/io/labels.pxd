@@ -140,9 +140,10 @@ cdef inline bint read_labels(
 
 
 cdef inline void gather_labelled(
-    const Operand* operand, Py_ssize_t first, Py_ssize_t count, const int64_t* labels, real* target
+    const Operand* operand, Py_ssize_t first, Py_ssize_t count, const int64_t* labels,
+    uint64_t classes, real* target,
 ) noexcept nogil:
-    """Copies each sample's entry at its label to `target`, or 0 if the label names no class."""
+    """Copies each sample's entry at its label to `target`, or 0 if that is not among `classes`."""
     cdef Py_ssize_t i, done = 0
     cdef uint16_t[LANES] bits
     cdef const char* address
@@ -151,7 +152,7 @@ cdef inline void gather_labelled(
     while done < count:
         block = block_at(operand, first + done, count - done)
         for i in range(block.length):
-            if labels[done + i] < 0:
+            if <uint64_t>labels[done + i] >= classes:
                 target[done + i] = 0
                 continue
             address = block.data + i * block.stride + labels[done + i] * operand.class_stride

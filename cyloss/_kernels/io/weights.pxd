@@ -1,5 +1,5 @@
 # Reads and checks weights, and applies them and the divisor to values and gradients.
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 
 from cyloss._kernels.io.conversion cimport (
     ANY_NUMBER, NONNEGATIVE, UNIT_INTERVAL, Domain, fill, in_place, pad_batch, view_positions,
@@ -11,7 +11,9 @@ from cyloss._kernels.vector cimport (
     BATCH, LANES, REAL_MAX, any_lane, divide_up, equal, less, load, mask, max_of_lanes, maximum,
     no_lanes, nonzero, only, outside, real, round_up, splat, store, term, unless, vec,
 )
-from cyloss._core.problem cimport BAD_LABEL, FLOAT32, IGNORED, Axis, Operand, Problem, stored_weight
+from cyloss._core.problem cimport (
+    BAD_LABEL, FLOAT32, IGNORED, Axis, Operand, Problem, stored_weight, whole_classes,
+)
 from cyloss._core.scales cimport WeightRange, rescaled_class_weight, rescaled_weight, tiny_weight
 
 
@@ -62,7 +64,9 @@ cdef inline void leave_out_ignored(
 cdef inline bint scan_class_weights(const Problem* problem, WeightRange* found) noexcept nogil:
     """Finds the range of the positive class weights. Returns True if any weight is invalid."""
     cdef real[LABEL_TILE + LANES] weights
-    cdef Axis axis = Axis(problem.classes, problem.class_weight.class_stride)
+    cdef Axis axis = Axis(
+        whole_classes(&problem.settings, problem.classes), problem.class_weight.class_stride
+    )
     cdef Operand operand = Operand(
         problem.class_weight.data, problem.class_weight.dtype, 1, &axis, 0
     )
@@ -120,7 +124,7 @@ cdef inline bint weigh_samples(
             label_weights,
         )
     elif problem.settings.has_labels and problem.class_weight.data != NULL:
-        gather_labelled(&problem.class_weight, first, count, labels, label_weights)
+        gather_labelled(&problem.class_weight, first, count, labels, INT64_MAX, label_weights)
         for i in range(count):
             label_weights[i] *= job.constants.class_weight_scale
     if ignored_or_bad:

@@ -6,8 +6,8 @@ from libc.string cimport memset
 from cyloss._kernels.io.panels cimport line_of
 from cyloss._kernels.loops.backlog cimport Backlog, send_vectors
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, MAX_SUMS, STATS, Emit, Entry, Finish, Hessian, Sample, Terms, Traits,
-    entry_of,
+    CURVATURES, FACTORS, MAX_SUMS, SHIFT, STATS, Emit, Entry, Finish, Hessian, Sample, Terms,
+    Traits, entry_of,
 )
 from cyloss._kernels.loops.sample_state cimport (
     FIRST_CURVATURE, FIRST_FACTOR, OVERRIDDEN, TOP, LoneRow, Row, Sweep, finish_sample,
@@ -120,6 +120,14 @@ cdef inline void find_weighted_tops_along(const Sweep* sweep, Terms formula) noe
         sweep.partial[sample] = max_of_lanes(top)
 
 
+cdef inline void look_ahead(
+    const Sweep* sweep, Py_ssize_t sample, const char** ahead
+) noexcept nogil:
+    cdef int i
+    for i in range(3):
+        ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
+
+
 cdef inline void move_memory(
     const char** ahead, Backlog* backlog, Traits traits, Py_ssize_t at, int vectors
 ) noexcept nogil:
@@ -211,8 +219,7 @@ cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formul
     while first < sweep.samples:
         last = min(first + ROW_GROUP, sweep.samples)
         for sample in range(first, last):
-            for i in range(3):
-                ahead[i] = sweep.ahead[i].data + sample * sweep.ahead[i].sample_stride
+            look_ahead(sweep, sample, ahead)
             sum_row(
                 &k, row_at(sweep, traits, sample, stats),
                 splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
@@ -249,50 +256,68 @@ cdef inline void emit_hessians_along(const Sweep* sweep, Hessian formula) noexce
             store(hessian + at, formula(&k, load(kept + at), curvatures))
 
 
+cdef inline vec emitted(
+    const Constants* k, Entry entry, const vec* factors, Terms terms, Emit formula
+) noexcept nogil:
+    """Returns an entry's result. Unless `terms` is NULL, it first computes what that keeps."""
+    cdef vec[MAX_SUMS] unused
+    if terms != NULL:
+        entry.x = terms(k, entry, factors[SHIFT], unused)
+    return formula(k, entry, factors)
+
+
 cdef inline void emit_vectors(
     const Constants* k, const Row* row, const real* x, Py_ssize_t at, int vectors,
-    const vec* factors, Emit formula,
+    const vec* factors, Terms terms, Emit formula,
 ) noexcept nogil:
     cdef Entry[IN_FLIGHT] entries
     cdef int i
     load_entries(k, row, x, at, vectors, entries)
     for i in range(vectors):
-        store(row.out + at + i * LANES, formula(k, entries[i], factors))
+        store(row.out + at + i * LANES, emitted(k, entries[i], factors, terms, formula))
 
 
 cdef inline void emit_row(
-    const Constants* k, Row row, bint active, const vec* factors, Traits traits, Emit formula
+    const Constants* k, Row row, bint active, const vec* factors, Traits traits, Terms terms,
+    Emit formula, const char** ahead,
 ) noexcept nogil:
     """Writes a row's results. Vectors that overlap others are read first, as `out` may be `x`."""
-    cdef const real* x = <const real*>row.out if traits.keeps or not traits.sums else row.x
+    cdef bint reads_kept = traits.keeps and terms == NULL
+    cdef const real* x = <const real*>row.out if reads_kept or not traits.sums else row.x
     cdef Py_ssize_t at = 0, last = row.length - LANES
+    cdef Backlog no_backlog = Backlog(NULL, NULL, 0)
     cdef Entry entry
     cdef bint starts_aligned = ALIGNING_PAYS and row.length >= LONG_ROW
     # A batch of dense entries overflows the 16 registers of SSE2 and AVX2. Where `terms` has kept
     # the exponentials, the formula is too short for batching to repay those spills.
-    cdef bint spills = sizeof(vec) < 64 and traits.dense and traits.keeps and not traits.features
+    cdef bint spills = sizeof(vec) < 64 and traits.dense and reads_kept and not traits.features
     cdef vec tail, head = splat(0)
     if not active:
         memset(row.out, 0, row.length * sizeof(real))
         return
     load_entries(k, &row, x, last, 1, &entry)
-    tail = formula(k, entry, factors)
+    tail = emitted(k, entry, factors, terms, formula)
     if starts_aligned:
         load_entries(k, &row, x, 0, 1, &entry)
-        head, at = formula(k, entry, factors), items_to_boundary(row.out)
+        head, at = emitted(k, entry, factors, terms, formula), items_to_boundary(row.out)
     while not spills and at + BATCH - LANES < last:
-        emit_vectors(k, &row, x, at, IN_FLIGHT, factors, formula)
+        move_memory(ahead, &no_backlog, traits, at, IN_FLIGHT)
+        emit_vectors(k, &row, x, at, IN_FLIGHT, factors, terms, formula)
         at += BATCH
     while at < last:
-        emit_vectors(k, &row, x, at, 1, factors, formula)
+        emit_vectors(k, &row, x, at, 1, factors, terms, formula)
         at += LANES
     store(row.out + last, tail)
     if starts_aligned:
         store(row.out, head)
 
 
-cdef inline void emit_along(const Sweep* sweep, Traits traits, Emit formula) noexcept nogil:
+cdef inline void emit_along(
+    const Sweep* sweep, Traits traits, Terms terms, Emit formula
+) noexcept nogil:
+    """Runs EMIT, or EMIT_AFRESH if `terms` is not NULL. Only that one prefetches."""
     cdef Constants k = sweep.constants[0]
+    cdef const char* ahead[3]
     cdef vec[FACTORS] factors
     cdef vec[STATS] stats
     cdef Py_ssize_t sample
@@ -300,9 +325,10 @@ cdef inline void emit_along(const Sweep* sweep, Traits traits, Emit formula) noe
     for sample in range(sweep.samples):
         for i in range(FACTORS):
             factors[i] = splat_state(sweep, FIRST_FACTOR + i, sample)
+        look_ahead(sweep, sample, ahead)
         emit_row(
             &k, row_at(sweep, traits, sample, stats), is_active(sweep, sample), factors, traits,
-            formula,
+            terms, formula, &ahead[0] if terms != NULL else NULL,
         )
 
 
@@ -329,7 +355,7 @@ cdef inline bint run_lone_row(
     finish_sample(k, splat(1), finish, &s)
     lone.value = first_lane(s.value)
     if row.out != NULL:
-        emit_row(k, row, first_lane(s.scale) != 0, s.factors, traits, emit)
+        emit_row(k, row, first_lane(s.scale) != 0, s.factors, traits, NULL, emit, NULL)
         if lone.label >= 0:
             row.out[lone.label] = first_lane(s.label_gradient)
     return any_lane(s.bad)

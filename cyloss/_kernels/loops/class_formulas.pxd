@@ -1,9 +1,10 @@
-# Defines the interface between the class-axis loops and an operation's formulas, up to four:
+# Defines the interface between the class-axis loops and an operation's formulas, up to five:
 #
 #   terms    what one class adds to each of its sample's sums
 #   finish   from a sample's sums, its value and the factors that `emit` needs
 #   emit     one class's result
 #   hessian  one class's second derivative, from what `terms` returned and the curvatures
+#   rebase   makes a block's sums relative to a higher top; `lone` has the terms of its own top
 #
 # Formulas see only vectors, and never learn whether the lanes hold classes or samples. Sums,
 # factors and curvatures are small arrays for each sample, whose slots each file of formulas names.
@@ -63,6 +64,7 @@ ctypedef struct Sample:
 ctypedef vec (*Terms)(const Constants* k, Entry entry, vec top, vec* terms) noexcept nogil
 ctypedef void (*Finish)(const Constants* k, Sample* s) noexcept nogil
 ctypedef vec (*Emit)(const Constants* k, Entry entry, const vec* factors) noexcept nogil
+ctypedef void (*Rebase)(const vec* lone, vec own_top, vec top, vec* sums) noexcept nogil
 ctypedef vec (*Hessian)(const Constants* k, vec kept, const vec* curvatures) noexcept nogil
 
 

@@ -8,9 +8,10 @@ from cyloss._kernels.loops.along cimport (
 )
 from cyloss._kernels.loops.class_formulas cimport Emit, Finish, Hessian, Terms, Traits
 from cyloss._kernels.loops.sample_state cimport (
-    EMIT, FIND_TOP, FINISH, GET_TRAITS, LONE_ROW, Phase, RunPhase, Sweep, finish_samples,
+    EMIT, EMIT_AFRESH, FIND_TOP, FINISH, GET_TRAITS, LONE_ROW, REBASE, Phase, RunPhase, Sweep,
+    finish_samples, rebase_samples,
 )
-from cyloss._core.operations cimport TERM_WEIGHTS
+from cyloss._core.operations cimport TEACHER_LOGITS, TERM_WEIGHTS
 
 
 cdef inline bint run_phase(
@@ -25,12 +26,16 @@ cdef inline bint run_phase(
         find_weighted_tops_across(sweep, terms)
     elif phase == FIND_TOP and traits.features & TERM_WEIGHTS:
         find_weighted_tops_along(sweep, terms)
+    elif phase == REBASE and traits.needs_top and not traits.features & TEACHER_LOGITS:
+        rebase_samples(sweep, traits, terms)
     elif phase == FINISH:
         return finish_samples(sweep[0], traits, finish)
     elif phase == EMIT and sweep.across:
         emit_across(sweep[0], traits, emit)
     elif phase == EMIT:
-        emit_along(sweep, traits, emit)
+        emit_along(sweep, traits, NULL, emit)
+    elif phase == EMIT_AFRESH and traits.keeps:
+        emit_along(sweep, traits, terms, emit)
     elif traits.sums and sweep.across:
         add_terms_across(sweep[0], traits, terms)
     elif traits.sums:

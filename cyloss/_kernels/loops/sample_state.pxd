@@ -1,5 +1,5 @@
-# Defines what the class-axis loops work on, and runs their FINISH phase. A sweep takes some classes
-# of a tile of samples through one phase, in one of two ways:
+# Defines what the class-axis loops work on, and runs the phases that read no classes. A sweep takes
+# some classes of a tile of samples through one phase, in one of two ways:
 #
 #   along   a vector holds classes of one sample (along.pxd)
 #   across  a vector holds one class of several samples (across.pxd)
@@ -11,10 +11,11 @@ from libc.stdint cimport int64_t
 from cyloss._kernels.io.panels cimport Lookahead, Panel
 from cyloss._kernels.loops.backlog cimport Backlog
 from cyloss._kernels.loops.class_formulas cimport (
-    CURVATURES, FACTORS, LABEL_LOGIT, MAX_SUMS, SHIFT, STATS, Finish, Sample, Traits,
+    CURVATURES, FACTORS, LABEL_LOGIT, MAX_SUMS, SHIFT, STATS, Entry, Finish, Rebase, Sample, Terms,
+    Traits, entry_of,
 )
 from cyloss._kernels.vector cimport (
-    LANES, SIDE_BY_SIDE, any_lane, equal, load, mask, nan_if, no_lanes, nonzero, only,
+    LANES, SIDE_BY_SIDE, any_lane, divide_up, equal, load, mask, nan_if, no_lanes, nonzero, only,
     prefetch_bytes, real, splat, store, term, vec,
 )
 from cyloss._core.lowering cimport Constants
@@ -41,12 +42,15 @@ cdef enum:
     STATE_ROWS = FIRST_CURVATURE + CURVATURES
     FIRST_STAT = FIRST_CURVATURE  # no operation has both
     SECOND_SCALE = LABEL_HESSIAN  # nor both of these
+    OWN_TOP = VALUE  # a part's top, for REBASE, which comes before there is a value
 
 cdef enum Phase:
     FIND_TOP
     ADD_TERMS
     FINISH
     EMIT
+    EMIT_AFRESH  # along only: EMIT for a sweep that lacks what `terms` keeps
+    REBASE  # makes the partial sums relative to TOP instead of OWN_TOP
     LONE_ROW  # all four phases at once, for a single row
     GET_TRAITS  # computes nothing, and only reports the kernel's traits
 
@@ -81,6 +85,7 @@ ctypedef struct Sweep:
     real* state
     Py_ssize_t state_pitch
     real* partial  # where FIND_TOP and ADD_TERMS leave their rows
+    Rebase rebase
 
 # Runs one phase of a kernel. Returns True on bad input.
 ctypedef bint (*RunPhase)(const Sweep* sweep, Phase phase) noexcept nogil
@@ -183,3 +188,24 @@ cdef inline bint finish_samples(Sweep sweep, Traits traits, Finish formula) noex
             store_sample(state + i * LANES, pitch, traits, sweep.with_hessian, &samples[i])
         state += SIDE_BY_SIDE * LANES
     return any_lane(bad)
+
+
+cdef inline void rebase_samples(const Sweep* sweep, Traits traits, Terms formula) noexcept nogil:
+    cdef vec[MAX_SUMS] lone, sums
+    cdef vec[STATS] stats
+    cdef vec top
+    cdef Py_ssize_t group
+    cdef real* partial
+    cdef Entry entry
+    cdef int i
+    for group in range(divide_up(sweep.samples, LANES)):
+        partial, top = sweep.partial + group * LANES, load(state_row(sweep, TOP) + group * LANES)
+        entry = entry_of(load(state_row(sweep, OWN_TOP) + group * LANES), splat(1), splat(1))
+        load_stats(sweep, traits, group * LANES, True, stats)
+        entry.stats = stats
+        for i in range(MAX_SUMS):
+            lone[i], sums[i] = splat(0), load(partial + i * sweep.state_pitch)
+        formula(sweep.constants, entry, top, lone)
+        sweep.rebase(lone, entry.x, top, sums)
+        for i in range(traits.sums):
+            store(partial + i * sweep.state_pitch, sums[i])

@@ -8,7 +8,8 @@ from cyloss._kernels.loops.across cimport find_tops_across
 from cyloss._kernels.loops.along cimport find_tops_along
 from cyloss._kernels.loops.class_formulas cimport MAX_SUMS
 from cyloss._kernels.loops.sample_state cimport (
-    ADD_TERMS, EMIT, FIND_TOP, FIRST_CARRY, FIRST_PARTIAL, FIRST_SUM, TOP, Phase, Sweep, state_row,
+    ADD_TERMS, EMIT, EMIT_AFRESH, FIND_TOP, FIRST_CARRY, FIRST_PARTIAL, FIRST_SUM, TOP, Phase,
+    Sweep, state_row,
 )
 from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, open_panels
 from cyloss._kernels.tiling.tile_sizes cimport Tiling
@@ -43,7 +44,10 @@ cdef inline void find_tops(const Tile* tile, const Sweep* sweep) noexcept nogil:
     if tile.tiling.traits.features & TERM_WEIGHTS:
         tile.run_phase(sweep, FIND_TOP)
     elif sweep.across:
-        find_tops_across(sweep, tile.tiling.resident and sweep.labels != NULL)
+        find_tops_across(
+            sweep,
+            tile.tiling.resident and sweep.labels != NULL and not tile.job.problem.settings.parts,
+        )
     else:
         find_tops_along(sweep)
 
@@ -56,7 +60,7 @@ cdef inline void run_sweep(const Tile* tile, const Sweep* sweep, Phase phase) no
         if phase == EMIT and sweep.with_hessian:
             tile.job.kernel.emit_hessians(sweep)
         tile.run_phase(sweep, phase)
-    if phase == EMIT and tile.job.problem.found_zero != NULL:
+    if (phase == EMIT or phase == EMIT_AFRESH) and tile.job.problem.found_zero != NULL:
         for line in range(sweep.classes if sweep.across else sweep.samples):
             note_zeros(tile.job.problem, line_of(sweep.out, line), length)
 
@@ -88,13 +92,16 @@ cdef inline void sweep_chunk(
         return
     open_panels(tile, window, phase == FIND_TOP and not top_needs_target, workspace, &sweep)
     if phase == EMIT and tiling.traits.keeps and (
-        sweep.across or sweep.out.data == workspace + tiling.x
+        sweep.across or sweep.out.data == workspace + tiling.x or tile.job.problem.settings.parts
     ):
-        # The buffer has held other chunks since, so what was kept is computed again.
-        sweep.partial = workspace + FIRST_PARTIAL * tiling.state_pitch
-        run_sweep(tile, &sweep, ADD_TERMS)
+        # What `terms` keeps was never computed, or its buffer has held other chunks since.
+        if sweep.across or sweep.with_hessian:
+            sweep.partial = workspace + FIRST_PARTIAL * tiling.state_pitch
+            run_sweep(tile, &sweep, ADD_TERMS)
+        else:
+            phase = EMIT_AFRESH
     run_sweep(tile, &sweep, phase)
-    if phase == EMIT:
+    if phase == EMIT or phase == EMIT_AFRESH:
         close_panels(tile, window, &sweep, workspace)
 
 

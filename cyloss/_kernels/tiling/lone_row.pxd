@@ -38,6 +38,7 @@ cdef inline bint run_as_lone_row(const Job* job, double* loss, bint* bad) noexce
         and not is_elementwise(&problem.settings) and settings.numbers.normalizer < 0
         and not settings.features & (TEACHER_LOGITS | RANKS | SECOND_UPSTREAM)
         and not (settings.has_term_weights or settings.returns_sign or settings.only_divisor)
+        and problem.sums.data == NULL and problem.sums_out.data == NULL
         and problem.weight.data == NULL and problem.class_weight.data == NULL
         and problem.grad_output.data == NULL and has_plain_rows(&problem.prediction)
         and not needs_row_buffer(&problem.result) and problem.hessian.data == NULL

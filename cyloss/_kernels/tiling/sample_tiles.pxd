@@ -16,14 +16,16 @@ from cyloss._kernels.loops.sample_state cimport (
     SECOND_SCALE, TOP, VALUE, WEIGHT, Sweep, state_row,
 )
 from cyloss._kernels.tiling.class_chunks cimport sweep_tile
+from cyloss._kernels.tiling.stored_sums cimport join_sums, join_tops, write_sums, write_tops
 from cyloss._kernels.tiling.tasks cimport PartialSum, accumulate
 from cyloss._kernels.tiling.tile_panels cimport Tile, close_panels, copy_labelled, open_panels
 from cyloss._kernels.tiling.tile_sizes cimport Tiling
 from cyloss._kernels.vector cimport (
     LANES, divide_up, load, real, wide_add, wide_clear, wide_sum, wide_total,
 )
+from cyloss._core.lowering cimport only_picks, takes_top
 from cyloss._core.operations cimport SECOND_UPSTREAM
-from cyloss._core.problem cimport Problem, address_of
+from cyloss._core.problem cimport Problem, Settings, address_of, takes_sums
 
 
 # A task's latest values, which join its PartialSum every BLOCK_VECTORS vectors. The count carries
@@ -53,7 +55,7 @@ cdef inline void pick_labelled(const Tile* tile) noexcept nogil:
     if not tile.tiling.resident:
         gather_labelled(
             &tile.job.problem.prediction, window.first, window.samples, tile.sweep.labels,
-            state_row(&tile.sweep, PICKED),
+            window.classes, state_row(&tile.sweep, PICKED),
         )
     elif not tile.tiling.across:  # an across sweep has picked them during FIND_TOP
         copy_labelled(tile, window, tile.sweep.x, PICKED, False)
@@ -74,9 +76,6 @@ cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) n
     cdef bint ignored_or_bad = (
         tile.sweep.labels != NULL and read_labels(problem, first, count, labels)
     )
-    if tile.sweep.labels != NULL and sweep.across:
-        for i in range(count):
-            lanes[i] = <int32_t>labels[i]
     if ignored_or_bad or not plain[0] or count < tile.tiling.samples:
         bad = weigh_samples(
             tile.job, first, count, labels, ignored_or_bad, weights, state_row(sweep, LABEL_WEIGHT)
@@ -88,6 +87,12 @@ cdef inline bint start_samples(const Tile* tile, int64_t* labels, bint* plain) n
         plain[0] = (
             not ignored_or_bad and is_unweighted(problem) and problem.grad_output.data == NULL
         )
+    if tile.sweep.labels != NULL and problem.settings.all_classes:
+        for i in range(count):  # a label in another block becomes one just outside this block
+            labels[i] = max(-1, min(labels[i] - problem.settings.first_label, problem.classes))
+    if tile.sweep.labels != NULL and sweep.across:
+        for i in range(count):
+            lanes[i] = <int32_t>labels[i]
     if problem.settings.features & SECOND_UPSTREAM:
         gradient_scales(
             &problem.second_grad_output, tile.job.constants.second_grad_output, first, count,
@@ -111,6 +116,29 @@ cdef inline void run_prepass(Tile* tile) noexcept nogil:
     sweep_tile(tile, ADD_TERMS)
     tile.run_phase(sweep, FINISH)
     tile.run_phase, tile.sums = tile.job.kernel.run_phase, tile.tiling.traits.sums
+
+
+cdef inline void find_sums(Tile* tile) noexcept nogil:
+    """Leaves each sample's top, its prediction at the label and its sums in the state."""
+    cdef const Settings* settings = &tile.job.problem.settings
+    cdef bint stores = tile.job.problem.sums_out.data != NULL
+    cdef bint adds_terms = not (takes_sums(settings) or only_picks(settings))
+    if settings.parts or stores:
+        join_tops(tile)
+    if adds_terms and tile.job.kernel.prepass != NULL:
+        run_prepass(tile)
+    elif adds_terms and tile.tiling.traits.needs_top and not takes_top(settings):
+        sweep_tile(tile, FIND_TOP)
+    if tile.sweep.labels != NULL and not settings.parts:
+        pick_labelled(tile)
+    if stores:
+        write_tops(tile)
+    if not adds_terms:
+        join_sums(tile)
+    elif tile.tiling.traits.sums:
+        sweep_tile(tile, ADD_TERMS)
+    if stores:
+        write_sums(tile)
 
 
 cdef inline void write_scores(const Tile* tile) noexcept nogil:
@@ -146,7 +174,7 @@ cdef inline void sample_loop(
     tile.seeks_target_top = False
     tile.sweep.labels = labels if problem.settings.has_labels else NULL
     sweep = &tile.sweep
-    sweep.constants, sweep.across = &job.constants, tiling.across
+    sweep.constants, sweep.across, sweep.rebase = &job.constants, tiling.across, job.kernel.rebase
     sweep.backlog = &backlog if tiling.uses_backlog else NULL
     sweep.with_hessian = problem.hessian.data != NULL
     sweep.state, sweep.state_pitch = workspace, tiling.state_pitch
@@ -164,14 +192,10 @@ cdef inline void sample_loop(
             sweep.labels_ahead = lookahead_for(&problem.target, tile.window, False, 2 * count, 0)
         if tiling.resident:
             open_panels(&tile, tile.window, False, workspace, sweep)
-        if job.kernel.prepass != NULL:
-            run_prepass(&tile)
-        elif tiling.traits.needs_top:
-            sweep_tile(&tile, FIND_TOP)
-        if tile.sweep.labels != NULL:
-            pick_labelled(&tile)
-        if tiling.traits.sums:
-            sweep_tile(&tile, ADD_TERMS)
+        find_sums(&tile)
+        if problem.settings.only_sums:
+            first += count
+            continue
         partial_sum.bad |= job.kernel.run_phase(sweep, FINISH)
         if problem.values.data != NULL:
             write_values(job, first, count, state_row(sweep, VALUE))

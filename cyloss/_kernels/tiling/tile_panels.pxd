@@ -50,6 +50,7 @@ cdef inline const real* view_class_weights(
     const Problem* problem, Window window, real* buffer
 ) noexcept nogil:
     cdef Py_ssize_t i
+    window.first_class += problem.settings.first_label
     if rescales_classes(problem):
         for i in range(window.classes):
             buffer[i] = <real>rescaled_class_weight(problem, window.first_class + i)

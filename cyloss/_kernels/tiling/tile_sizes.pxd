@@ -18,7 +18,8 @@ from cyloss._kernels.tiling.tasks cimport task_size_for
 from cyloss._kernels.vector cimport (
     BATCH, CACHE_LINE, LANES, NONTEMPORAL_PAYS, divide_up, real, round_up,
 )
-from cyloss._core.problem cimport Axis, Operand, Problem, address_of, is_elementwise
+from cyloss._core.lowering cimport only_picks
+from cyloss._core.problem cimport Axis, Operand, Problem, address_of, is_elementwise, takes_sums
 
 
 cdef enum:
@@ -190,7 +191,10 @@ cdef inline void choose_tiling(Job* job, Py_ssize_t budget, Tiling* tiling) noex
         and tiling.samples * classes >= SHARED_TILE_ELEMENTS
         and count < 4 * job.threads * job.task_size
     )
-    tiling.resident = not tiling.splits_classes and tiling.traits.sums != 0 and classes != 0
+    # A call that is given its sums, or that needs none, sweeps the classes at most once.
+    tiling.resident = not tiling.splits_classes and tiling.traits.sums != 0 and classes != 0 and (
+        not (takes_sums(&problem.settings) or only_picks(&problem.settings))
+    )
     job.workspace_bytes = lay_out(job, tiling)
     while job.workspace_bytes > budget:
         if tiling.across and tiling.samples > BATCH:

@@ -93,15 +93,18 @@ struct Problem {
     void *values;              // `Stored` for an elementwise loss, otherwise `real`
     real *second;              // the entropy, or a sum's sign
     index_t *rank;
+    // Stored sums, (parts, count, width) and (count, width); see `Problem` in _core/problem.pxd.
+    const double *sums;
+    double *sums_out;
     void *loss;         // the reduced loss of a call on a stream: a double, or else a `real`
     Partial *partials;  // one for each block; null if nothing reads the loss's sum or the status
     CallState *state;   // if null, use `scales`
     Operand target, weight, class_weight, pos_weight, grad_output, second_grad_output;
     Rows x_rows, result_rows;
     index_t count, classes, inner;  // count is of positions: elements or samples
-    index_t ignore_index, first_label, highest_label;
+    index_t ignore_index, first_label, highest_label, parts;
     real ignored_target;
-    int has_labels, has_ignore_index, has_ignored_target, loss_is_double;
+    int has_labels, has_ignore_index, has_ignored_target, loss_is_double, only_sums;
     int stops_on_error;  // if 0, bad input gives NaN and later kernels still run
     // The rest follows from the numeric options, and is filled in anew for each call.
     Scales scales;
@@ -117,6 +120,7 @@ struct Totals {
     Problem p;
     real *scaled_weights, *scaled_class_weights;  // null unless `scale_weights` is launched
     Operand normalizer;                           // if it is on the GPU
+    double *divisor_out;                          // if the call only sums the divisor
     index_t partial_count, weight_count;          // the lengths of p.partials and scaled_weights
     index_t positions;  // the loss's; `p.count` is less if only some are needed for the sum
     index_t repeats;    // how often each summed weight counts in the divisor; 0 if that is no sum
@@ -170,6 +174,7 @@ struct Tiling {
     Factors *factors;    // for each sample
     index_t tasks;       // the number of tiles (tiles.cuh) or of row segments (rows.cuh)
     int phase;
+    int joins_parts;        // `merge_loop` reads the problem's stored sums, and not the segments'
     int segments, segment;  // segments in a sample, and classes in a segment
     int team, team_shift;   // threads for each sample, and the log2 of that number
     int inner_tiles, tile_outer, tile_inner;

@@ -15,7 +15,7 @@ template <class Op, bool dense> struct RowSlice {
     static constexpr bool holds_targets = dense && Op::holds_targets;
     const Problem &p;
     const Stored *x;
-    index_t first, first_class;
+    index_t first, first_label;  // of its first class: the index in a dense array, and the label
     int team, member, head, packs, scalars;
     int label;  // from `label_among`; set only for an operation that ranks
     Pack held[HELD];
@@ -30,7 +30,7 @@ template <class Op, bool dense> struct RowSlice {
     }
 
     INLINE Entry entry(int c) const {
-        return entry_of<dense>(p, Op::sums ? real(x[c]) : 0, first + c, first_class + c, c < label);
+        return entry_of<dense>(p, Op::sums ? real(x[c]) : 0, first + c, first_label + c, c < label);
     }
 
     template <class Visit> INLINE void each_scalar(Visit visit) const {
@@ -68,7 +68,7 @@ template <class Op, bool dense> struct RowSlice {
         for (int j = 0; j < PACK; j++) t[j] = holds_targets ? targets[i][j] : 0, w[j] = 1;
         if (dense && !holds_targets && !p.has_labels) load_numbers(p.target, first + c, t);
         if (dense && Op::has_class_weights && p.class_weight.data)
-            load_others(class_weights_of(p) + first_class + c, w);
+            load_others(class_weights_of(p) + first_label + c, w);
 #pragma unroll
         for (int j = 0; j < PACK; j++)
             e[j] = Entry{Op::sums ? item_in(held[i], j) : 0, t[j], w[j], j < label - c};
@@ -214,7 +214,8 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
         const int head = smaller(int(-task.first & (PACK - 1)), classes);
         const int packs = unsigned(classes - head) / PACK;
         const int scalars = classes - packs * PACK;
-        RowSlice<Op, dense> slice{p, x + first_class, task.first, first_class,
+        const index_t first_label = p.first_label + first_class;
+        RowSlice<Op, dense> slice{p, x + first_class, task.first, first_label,
                                   team, member, head, packs, scalars};
         // The weighting is read again at each use, so that it takes no registers in between.
         auto weighting = [&] {
@@ -225,8 +226,9 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
         if (phase != SEGMENT_RESULTS) {
             const bool finds_top = phase == WHOLE_ROWS && chunks > 1 && Op::needs_top_first(p.k);
             bool bad = false;
-            if (phase == WHOLE_ROWS || Op::ranks) pick_label(x, 1, weighting(), s);
-            if (Op::ranks) slice.label = label_among(weighting(), first_class, classes);
+            if (phase == WHOLE_ROWS || Op::ranks)
+                pick_label<Op>(p, x, 1, task.sample, weighting(), s);
+            if (Op::ranks) slice.label = label_among(weighting(), first_label, classes);
             s.sums.top = finds_top ? slice.top_of_all() : -INFINITE;
             s.sums.stats.target_top = -INFINITE;
             if (phase == SEGMENT_SUMS_FROM_TOP && task.exists)
@@ -258,7 +260,7 @@ template <class Op, bool dense> INLINE void row_loop(const Problem &p, const Til
                                              hessian);
         if (!p.has_labels) continue;
         asm volatile("" ::: "memory");  // the label's result must be stored after its pack
-        const index_t label = stored_label(p, task.sample) - first_class;
+        const index_t label = stored_label(p, task.sample) - first_label;
         if (0 <= label && label < classes && slice.owner_of(label) == member) {
             if (hessian) hessian[label] = Stored(s.factors.label_hessian);
             result[label] = Stored(s.factors.label_gradient);

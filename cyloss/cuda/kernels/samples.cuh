@@ -12,6 +12,7 @@
 // A team of threads shares a sample's classes, in rows.cuh or tiles.cuh. If the classes are too
 // many, or the samples too few to fill the GPU, each sample is split into segments and read twice:
 // first for each segment's sums and then, once `merge_loop` has joined those, for the results.
+// A call that only stores its sums, or that is given them, runs just one of those passes.
 #pragma once
 #include <type_traits>
 
@@ -121,15 +122,53 @@ template <class Op> INLINE Entry transformed(const Constants &k, Entry e, const 
     return e;
 }
 
-// Reads the prediction at the sample's label. `x` points to the sample's first class.
-INLINE void pick_label(const Stored *x, index_t inner, const Weighting &w, Sample &s) {
-    if (w.has_label) s.picked = real(x[w.label * inner]);
+// The fields of a sample's stored sums. Only an operation with a prepass stores its stats.
+enum { TOP_FIELD, PICKED_FIELD, BAD_FIELD, FIRST_SUM_FIELD };
+constexpr int FIRST_STAT_FIELD = FIRST_SUM_FIELD + MAX_SUMS;
+template <class Op> constexpr int SUMS_WIDTH = FIRST_STAT_FIELD + 4 * has_prepass<Op>;
+
+template <class Op> INLINE const double *stored_part(const Problem &p, index_t part, index_t sample) {
+    return p.sums + (part * p.count + sample) * SUMS_WIDTH<Op>;
+}
+
+template <class Op> INLINE Sums loaded_sums(const double *fields) {
+    Sums sums{real(fields[TOP_FIELD]), {}, real(fields[BAD_FIELD])};
+#pragma unroll
+    for (int i = 0; i < MAX_SUMS; i++) sums.of[i] = fields[FIRST_SUM_FIELD + i];
+    const double *stats = fields + FIRST_STAT_FIELD;
+    if constexpr (has_prepass<Op>)
+        sums.stats = Stats{0, real(stats[0]), {real(stats[1]), real(stats[2]), real(stats[3])}};
+    return sums;
+}
+
+template <class Op> INLINE void store_sums(const Problem &p, index_t sample, const Sample &s) {
+    double *fields = p.sums_out + sample * SUMS_WIDTH<Op>, *stats = fields + FIRST_STAT_FIELD;
+    fields[TOP_FIELD] = s.sums.top, fields[PICKED_FIELD] = s.picked, fields[BAD_FIELD] = s.sums.bad;
+#pragma unroll
+    for (int i = 0; i < MAX_SUMS; i++) fields[FIRST_SUM_FIELD + i] = i < Op::sums ? s.sums.of[i] : 0;
+    if constexpr (has_prepass<Op>) {
+        const Stats &own = s.sums.stats;
+        stats[0] = own.target_top, stats[1] = own.of[0], stats[2] = own.of[1], stats[3] = own.of[2];
+    }
+}
+
+// Reads the prediction at the sample's label. `x` points to the sample's first class. If that
+// `may_be_block`, the label may lie in another block, whose stored sums then have its logit.
+template <class Op, bool may_be_block = Op::ranks>
+INLINE void pick_label(const Problem &p, const Stored *x, index_t inner, index_t sample,
+                       const Weighting &w, Sample &s) {
+    const index_t column = may_be_block ? w.label - p.first_label : w.label;
+    const bool is_here = !may_be_block || (p.parts == 0 && 0 <= column && column < p.classes);
+    if (w.has_label && is_here) s.picked = real(x[column * inner]);
+#pragma unroll 1
+    for (index_t part = 0; may_be_block && w.has_label && part < p.parts && s.picked == 0; part++)
+        s.picked = stored_part<Op>(p, part, sample)[PICKED_FIELD];
     s.sums.stats.label_logit = s.picked;
 }
 
 // The label's index within a segment: -1 if it lies before the segment, and `classes` if after.
-INLINE int label_among(const Weighting &w, index_t first_class, int classes) {
-    return w.label < first_class ? -1 : smaller<index_t>(w.label - first_class, classes);
+INLINE int label_among(const Weighting &w, index_t first_label, int classes) {
+    return w.label < first_label ? -1 : smaller<index_t>(w.label - first_label, classes);
 }
 
 // A thread's running sum of losses, and whether it has met bad input.
@@ -147,6 +186,8 @@ INLINE void finish_sample(const Problem &p, const Scales &scales, const Task &ta
     f.top = s.sums.top;
     if (Op::is_prepass || has_prepass<Op>) f.stats = s.sums.stats;
     if (Op::is_prepass) return;
+    if (Op::needs_top || has_prepass<Op>)
+        if (p.sums_out && task.is_leader) store_sums<Op>(p, task.sample, s);
     s.label_weight = w.label_weight, s.z_loss = scales.z_loss;
     s.wants_hessian = p.hessian;
     f.scale = term(w.weight, scales.gradient_scale * number_or_one(p.grad_output, task.sample));
@@ -199,7 +240,7 @@ INLINE void wait_for_label_reads(const Problem &p) {
     if (p.result == p.x || p.hessian == p.x) __syncthreads();
 }
 
-// Joins the segments' sums of each split sample, in double, and finishes the sample.
+// Joins the sums of each sample's segments or stored parts, in double, and finishes the sample.
 template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
     const Team team{g.team, 1};
     const Scales scales = scales_of(p);
@@ -208,42 +249,56 @@ template <class Op> INLINE void merge_loop(const Problem &p, const Tiling &g) {
     for (index_t first = index_t(blockIdx.x) * teams; first < p.count;
          first += index_t(gridDim.x) * teams) {
         const index_t sample = first + threadIdx.x / team.size;
-        const index_t segments = Op::sums && sample < p.count ? g.segments : 0;
-        const Sums *parts = g.segment_sums + sample * segments;
+        const index_t parts = !Op::sums || sample >= p.count ? 0
+                              : g.joins_parts                ? p.parts
+                                                             : g.segments;
+        auto part_at = [&](index_t i) {
+            return g.joins_parts ? loaded_sums<Op>(stored_part<Op>(p, i, sample))
+                                 : g.segment_sums[sample * parts + i];
+        };
         real top = -INFINITE, target_top = -INFINITE;
         if (Op::is_prepass) {
 #pragma unroll 1
-            for (index_t i = member; i < segments; i += team.size)
-                target_top = fmax(target_top, parts[i].stats.target_top);
+            for (index_t i = member; i < parts; i += team.size)
+                target_top = fmax(target_top, part_at(i).stats.target_top);
             target_top = reduce(team, target_top, Larger());
         }
         if (Op::needs_top) {
 #pragma unroll 1
-            for (index_t i = member; i < segments; i += team.size) top = fmax(top, parts[i].top);
+            for (index_t i = member; i < parts; i += team.size) top = fmax(top, part_at(i).top);
             top = reduce(team, top, Larger());
         }
         double sums[MAX_REDUCED] = {};
 #pragma unroll 1
-        for (index_t i = member; i < segments; i += team.size) {
+        for (index_t i = member; i < parts; i += team.size) {
+            const Sums own = part_at(i);
             double part[MAX_SUMS];
 #pragma unroll
-            for (int j = 0; j < MAX_SUMS; j++) part[j] = parts[i].of[j];
-            rebase_all<Op>(p.k, part, parts[i], top, target_top);
+            for (int j = 0; j < MAX_SUMS; j++) part[j] = own.of[j];
+            rebase_all<Op>(p.k, part, own, top, target_top);
 #pragma unroll
             for (int j = 0; j < Op::sums; j++) sums[j] += part[j];
-            sums[Op::sums] += parts[i].bad;
+            sums[Op::sums] += own.bad;
         }
         reduce_each<Op::sums + 1>(team, sums, Add());
         if (sample >= p.count || member != 0) continue;
         const Weighting w = weighting_of(p, scales, sample);
         Sample s{};
         s.sums.top = top, s.sums.stats.target_top = target_top;
-        if (has_prepass<Op> && g.factors) take_stats(g.factors[sample], s.sums);
+        if (has_prepass<Op> && g.joins_parts)
+            s.sums = part_at(0);
+        else if (has_prepass<Op> && g.factors)
+            take_stats(g.factors[sample], s.sums);
         if constexpr (Op::ranks) s.last_sum = sums[Op::sums - 1];
         s.sums.bad = sums[Op::sums] != 0;
 #pragma unroll
         for (int j = 0; j < Op::sums; j++) s.sums.of[j] = real(sums[j]);
-        pick_label(p.x + row_start(p.x_rows, sample), p.inner, w, s);
+        pick_label<Op, true>(p, p.x + row_start(p.x_rows, sample), p.inner, sample, w, s);
+        if (p.only_sums) {
+            store_sums<Op>(p, sample, s);
+            loss_sum.bad |= w.bad;
+            continue;
+        }
         finish_sample<Op>(p, scales, Task{sample, 0, 0, true, true}, w, s, loss_sum);
         if (g.factors) g.factors[sample] = s.factors;
     }

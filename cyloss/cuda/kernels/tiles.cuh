@@ -75,9 +75,9 @@ template <class Op> struct TileSlice {
 
     const Problem &p;
     Stored *items;  // the sample's first class
-    index_t first, first_class, inner;
+    index_t first, first_label, inner;
     int pitch, member, team, count;
-    int label;  // relative to `first_class`; outside the tile's classes if the label is not here
+    int label;  // relative to `first_label`; outside the tile's classes if the label is not here
 
     template <class Visit> INLINE void each_class(Visit visit) const {
         const int step = team * pitch;
@@ -95,7 +95,7 @@ template <class Op> struct TileSlice {
     }
 
     INLINE Entry entry(int c, const Stored &x) const {
-        return entry_of<Op::dense>(p, Op::sums ? real(x) : 0, first + c * inner, first_class + c,
+        return entry_of<Op::dense>(p, Op::sums ? real(x) : 0, first + c * inner, first_label + c,
                                    c < label);
     }
 
@@ -178,19 +178,21 @@ template <class Op, Form form> INLINE void tile_loop(const Problem &p, const Til
         if (Op::sums) read_box(p.x + first, tile, box);
         Weighting w{};
         Sample s{};
-        if (exists) w = weighting_of(p, scales, first_sample + first_inner + slot);
+        const index_t sample = first_sample + first_inner + slot;
+        if (exists) w = weighting_of(p, scales, sample);
         if (phase == WHOLE_ROWS || Op::ranks)
-            pick_label(p.x + first - first_class * inner + offset, inner, w, s);
+            pick_label<Op, any && Op::ranks>(p, p.x + first - first_class * inner + offset, inner,
+                                             sample, w, s);
         __pipeline_wait_prior(0);
         __syncthreads();
 
         // Teams reduce across block-wide barriers, so a thread without a sample takes part too.
         if (any || exists) {
-            const Task task{first_sample + first_inner + slot, segment, first + offset, exists,
-                            exists && member == 0};
+            const Task task{sample, segment, first + offset, exists, exists && member == 0};
+            const index_t first_label = any ? p.first_label + first_class : 0;
             const int count = exists ? (classes - member + team.size - 1) >> team_shift : 0;
-            const int label = any ? label_among(w, first_class, classes) : w.label;
-            const TileSlice<Op> slice{p, tile + offset, task.first, first_class, inner,
+            const int label = any ? label_among(w, first_label, classes) : w.label;
+            const TileSlice<Op> slice{p, tile + offset, task.first, first_label, inner,
                                       pitch, member, team.size, count, label};
             bool bad = false;
             if (phase >= SEGMENT_SUMS_FROM_TOP && exists) {

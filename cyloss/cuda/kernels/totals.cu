@@ -126,7 +126,7 @@ INLINE ClassWeights survey_class_weights(const Totals &t) {
     if (!t.p.class_weight.data) return {};
     double largest = 0;
     bool has_tiny = false, has_bad = false;
-    for (index_t i = threadIdx.x; i < t.p.classes; i += THREADS) {
+    for (index_t i = threadIdx.x; i <= t.p.highest_label; i += THREADS) {
         const double weight = weight_at(t, t.p.class_weight, i);
         largest = fmax(largest, weight);
         has_tiny |= 0 < weight && weight < tiny_weight(IN_DOUBLE), has_bad |= isnan(weight);
@@ -168,6 +168,10 @@ KERNEL set_scales(const Totals t) {
     const Partial divisor = divisor_of(t);
     const ClassWeights classes = survey_class_weights(t);
     if (threadIdx.x != 0) return;
+    if (t.divisor_out) {  // which is NaN, and so a bad normalizer, if a double cannot hold it
+        const double whole = ldexp(divisor.total, divisor.exponent);
+        *t.divisor_out = whole >= 0x1p-1022 || divisor.total == 0 ? whole : NAN;
+    }
     CallState state{Scales{1, NAN, NAN, NAN, NAN}, 0, BAD_INPUT};
     if (!classes.has_bad && !isnan(divisor.total)) {
         const LossScales s =
@@ -198,7 +202,7 @@ KERNEL scale_weights(const Totals t) {
         t.scaled_weights[i] = hides_error ? 1 : scaled > REAL_MAX ? REAL_MAX : scaled;
     }
     if (!t.scaled_class_weights) return;
-    for (index_t i = first_position(); i < p.classes; i += position_step()) {
+    for (index_t i = first_position(); i <= p.highest_label; i += position_step()) {
         const double weight = weight_at(t, p.class_weight, i);
         int moved;
         t.scaled_class_weights[i] = state.moves_class_exponent
