@@ -90,7 +90,7 @@ ctypedef struct Settings:
     bint has_labels  # it holds a label for each sample, rather than a value for each element
     bint has_ignore_index
     int64_t ignore_index  # the label to leave out; for uint64 labels, its bits
-    int64_t first_label  # the label of class 0: 1 if the background's is 0, or a block's first class
+    int64_t first_label  # of class 0: 1 if the background's label is 0, or a block's first class
     bint has_ignored_target
     double ignored_target  # the dense target to leave out of an elementwise loss
     # Stored sums; see `Problem`.

@@ -101,11 +101,10 @@ def checked_call(on_logits: Function, arguments: Arguments) -> LinearCall:
     _require_cpu(arguments["device"], arguments["stream"])
     layer = _checked_layer(arguments["hidden"], arguments["weight"], arguments["bias"])
     samples, classes = layer.hidden.shape[:-1], _classes_of(layer, arguments)
-    per_sample = {"labels": _per_sample("labels", arguments["labels"], layer.hidden)}
+    arrays = {"labels": _host_array("labels", arguments["labels"])}
     if arguments.get("sample_weight") is not None:
-        per_sample["sample_weight"] = _per_sample(
-            "sample_weight", arguments["sample_weight"], layer.hidden, may_repeat=True
-        )
+        arrays["sample_weight"] = _host_array("sample_weight", arguments["sample_weight"])
+    per_sample = {name: _per_sample(name, each, layer.hidden) for name, each in arrays.items()}
     options = {name: arguments[name] for name in _SHARED_OPTIONS if name in arguments}
     if options.get("class_weight") is not None:
         options["class_weight"] = _host_array("class_weight", options["class_weight"])
@@ -116,7 +115,7 @@ def checked_call(on_logits: Function, arguments: Arguments) -> LinearCall:
     }
 
     working = working_dtype(array.dtype for array in layer if array is not None)
-    whole = {**per_sample, **options, **upstreams, "axis": -1}
+    whole = {**arrays, **options, **upstreams, "axis": -1}
     # With one class, labels could pass for dense targets, so check as if there were two.
     # `mean_divisor` checks the class weights.
     if classes < 2:
@@ -186,16 +185,14 @@ def _checked_layer(hidden: object, weight: object, bias: object) -> Layer:
     return layer
 
 
-def _per_sample(
-    name: str, source: object, hidden: np.ndarray, may_repeat: bool = False
-) -> np.ndarray:
-    """An argument with a value for each row of `hidden`. With `may_repeat`, it may broadcast."""
-    array, samples = _host_array(name, source), hidden.shape[:-1]
+def _per_sample(name: str, array: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+    """An argument with a value for each row of `hidden`. Only weights may broadcast."""
+    samples = hidden.shape[:-1]
     shape = samples if array.ndim == len(samples) else (*samples, 1)
     if array.shape == shape:
         return array
     fits = (own in (1, full) for own, full in zip(array.shape, shape))
-    if not (may_repeat and array.ndim == len(shape) and all(fits)):
+    if name == "labels" or not (array.ndim == len(shape) and all(fits)):
         raise ValueError(
             f"{name} has shape {array.shape}, but hidden has shape {hidden.shape}; "
             f"expected one for each row: shape {samples}"

@@ -22,11 +22,11 @@ Chunks = Sequence[tuple[int, ...]]
 
 
 class Operand(NamedTuple):
-    """An argument that is cut into blocks. `array` has the logits' axes, and then any of its own."""
+    """An argument that is cut into blocks. `array` has the logits' axes, then any of its own."""
 
     array: da.Array
     own_shape: tuple[int, ...]  # as the user passed it, for error messages
-    index: tuple[Any, ...] = ()  # drops or adds axes of length 1 before a block's call
+    picks: tuple[Any, ...] = ()  # drops or adds axes of length 1 before a block's call
 
 
 class SplitAxis(NamedTuple):
@@ -100,7 +100,7 @@ class _Task:
         self.function, self.options, self.layouts, self.whole = function, {}, {}, []
         for name, each in arguments.items():
             if isinstance(each, Operand):
-                self.layouts[name] = each.array.shape, each.own_shape, each.index
+                self.layouts[name] = each.array.shape, each.own_shape, each.picks
             elif is_array(each):
                 self.whole.append(name)
             else:

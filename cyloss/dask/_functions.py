@@ -106,7 +106,7 @@ class _Call:
     def _cut_layer(self) -> None:
         """Makes operands of a linear function's weight and bias. Their rows cut the class axis."""
         samples, weight = self.chunks[:-1], self.given["weight"]
-        classes = (len(weight),)
+        classes: tuple[int, ...] = (len(weight),)
         if isinstance(weight, da.Array):
             classes = _blocks.chunks_with_whole_axes(weight, ())[0]
         self.chunks, before = (*samples, classes), (1,) * len(samples)

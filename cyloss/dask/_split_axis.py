@@ -49,7 +49,7 @@ def whole_sums(name: str, arguments: Arguments, chunks: Chunks, outline: Outline
     """The argument "sums" for a call of the function `name`, whose `arguments` have a "block"."""
     function, axes, arguments = FUNCTIONS[name], outline.class_axes, dict(arguments)
     on_logits = getattr(function, "on_logits", function)
-    indices = {key: arguments[key].index for key in outline.lined_up} | {on_logits.prediction: ()}
+    indices = {key: arguments[key].picks for key in outline.lined_up} | {on_logits.prediction: ()}
     task = functools.partial(_part_of_block, name, axes)
     join = functools.partial(_joined, on_logits.name, indices)
     for _ in range(1 + outline.sums_twice):

@@ -13,20 +13,44 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._pytree import tree_leaves
 
 from cyloss._interface import ARRAY_PARAMETERS, Arguments, Outline
 from cyloss.torch._autograd import OPERATORS, call_operator, operators_of
 from cyloss.torch._operators import STRUCTURAL, Operators
-from cyloss.torch._rules import Rule
+from cyloss.torch._rules import ModuleLoss, Rule
 from cyloss.torch._sharded import ShardedRule
 from cyloss.torch._tensors import placeholder_of
 
 
 @functools.cache
 def _sharded_operators(name: str) -> Operators:
-    return operators_of(ShardedRule(OPERATORS[name].rule))
+    operators = operators_of(ShardedRule(OPERATORS[name].rule))
+    # Ranks with uneven shards compile different graphs, but must exchange in the same order.
+    for each in operators.forward, operators.backward:
+        _register_effectful_op(each._opoverload, _EffectType.ORDERED)
+    return operators
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes a module's loss on. If the backward pass is recorded, PyTorch's own loss gives it."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, rule: ModuleLoss, given: Arguments, logits: Tensor) -> Any:
+        tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
+        ctx.call = rule, given | dict.fromkeys(tensors), list(tensors)
+        ctx.save_for_backward(*tensors.values())
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return upstream, None, None, None
+        rule, options, names = ctx.call
+        given = options | dict(zip(names, ctx.saved_tensors))
+        return None, None, None, *rule.pytorchs_gradients(given, upstream)
 
 
 def _matched_axes(lined_up: Sequence[int], own: Sequence[int]) -> dict[int, int]:
@@ -99,7 +123,7 @@ def _common_mesh(rule: Rule, given: Arguments) -> Any:
 
 
 def _outline_of_wholes(rule: Rule, given: Arguments) -> Outline:
-    """Checks and outlines the shapes. The numeric options are tensors, which a tracer cannot read."""
+    """Checks and outlines the shapes. It leaves out numeric options, which a tracer cannot read."""
     arguments = {name: each for name, each in given.items() if name in STRUCTURAL}
     for name, each in given.items():
         if isinstance(each, Tensor) and name in ARRAY_PARAMETERS:
@@ -186,4 +210,7 @@ def call_on_shards(name: str, *values: Any) -> list[Tensor]:
     whole = [lengths.get(axis, 1) for axis in range(len(own))]
     if results[0].ndim < len(whole):  # the labels had a class axis of length 1
         results = [each.unsqueeze(outline.class_axes[0]) for each in results]
-    return [cuts.whole(each, whole, own_axes) for each in results]
+    results = [cuts.whole(each, whole, own_axes) for each in results]
+    if isinstance(rule, ModuleLoss):
+        return [_TwiceDifferentiable.apply(*results, rule, given, given["logits"])]
+    return results

@@ -118,7 +118,7 @@ def _mean_divisor(call: LinearCall) -> Any:
         return call.mean_divisor()
     unread = empty_on(call.layer.hidden.device, (), call.outline.working_dtype)
     given = {name: call.per_sample.get(name) for name in ("labels", "sample_weight")}
-    given["log_probabilities"] = unread.expand(len(given["labels"]), call.classes)
+    given["log_probabilities"] = unread.expand(len(call.per_sample["labels"]), call.classes)
     given |= {name: call.options[name] for name in ("class_weight", "ignore_index")}
     return mean_divisor(NLL_LOSS, given)
 

@@ -91,6 +91,16 @@ def test_a_normalizer_on_the_host_may_have_an_axis(dtype):
 
 
 @pytest.mark.standin
+@pytest.mark.parametrize("name", ["softmax_cross_entropy", "label_scores"])
+def test_forward_and_backward_read_wide_rows_once_each(name):
+    x = torch.tensor(signed((3, 128256)), dtype=torch.float32, requires_grad=True)
+    with on_gpu.gpu_branch(), standin.counting("bytes_read") as counts:
+        result = getattr(layer, name)(x, torch.tensor([0, 70000, 128255]))
+        (result[1] if name == "label_scores" else result).sum().backward()
+    assert 2 <= counts["bytes_read"] / x.nbytes < 2.2
+
+
+@pytest.mark.standin
 def test_a_layer_on_two_devices_is_refused():
     refusal = pytest.raises(ValueError, match="^weight is on cpu, but hidden is on cuda:0")
     with on_gpu.gpu_branch(on_host=["weight"]), refusal:

@@ -16,6 +16,7 @@ from support.catalog import (
     LOSSES,
     PUBLIC_NAMES,
     REDUCTIONS,
+    SCE,
     SCORES,
     SCORES_GRAD,
     VARIANT,
@@ -179,9 +180,11 @@ def test_the_sign_of_logsumexp():
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_the_linear_loss(reduction):
+@pytest.mark.parametrize("sample_weight", [None, weights((5, 1))], ids=["plain", "weighted"])
+def test_the_linear_loss(reduction, sample_weight):
     hidden, weight, bias = signed((5, 4, 6)), signed((3, 6), 3), signed(3, 4)
-    labels, options = VARIANT["sce"].make(SHAPE).target, {"reduction": reduction}
+    labels = VARIANT["sce"].make(SHAPE).target
+    options = {"reduction": reduction, "sample_weight": sample_weight}
     value, d_logits = reference.evaluate(
         "softmax_cross_entropy", hidden @ weight.T + bias, labels, **options
     )
@@ -240,9 +243,11 @@ def test_a_loss_joins_a_split_class_axis_in_blocks_of_the_same_size():
 
 
 BY_PARTS = [each for each in VARIANTS if each.name in ("softmax", "log_softmax", "logsumexp")]
+LABELS_BY_PARTS = [each for each in VARIANTS if each.name in (SCE, SCORES, SCORES_GRAD)]
+LABELS_BY_PARTS = [each for each in LABELS_BY_PARTS if each.has_labels]
 
 
-@each_variant(BY_PARTS)
+@each_variant(BY_PARTS + LABELS_BY_PARTS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_split_axis_with_hard_rows(variant, dtype):
     call = variant.make((10, 40), dtype)
@@ -252,6 +257,9 @@ def test_a_split_axis_with_hard_rows(variant, dtype):
     x[2, :21], x[3], x[4, 30], x[5, 30] = -np.inf, -np.inf, np.inf, np.nan
     x[6] = x[6].max()
     x[7, ::2], x[7, 1::2] = np.finfo(dtype).max, np.finfo(dtype).min
+    if variant.has_labels:
+        call.target[0], call.target[2], call.target[6] = 7, 30, 25
+        return check(call.but(reduction="none") if variant.is_loss else call, size=(4, 2))
     check(call, size=(4, 2))
     check(variant.make((3, 40), dtype).but(prediction=x[[0, 2, 8]], axis=None), size=(2, 7))
 
@@ -263,17 +271,38 @@ def test_weights_of_both_signs_cancel_across_blocks():
     assert np.isnan(layer.logsumexp(x, weights=[1, -3]).compute()).all()
 
 
-@each_variant(BY_PARTS)
-def test_a_split_axis_is_never_joined(variant):
-    largest, call = [], variant.make((2, 4000))
+def largest_array(results):
+    """The most elements that any task's array has."""
+    sizes = []
 
     def note(key, result, *_):
-        arrays = result if isinstance(result, tuple) else [result]
-        largest.extend(np.size(each) for each in arrays)
+        sizes.extend(each.size for each in _flattened(result) if isinstance(each, np.ndarray))
 
     with Callback(posttask=note):
-        getattr(layer, call.name)(chunked(call.prediction, 100), **call.options).sum().compute()
-    assert max(largest) <= 200
+        totals = [each.sum() for each in _flattened(results) if each is not None]
+        dask.compute(*totals, optimize_graph=False)
+    return max(sizes)
+
+
+@each_variant([each for each in BY_PARTS + LABELS_BY_PARTS if "class_weight" not in each.options])
+def test_a_split_axis_is_never_joined(variant):
+    call = variant.make((2, 4000))
+    function = function_of(call.name)
+    logits = da.random.default_rng(0).normal(size=(2, 4000), chunks=100)
+    results = getattr(function, "value_and_grad", function)(
+        logits, *call.arrays[1:], **call.options
+    )
+    assert largest_array(results) <= 200
+
+
+def test_the_rows_of_a_weight_are_never_joined():
+    hidden, weight, labels = signed((2, 3)), da.ones((4000, 3), chunks=100), [0, 3999]
+    for results in (
+        layer.linear_cross_entropy.value_and_grad(hidden, weight, labels),
+        layer.linear_label_scores(hidden, weight, labels),
+        layer.linear_label_scores.grad(hidden, weight, labels, grad_output=(1.0, 1.0)),
+    ):
+        assert largest_array(results) <= 300
 
 
 def size_of_graph(results):
@@ -310,7 +339,7 @@ def test_the_graph_grows_in_step_with_the_blocks(variant):
             )
     else:
         assert_linear(lambda n: graph_of(variant, n, False))
-    if variant in BY_PARTS:
+    if variant in BY_PARTS + LABELS_BY_PARTS:
         assert_linear(lambda n: graph_of(variant, n, True))
 
 

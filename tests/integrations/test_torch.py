@@ -25,26 +25,14 @@ import cyloss
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 layer = pytest.importorskip("cyloss.torch")
+from support.torch_calls import NO_GRADIENT, RENAMED, array, tensor  # noqa: E402
+
 pytestmark = pytest.mark.torch_layer
 
-NO_GRADIENT = "softmax_grad", "log_softmax_grad"
 VARIANTS = [each for each in catalog.VARIANTS if each.name != SCORES_GRAD]  # autograd calls that
 DIFFERENTIABLE = [variant for variant in VARIANTS if variant.name not in NO_GRADIENT]
 ONE_OF_EACH = list({variant.name: variant for variant in VARIANTS}.values())
 SHAPE = 3, 4, 5
-RENAMED = {"cross_entropy": "probability_cross_entropy"}
-
-
-def tensor(array):
-    if not isinstance(array, np.ndarray):
-        return array
-    if array.dtype.name == "bfloat16":
-        return torch.tensor(array.astype(np.float32)).bfloat16()
-    return torch.tensor(array)
-
-
-def array(result, dtype):
-    return result.detach().double().numpy().astype(dtype)
 
 
 def as_function(call):

@@ -7,7 +7,8 @@ from support.catalog import each_dtype, signed, weights
 from cyloss._linear import chunks
 
 torch = pytest.importorskip("torch")
-layer, formulas = pytest.importorskip("cyloss.torch"), pytest.importorskip("torch_formulas")
+layer = pytest.importorskip("cyloss.torch")
+formulas = pytest.importorskip("support.torch_formulas")
 libraries = pytest.importorskip("cyloss.torch._libraries")
 pytestmark = pytest.mark.torch_layer
 

@@ -14,7 +14,8 @@ import cyloss
 from cyloss._plan.view import View
 
 torch = pytest.importorskip("torch")
-layer, formulas = pytest.importorskip("cyloss.torch"), pytest.importorskip("torch_formulas")
+layer = pytest.importorskip("cyloss.torch")
+formulas = pytest.importorskip("support.torch_formulas")
 make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 CompileCounter = pytest.importorskip("torch._dynamo.testing").CompileCounterWithBackend
 FlopCounterMode = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode

@@ -8,7 +8,8 @@ import pytest
 from support.catalog import signed, weights
 
 torch = pytest.importorskip("torch")
-layer, formulas = pytest.importorskip("cyloss.torch"), pytest.importorskip("torch_formulas")
+layer = pytest.importorskip("cyloss.torch")
+formulas = pytest.importorskip("support.torch_formulas")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 FlopCounterMode = pytest.importorskip("torch.utils.flop_counter").FlopCounterMode
 func, functional, forward_ad = torch.func, torch.autograd.functional, torch.autograd.forward_ad

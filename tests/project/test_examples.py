@@ -1,5 +1,9 @@
 """The short programs in examples/, each against the same computation without cyloss."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -82,6 +86,29 @@ def test_focal_lightgbm(capsys):
     assert precision > 0.9
     example.main()
     assert f"average precision {precision:.3f}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_sharded_vocabulary():
+    torch, example = import_or_skip("torch"), import_or_skip("examples.sharded_vocabulary")
+    head, hidden, labels = example.head_and_batch()
+    optimizer = torch.optim.SGD(head.parameters(), example.LEARNING_RATE)
+    for _ in range(example.STEPS):
+        loss = torch.nn.functional.cross_entropy(head(hidden), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=localhost",
+    ]
+    command = [*torchrun, "--nproc-per-node=2", "-m", example.__name__]
+    printed = subprocess.check_output(command, cwd=Path(example.__file__).parents[1], text=True)
+    assert float(printed.split()[-1]) == pytest.approx(loss.item(), rel=1e-4)
 
 
 @pytest.mark.slow

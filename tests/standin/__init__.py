@@ -12,7 +12,7 @@ from . import cache, host_build, toolkit
 _DRIVER_VARIABLE = "STANDIN_DRIVER"
 # The members of `Counts` in driver/api.h.
 _HOLD_UPS = "waits", "copies_to_host", "copies_to_device", "allocations", "frees"
-_COUNTED = *_HOLD_UPS, "launches", "pointer_queries", "context_pushes"
+_COUNTED = *_HOLD_UPS, "launches", "pointer_queries", "context_pushes", "bytes_read"
 
 _LAUNCHER = """#!{python}
 import sys

@@ -11,10 +11,11 @@
 
 extern std::mutex driver_mutex;
 
-// How often some calls have been made. Those in the first line hold the host up.
+// How often some things have been done. Those in the first line hold the host up.
 struct Counts {
     long waits, copies_to_host, copies_to_device, allocations, frees;
     long launches, pointer_queries, context_pushes;
+    long bytes_read;  // by kernels, from global memory
 };
 extern Counts counts;
 
