@@ -25,9 +25,9 @@ Tensors = Sequence[Tensor]
 
 # The most that a forward pass keeps of d_hidden in a wider dtype than its own.
 WIDENED_BYTES = 2**24
-# A forward pass keeps each sample's sums from this size of a row on. On a GPU a shorter row stays
-# in registers, so the backward pass reads it only once anyway.
-CPU_ROW_BYTES_WITH_SUMS, GPU_ROW_BYTES_WITH_SUMS = 2**11, 2**15
+# A forward pass keeps each sample's sums from this size of a row on. A shorter row stays in the
+# CPU's first cache or a GPU's registers, so summing it again costs no more than waiting for memory.
+CPU_ROW_BYTES_WITH_SUMS, GPU_ROW_BYTES_WITH_SUMS = 2**14, 2**15
 
 
 def _empty_values(x: Tensor, given: Arguments, axes: Any) -> Tensor:

@@ -45,10 +45,10 @@ def test_each_backward_pass_is_within_the_bound(variant, dtype):
 
 
 def test_sums_are_kept_only_where_they_are_small_beside_the_logits():
-    for shape, is_kept in (SHAPE, True), ((200, 512), True), ((2000, 100), False):
+    for shape, is_kept in (SHAPE, True), ((20, 4096), True), ((200, 1000), False):
         function, x = loss_and_logits(VARIANT["sce"].make(shape))
         assert is_kept == (saved_bytes(function, x) > 0)
-        assert saved_bytes(function, x) < x.nbytes / 30
+        assert saved_bytes(function, x) < x.nbytes / 100
 
 
 def test_compiled_and_under_a_checkpoint_that_is_traced_only_once():

@@ -313,9 +313,9 @@ cdef inline void emit_row(
 
 
 cdef inline void emit_along(
-    const Sweep* sweep, Traits traits, Terms terms, Emit formula
+    const Sweep* sweep, Traits traits, Terms terms, Emit formula, bint prefetches
 ) noexcept nogil:
-    """Runs EMIT, or EMIT_AFRESH if `terms` is not NULL. Only that one prefetches."""
+    """Writes the results. Unless `terms` is NULL, it first computes what that keeps."""
     cdef Constants k = sweep.constants[0]
     cdef const char* ahead[3]
     cdef vec[FACTORS] factors
@@ -328,7 +328,7 @@ cdef inline void emit_along(
         look_ahead(sweep, sample, ahead)
         emit_row(
             &k, row_at(sweep, traits, sample, stats), is_active(sweep, sample), factors, traits,
-            terms, formula, &ahead[0] if terms != NULL else NULL,
+            terms, formula, &ahead[0] if prefetches else NULL,
         )
 
 

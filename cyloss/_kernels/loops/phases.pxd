@@ -33,9 +33,9 @@ cdef inline bint run_phase(
     elif phase == EMIT and sweep.across:
         emit_across(sweep[0], traits, emit)
     elif phase == EMIT:
-        emit_along(sweep, traits, NULL, emit)
-    elif phase == EMIT_AFRESH and traits.keeps:
-        emit_along(sweep, traits, terms, emit)
+        emit_along(sweep, traits, NULL, emit, False)
+    elif phase == EMIT_AFRESH and traits.needs_top:
+        emit_along(sweep, traits, terms if traits.keeps else NULL, emit, True)
     elif traits.sums and sweep.across:
         add_terms_across(sweep[0], traits, terms)
     elif traits.sums:

@@ -49,7 +49,7 @@ cdef enum Phase:
     ADD_TERMS
     FINISH
     EMIT
-    EMIT_AFRESH  # along only: EMIT for a sweep that lacks what `terms` keeps
+    EMIT_AFRESH  # along only: EMIT with no ADD_TERMS just before it, to prefetch or keep for it
     REBASE  # makes the partial sums relative to TOP instead of OWN_TOP
     LONE_ROW  # all four phases at once, for a single row
     GET_TRAITS  # computes nothing, and only reports the kernel's traits

@@ -100,6 +100,8 @@ cdef inline void sweep_chunk(
             run_sweep(tile, &sweep, ADD_TERMS)
         else:
             phase = EMIT_AFRESH
+    elif phase == EMIT and tiling.traits.needs_top and not (tiling.traits.keeps or sweep.across):
+        phase = EMIT_AFRESH
     run_sweep(tile, &sweep, phase)
     if phase == EMIT or phase == EMIT_AFRESH:
         close_panels(tile, window, &sweep, workspace)

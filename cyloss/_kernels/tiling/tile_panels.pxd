@@ -98,8 +98,8 @@ cdef inline void open_panels(
             sweep.nontemporal_out = columns_in_place(&problem.result, window, sweep.nontemporal_out)
     elif problem.result.data != NULL:
         sweep.out = output_panel(tiling, &problem.result, window, workspace + tiling.x)
-        # Unless `terms` writes to it, the result is not needed until `emit`.
-        early = tiling.traits.keeps and not across
+        # Unless `terms` writes to it, or does not run, the result is not needed until later.
+        early = (tiling.traits.keeps or problem.settings.parts) and not across
         sweep.ahead[1] = lookahead_for(
             &problem.result, window, across, early * samples, early * classes
         )
