@@ -14,13 +14,14 @@ from cyloss._api.function import (
     METHODS,
     Function,
     Outline,
+    gpu_backend,
     placeholder,
     result_dtype,
     working_dtype,
 )
 from cyloss._api.plain_functions import LabelScores, with_named_upstreams
 from cyloss._api.public import publish, signature_of, with_methods
-from cyloss._api.signature import ARRAY_PARAMETERS, SCORE_UPSTREAMS, Arguments
+from cyloss._api.signature import ARRAY_PARAMETERS, SCORE_UPSTREAMS, STORED_SUMS, Arguments
 from cyloss._cpu import _begin_large_call as begin_large_call
 from cyloss._cpu import _is_task as is_task
 from cyloss._host.openmp import load_pytorchs_runtime
@@ -51,7 +52,7 @@ __all__ = [
     # Calls.
     "FUNCTIONS", "METHODS", "Arguments", "Function", "LabelScores", "Outline", "WideNormalizer",
     "in_whole_array", "placeholder", "result_dtype", "values_shape", "working_dtype",
-    "SCORE_UPSTREAMS", "with_named_upstreams",
+    "SCORE_UPSTREAMS", "STORED_SUMS", "with_named_upstreams",
     # Signatures and docstrings.
     "ARRAY_PARAMETERS", "EXAMPLE_INPUTS", "docstring_of", "publish", "signature_of",
     "with_methods",
@@ -59,5 +60,5 @@ __all__ = [
     "as_array", "host_array", "host_output", "read_tensor", "refuse_masks", "single_number",
     "begin_large_call",
     # Threads and devices.
-    "gpu_is_available", "is_task", "load_pytorchs_runtime",
+    "gpu_backend", "gpu_is_available", "is_task", "load_pytorchs_runtime",
 ]  # fmt: skip

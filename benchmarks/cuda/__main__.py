@@ -25,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cases", nargs="+", default=[""], metavar="TEXT", help="those whose name holds a TEXT")
     add("--toy", action="store_true", help="tiny inputs, to test the benchmark itself")
     add("--output", type=Path, default=OUTPUT, help="default: build/bench/cuda.md")
-    add("--minutes", type=float, default=5, help="for the whole run (default: %(default)s)")
+    add("--minutes", type=float, default=7, help="for the whole run (default: %(default)s)")
     return parser.parse_args()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import traceback
 from collections.abc import Iterator
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cuda.arrays import on_host
-from benchmarks.cuda.table import COMPILED, EAGER, LIGER, Rig, Section, Table, Trial
+from benchmarks.cuda.table import COMPILED, CUT, CYLOSS, EAGER, LIGER, Rig, Section, Table, Trial
 
 # Loose enough for bfloat16, and for a peer that sums millions of terms in float32.
 AGREEMENT = 1e-2
+OPTIONAL_PEERS = {LIGER: "liger_kernel", CUT: "cut_cross_entropy"}
 
 
 def fill(table: Table, rig: Rig) -> Iterator[Section]:
@@ -39,14 +41,17 @@ def fill(table: Table, rig: Rig) -> Iterator[Section]:
                 if not error <= AGREEMENT:  # NaN disagrees too.
                     faults[case.name, column] = f"its result is off by a relative {error:.1e}"
             except Exception as exception:
-                traceback.print_exc()
-                faults[case.name, column] = repr(exception)[:200]
+                if column != CYLOSS and type(exception).__name__ == "OutOfMemoryError":
+                    figures[case.name][column] = math.inf
+                else:
+                    traceback.print_exc()
+                    faults[case.name, column] = repr(exception)[:200]
             yield section()
 
 
 def _is_there(column: str, rig: Rig) -> bool:
-    if column == LIGER:
-        return find_spec("liger_kernel") is not None
+    if column in OPTIONAL_PEERS:
+        return find_spec(OPTIONAL_PEERS[column]) is not None
     return column not in (EAGER, COMPILED) or rig.torch_device is not None
 
 
@@ -54,7 +59,7 @@ def _run(trial: Trial, rig: Rig) -> tuple[float, float]:
     """Return the trial's figure, and the largest relative error of its results."""
     results = trial.call()  # which also compiles and warms up
     rig.stopwatch.stream.synchronize()
-    error = np.max([_error(*pair) for pair in zip(results, trial.expected)])
+    error = np.max([_error(*pair) for pair in zip(results, trial.expected)], initial=0)
     del results  # so that the timed calls can reuse their memory
     return trial.measure(trial.call), float(error)
 

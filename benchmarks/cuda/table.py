@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 CYLOSS, ALLOCATING, COPY = "cyloss", "cyloss, no out", "copy"
 EAGER, COMPILED, LIGER = "PyTorch", "torch.compile", "Liger"
+CUT = "Cut Cross-Entropy"
 NOT_TIMED, FAILED = "not timed", "failed"
 
 Figures = Mapping[str, float]

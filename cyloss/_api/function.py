@@ -58,7 +58,7 @@ class Lender(Protocol):
 
 
 @functools.cache
-def _gpu_backend() -> Any:
+def gpu_backend() -> Any:
     import cyloss.cuda._execute as backend  # which loads PyCUDA
 
     return backend
@@ -101,7 +101,7 @@ class Function:
         plan = plan_call(self.operation, self.signature.defaults, given)
         value, gradient, hessian = METHODS[method]
         if plan.on_gpu:
-            return _gpu_backend().execute(plan, value, gradient, hessian, divisor, lender)
+            return gpu_backend().execute(plan, value, gradient, hessian, divisor, lender)
         return _cpu._execute(plan, value, gradient, hessian)
 
     def outline(self, given: Arguments) -> Outline:
@@ -120,7 +120,7 @@ class Function:
         if lender is None:
             return _cpu._mean_divisor(plan)
         divisor = lender.empty((), np.dtype(np.float64))
-        _gpu_backend().execute(plan, False, False, False, divisor, lender)
+        gpu_backend().execute(plan, False, False, False, divisor, lender)
         return divisor.array
 
     @staticmethod
@@ -136,7 +136,7 @@ class Function:
             if view is None or set(view.shape) - {1}:  # the planner refuses several elements
                 continue
             if given.get("stream") is None:
-                given = {**given, name: _gpu_backend().download(view)}
+                given = {**given, name: gpu_backend().download(view)}
             else:
                 given, left_on_gpu = {**given, name: 1}, view
         return given, left_on_gpu

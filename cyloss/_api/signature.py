@@ -16,12 +16,12 @@ Arguments = dict[str, Any]  # a call's arguments, by the names of their paramete
 
 # Within cyloss, the two items of the scores' `grad_output` are arguments with these names.
 SCORE_UPSTREAMS = "d_log_prob", "d_entropy"
+STORED_SUMS = "first_sums", "sums", "sums_out"  # the private arguments that `Function` describes
 # The parameters that take arrays. `alpha`, `fg_num` and `normalizer` usually hold one number.
 ARRAY_PARAMETERS = frozenset([
     "alpha", "bias", "class_weight", "fg_num", "grad_output", "hidden", "labels",
     "log_probabilities", "logits", "normalizer", "pos_weight", "probabilities", "sample_weight",
-    "targets", "teacher_logits", "weight", "weights", "x", "y", *SCORE_UPSTREAMS,
-    "first_sums", "sums", "sums_out",
+    "targets", "teacher_logits", "weight", "weights", "x", "y", *SCORE_UPSTREAMS, *STORED_SUMS,
 ])  # fmt: skip
 
 # PyTorch's keywords, and what each may stand for here.

@@ -10,6 +10,7 @@ import numpy as np
 from cyloss._interface import (
     FUNCTIONS,
     SCORE_UPSTREAMS,
+    STORED_SUMS,
     Arguments,
     Function,
     Outline,
@@ -127,7 +128,7 @@ def checked_call(on_logits: Function, arguments: Arguments) -> LinearCall:
         per_sample[name] = np.broadcast_to(lined_up, (*samples, 1))
     stored_sums = {
         name: each.reshape(len(each), -1, on_logits.sums_width)
-        for name in ("sums", "first_sums", "sums_out")
+        for name in STORED_SUMS
         if (each := arguments.get(name)) is not None
     }
     wanted = _checked_wrt(arguments["wrt"])

@@ -31,6 +31,8 @@ class ChunkLoop:
 
     `values` has an array for each of the call's `value_dtypes`, which takes flat indices. It is
     empty if `method` is "grad". `gradients` has None for each one that is not wanted.
+
+    A caller may supply `logits`, as room for those of all rows. With `has_logits` it holds them.
     """
 
     def __init__(
@@ -40,25 +42,30 @@ class ChunkLoop:
         library: Library,
         values: Sequence[Any],
         gradients: Layer,
+        logits: Any = None,
+        has_logits: bool = False,
     ) -> None:
         self.call, self._method, self._library = call, method, library
         self._values, self._gradients = values, gradients
-        bias = call.layer.bias
-        self._bias = None if bias is None else library.astype(bias, library.dtype)
-        self._logits = library.empty((0, len(call.layer.weight)))
-        self._total: Any = 0.0
-        # The gradients of the weight and the bias hold garbage until the first chunk.
-        self._is_blank = True
+        bias, self._has_logits = call.layer.bias, has_logits
+        self._bias = None if bias is None or has_logits else library.astype(bias, library.dtype)
+        self._logits = library.empty((0, 0)) if logits is None else logits
+        self._total: Any = None
+        self._is_blank = True  # the gradient of the weight holds garbage until the first chunk
+        if gradients.bias is not None:
+            gradients.bias[...] = 0
 
     def run(self, rows: Rows, per_sample: Arguments) -> None:
         """Computes these rows, in chunks of equal size. `per_sample` has an item for each."""
-        chunks = math.ceil(len(rows) / self._most_rows(rows))
+        library, unit = self._library, self._library.row_multiple
+        units = math.ceil(len(rows) / unit)
+        chunks = math.ceil(len(rows) / (library.chunk_rows or self._most_rows(rows)))
         for chunk in range(chunks):
-            part = slice(len(rows) * chunk // chunks, len(rows) * (chunk + 1) // chunks)
-            if len(self._logits) < part.stop - part.start:
+            most = min(math.ceil(units / chunks) * unit, len(rows))
+            if len(self._logits) < most:
                 self._logits = None  # frees the old one first
-                shape = math.ceil(len(rows) / chunks), len(self.call.layer.weight)
-                self._logits = self._library.empty(shape)
+                self._logits = library.empty_logits(most, len(self.call.layer.weight))
+            part = slice(units * chunk // chunks * unit, units * (chunk + 1) // chunks * unit)
             self._run_chunk(rows[part], {name: each[part] for name, each in per_sample.items()})
 
     def skip(self, rows: Rows) -> None:
@@ -71,14 +78,13 @@ class ChunkLoop:
 
     def finish(self) -> Any:
         """Completes the gradients, and returns the reduced loss."""
-        for gradient in self._gradients[1:]:
-            if self._is_blank and gradient is not None:
-                gradient[...] = 0
+        if self._is_blank and self._gradients.weight is not None:
+            self._gradients.weight[...] = 0
         self._logits = None
-        return self._total
+        return 0.0 if self._total is None else self._total
 
     def _most_rows(self, rows: Rows) -> int:
-        """How many of these rows a chunk may have."""
+        """How many of these rows a chunk may have on the CPU."""
         library, (hidden, weight, _) = self._library, self.call.layer
         (classes, width), itemsize = weight.shape, library.dtype.itemsize
         shards = self.call.options.get("shards")
@@ -90,7 +96,7 @@ class ChunkLoop:
         most = min(max(CHUNK_BYTES // row_bytes, least), MOST_CHUNK_ROWS)
         # The logits alone never exceed the unfused layer's. With a copy of `hidden`, they could.
         is_in_place = isinstance(rows, range) and library.is_contiguous(hidden) and not unconverted
-        if shards or not (is_in_place and library.is_on_host):
+        if shards or not is_in_place:
             unfused_bytes = math.prod(hidden.shape[:-1]) * classes * itemsize
             most = min(most, (unfused_bytes + SLACK_BYTES) // row_bytes)
         return int(max(most, 1))
@@ -120,27 +126,51 @@ class ChunkLoop:
             block[...] = weight[first : first + step]
             yield slice(first, first + step), block
 
+    def _rows_of_hidden(self, rows: Rows) -> tuple[Any, bool]:
+        """These rows as a product can read them, and whether they are a copy."""
+        library, (all_hidden, index) = self._library, self._locate(self.call.layer.hidden, rows)
+        hidden = all_hidden[index]  # indexing with arrays makes a copy
+        if isinstance(index, slice) and library.is_ready(hidden):
+            return hidden, False
+        return library.astype(hidden, library.dtype, copy=isinstance(index, slice)), True
+
+    def _d_hidden_in_place(self, rows: Rows) -> Any:
+        """These rows of d_hidden, if it is wanted and a product can write them there."""
+        if self._gradients.hidden is None:
+            return None
+        d_hidden, index = self._locate(self._gradients.hidden, rows)
+        is_view = isinstance(index, slice) and self._library.can_write(d_hidden[index])
+        return d_hidden[index] if is_view else None
+
     def _run_chunk(self, rows: Rows, per_sample: Arguments) -> None:
-        library, logits = self._library, self._logits[: len(rows)]
-        all_hidden, index = self._locate(self.call.layer.hidden, rows)
-        hidden = all_hidden[index]
-        is_view = isinstance(index, slice) and library.is_ready(hidden)
-        if not is_view:  # indexing with arrays has made a copy already
-            hidden = library.astype(hidden, library.dtype, copy=isinstance(index, slice))
-        if self._method or "sums" not in self.call.stored_sums:  # values need only the sums
+        library, logits, gradients = self._library, self._logits[: len(rows)], self._gradients
+        (hidden, is_copy), d_hidden = self._rows_of_hidden(rows), self._d_hidden_in_place(rows)
+        # Given the sums, the values need no logits.
+        if not self._has_logits and (self._method or "sums" not in self.call.stored_sums):
             self._write_logits(logits, hidden)
+        spare = hidden if is_copy else d_hidden  # memory of their shape, which may be overwritten
         # A row that holds NaN or infinity may have a gradient of 0, as when it is ignored. Zero
         # those entries, or 0 * NaN would spoil d_weight. Such a row has no finite logit.
-        if self._gradients.weight is not None and not (
+        if gradients.weight is not None and not (
             library.is_on_host and math.isfinite(logits[:, :1].sum())
         ):
-            hidden, is_view = library.astype(hidden, library.dtype, copy=is_view), False
-            library.zero_non_finite(hidden)
+            if spare is None or not library.is_ready(spare):
+                spare = library.empty(hidden.shape)
+            library.copy_finite(spare, hidden)
+            hidden = spare
 
         self._evaluate(rows, logits, per_sample)
-        self._add_to_layer(logits, hidden)
-        if self._gradients.hidden is not None:
-            self._write_d_hidden(rows, logits, None if is_view else hidden)
+        if gradients.weight is not None:
+            self._add_to_d_weight(logits, hidden)
+        if gradients.bias is not None:
+            library.add_rows(gradients.bias, logits)
+        if d_hidden is not None:
+            self._write_d_hidden(d_hidden, logits)
+        elif gradients.hidden is not None:
+            spare = library.empty(hidden.shape) if spare is None else spare
+            self._write_d_hidden(spare, logits)
+            whole, index = self._locate(gradients.hidden, rows)
+            whole[index] = spare if isinstance(index, slice) else library.astype(spare, whole.dtype)
 
     def _write_logits(self, logits: Any, hidden: Any) -> None:
         for classes, weight in self._weight_blocks(len(hidden)):
@@ -155,45 +185,29 @@ class ChunkLoop:
             arguments["grad_output"] = arguments["grad_output"][0]
         arguments |= {name: each[:, _as_index(rows)] for name, each in call.stored_sums.items()}
         results = self._library.run(call.on_logits, logits, arguments, self._method)
-        if "sums_out" in arguments:  # which is a copy, unless the rows are a range
+        if "sums_out" in arguments and not isinstance(rows, range):  # so it is a copy
             call.stored_sums["sums_out"][:, _as_index(rows)] = arguments["sums_out"]
         if results is None or not wants_value:
             return
         value = results[0] if wants_gradient else results
         if call.is_reduced:
-            self._total = self._total + value
+            self._total = value if self._total is None else self._total + value
         for array, part in zip(self._values, [value] if call.on_logits.is_loss else value):
             array[_as_index(rows)] = part
 
-    def _add_to_layer(self, d_logits: Any, hidden: Any) -> None:
-        """Adds a chunk's share to the gradients of the weight and the bias."""
-        library, (_, d_weight, d_bias) = self._library, self._gradients
-        shares = [] if d_weight is None else [(d_weight, hidden)]
-        if d_bias is not None:
-            ones = library.empty((len(hidden), 1))
-            ones[...] = 1
-            shares.append((d_bias[:, None], ones))
-        for total, factor in shares:
-            if self._is_blank and library.is_ready(total):
-                library.multiply(total, d_logits.T, factor)
-                continue
-            if self._is_blank:
-                total[...] = 0
-            library.add_product(total, d_logits.T, factor)
-        self._is_blank = False
+    def _add_to_d_weight(self, d_logits: Any, hidden: Any) -> None:
+        library, d_weight = self._library, self._gradients.weight
+        is_first, self._is_blank = self._is_blank, False
+        if is_first and library.can_write(d_weight):
+            return library.multiply(d_weight, d_logits.T, hidden)
+        if is_first:
+            d_weight[...] = 0
+        library.add_product(d_weight, d_logits.T, hidden)
 
-    def _write_d_hidden(self, rows: Rows, d_logits: Any, spare: Any) -> None:
-        """Writes a chunk's rows of d_hidden. `spare` is None, or free memory of their shape."""
-        library, (d_hidden, index) = self._library, self._locate(self._gradients.hidden, rows)
-        is_view = isinstance(index, slice) and library.is_ready(d_hidden[index])
-        out = d_hidden[index] if is_view else spare
-        if out is None:
-            out = library.empty((len(rows), d_hidden.shape[-1]))
-        for classes, weight in self._weight_blocks(len(rows)):
-            write = library.add_product if classes.start else library.multiply
+    def _write_d_hidden(self, out: Any, d_logits: Any) -> None:
+        for classes, weight in self._weight_blocks(len(out)):
+            write = self._library.add_product if classes.start else self._library.multiply
             write(out, d_logits[:, classes], weight)
-        if not is_view:
-            d_hidden[index] = library.astype(out, d_hidden.dtype)
 
 
 def _as_index(rows: Rows) -> Any:

@@ -22,12 +22,17 @@ class Library:
     # Every chunk reads all of `weight`, so BLAS needs some hundreds of rows in each to run at
     # speed. With very many classes, a chunk may exceed its usual size to have this many.
     least_chunk_rows = 256
+    chunk_rows: int | None = None  # the most in a chunk, if the library chooses that itself
+    row_multiple = 1  # of each chunk but the last
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
 
     def empty(self, shape: tuple[int, ...]) -> Any:
         return np.empty(shape, self.dtype)
+
+    def empty_logits(self, rows: int, classes: int) -> Any:
+        return self.empty((rows, classes))
 
     def arange(self, start: int, stop: int) -> Any:
         return np.arange(start, stop)
@@ -39,15 +44,21 @@ class Library:
         """Whether the array is aligned and in C order."""
         return bool(array.flags.c_contiguous and array.flags.aligned)
 
-    def is_ready(self, matrix: Any) -> bool:
-        """Whether a product can read or write the matrix where it lies."""
-        is_dense = self.is_contiguous(matrix) or self.is_contiguous(matrix.T)
-        return is_dense and matrix.dtype == self.dtype
+    def is_dense(self, matrix: Any) -> bool:
+        return self.is_contiguous(matrix) or self.is_contiguous(matrix.T)
 
-    def zero_non_finite(self, matrix: Any) -> None:
-        """Replaces each NaN and infinity by 0."""
-        for row in matrix:  # so that the mask is small
-            row[~np.isfinite(row)] = 0
+    def is_ready(self, matrix: Any) -> bool:
+        """Whether a product can read the matrix where it lies."""
+        return self.is_dense(matrix) and matrix.dtype == self.dtype
+
+    def can_write(self, matrix: Any) -> bool:
+        """Whether a product can write the matrix where it lies."""
+        return self.is_ready(matrix)
+
+    def copy_finite(self, out: Any, matrix: Any) -> None:
+        """Copies a matrix, which may be `out`, with 0 for each NaN and infinity."""
+        for target, row in zip(out, matrix):  # so that the mask is small
+            target[...] = np.where(np.isfinite(row), row, 0)
 
     def product(self, left: Any, right: Any) -> Any:
         """`left @ right`, in at least float32."""
@@ -67,6 +78,12 @@ class Library:
             for column in range(0, width, size):
                 block = total[row : row + step, column : column + size]
                 block += self.product(left[row : row + step], right[:, column : column + size])
+
+    def add_rows(self, total: Any, matrix: Any) -> None:
+        """`total += matrix.sum(0)`, as a product, which is quicker and rounds less."""
+        ones = self.empty((len(matrix), 1))
+        ones[...] = 1
+        self.add_product(total[:, None], matrix.T, ones)
 
     def run(self, function: Function, logits: Any, arguments: Arguments, method: str) -> Any:
         """Runs a function of cyloss on a chunk's logits. A gradient overwrites them."""

@@ -22,9 +22,9 @@ from cyloss.cuda import _transfers
 from cyloss.cuda._device import device_of
 from cyloss.cuda._driver import call, forks, pycuda_driver
 from cyloss.cuda._launches import Arrays, Recorder
-from cyloss.cuda._program import Program
+from cyloss.cuda._program import Program, placeholder_address
 from cyloss.cuda._results import Result, prototype
-from cyloss.cuda._tiling import PACK_BYTES
+from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
 
 cdef enum:
     ARRAYS = 17  # how many fields `Arrays` has
@@ -83,6 +83,23 @@ def download(View view):
     with common_device((view,), None, False).context:
         call("cuCtxSynchronize")
         return _transfers.downloaded(view)
+
+
+def scale(View source, View target, View factor, size_t stream, /):
+    """Enqueues `target = factor * source`, for two dense tensors with their axes in one order.
+
+    `source` has the dtype of `target`, or its working precision. `factor` is a float64.
+    """
+    cdef uint64_t[3] addresses = [<size_t>source.data, <size_t>target.data, <size_t>factor.data]
+    device, count, stream = device_of(target.gpu), target.size(), stream or LEGACY_STREAM
+    with device.context:
+        program = Program(device, target.code, 3, NUMBER_SLOTS, not is_capturing(stream))
+        first, *others = map(placeholder_address, range(3))
+        operand = program.structs.Operand(first, dtype=source.code)
+        blocks = program.blocks(divide_up(count * target.dtype.itemsize, THREADS * PACK_BYTES))
+        argument = program.structs.Scaling(operand, *others, count)
+        program.launch("scaling.cu", "scale", argument, blocks)
+        fill_and_launch(program.launches[0], addresses, NULL, stream)
 
 
 def execute(Plan plan not None, bint value, bint gradient, bint hessian, View divisor, lender, /):

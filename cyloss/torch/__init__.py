@@ -16,8 +16,8 @@ import torch as _torch  # noqa: E402
 if _torch.__version__ < "2.8.0a0":  # this string compares as a version
     raise ImportError(f"cyloss.torch needs PyTorch 2.8 or later, but this is {_torch.__version__}")
 
-from cyloss.torch._autograd import differentiable as _differentiable  # noqa: E402
 from cyloss.torch._causal_lm import fuse_causal_lm_loss as fuse_causal_lm_loss  # noqa: E402
+from cyloss.torch._functions import differentiable as _differentiable  # noqa: E402
 from cyloss.torch._modules import BCEWithLogitsLoss as BCEWithLogitsLoss  # noqa: E402
 from cyloss.torch._modules import CrossEntropyLoss as CrossEntropyLoss  # noqa: E402
 

@@ -1,4 +1,4 @@
-"""Makes the public functions of `cyloss.torch`, each of which puts a rule under autograd.
+"""Puts a rule under autograd.
 
 A call that is traced goes through the operators of `_operators.py`. Any other skips them, since the
 dispatcher would double the time of a small call. Both ways take the same arguments to the same
@@ -9,27 +9,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cyloss._interface import EXAMPLE_INPUTS, Arguments, docstring_of
+from cyloss._interface import Arguments
 from cyloss.torch import _eager
-from cyloss.torch._layer import scaled
+from cyloss.torch._layer import KEPT, scaled
 from cyloss.torch._modes import (
     backward_obstacle,
     is_exported,
-    is_sharded,
     is_traced,
-    is_usual,
-    obstacle,
     unsupported,
 )
-from cyloss.torch._operators import REVISION, STRUCTURAL, Operators
-from cyloss.torch._rules import ModuleLoss, Rule, Tensors, rule_for
-from cyloss.torch._tensors import NUMBER_TYPES, tensor_of_array, working_dtype
+from cyloss.torch._operators import REVISION, Operators
+from cyloss.torch._rules import ModuleLoss, Rule, Tensors
+from cyloss.torch._tensors import working_dtype
 
 OPERATORS: dict[str, Operators] = {}  # by `operator_name`
 
@@ -98,7 +95,7 @@ class _Direct(torch.autograd.Function):
 
 
 # This skips the Python of `Function.apply`, which only serves torch.func. That never gets here.
-_apply = super(torch.autograd.Function, _Direct).apply
+apply_directly = super(torch.autograd.Function, _Direct).apply
 
 
 def operators_of(rule: Rule) -> Operators:
@@ -110,83 +107,17 @@ def operators_of(rule: Rule) -> Operators:
     return operators
 
 
-def _tensors_in(given: Arguments) -> dict[str, Tensor]:
+def tensors_in(given: Arguments) -> dict[str, Tensor]:
     return {name: each for name, each in given.items() if isinstance(each, Tensor)}
 
 
 def call_operator(operators: Operators, given: Arguments) -> Any:
     """Runs a rule through its operators, which any tracer can record."""
-    rule, tensors = operators.rule, _tensors_in(given)
+    rule, tensors = operators.rule, tensors_in(given)
     wanted = [name for name in operators.names if name in tensors and tensors[name].requires_grad]
     # An exported graph is not traced again when other gradients are needed, or none.
     works_ahead = bool(wanted) and torch.is_grad_enabled() and not is_exported()
-    expected = wanted if works_ahead and rule.has_early_gradients else []
     kept = rule.kept(given) if works_ahead else []
+    expected = wanted if works_ahead and rule.has_early_gradients and KEPT not in kept else []
     results = operators.forward(" ".join(expected + kept), *operators.arguments(given), REVISION)
     return rule.returned(results[: len(results) - len(kept)])
-
-
-def call(operators: Operators, given: Arguments) -> Any:
-    """Runs a rule under autograd. Each array in `given` is a tensor, and meets no `obstacle`."""
-    if is_usual(given.values()) or not is_traced(_tensors_in(given).values()):
-        return _eager.call_directly(operators, given, _apply)
-    if not any(map(is_sharded, _tensors_in(given).values())):
-        return call_operator(operators, given)
-    from cyloss.torch._dtensors import call_on_shards  # which is slow to import
-
-    rule = operators.rule
-    return rule.returned(call_on_shards(rule.name, *operators.arguments(given)))
-
-
-def _example(rule: Rule) -> str:
-    """An example for the function's docstring."""
-    names = rule.signature.required
-    lines = ["import torch", "import cyloss.torch"]
-    for name in names:
-        flag = ", requires_grad=True" if name in rule.differentiable else ""
-        lines.append(f"{name} = torch.tensor({EXAMPLE_INPUTS[name]}{flag})")
-    lines.append(f"result = cyloss.torch.{rule.name}({', '.join(names)})")
-    if rule.differentiable:
-        field = ".log_prob" if rule.differentiable_results > 1 else ""
-        lines.append(f"result{field}{'' if rule.function.is_loss else '.sum()'}.backward()")
-        lines.append(f"{names[0]}.grad.shape\ntorch.Size([2, 3])")
-    return "\n".join(f">>> {line}" for line in lines)
-
-
-def _docstring(rule: Rule) -> str:
-    names = ", ".join(f"`{name}`" for name in rule.differentiable)
-    note = f"This is `cyloss.{rule.function.name}` for tensors. Every result is a tensor.\n" + (
-        f"Autograd differentiates it once, with respect to {names}."
-        if names
-        else "It has no gradient."
-    )
-    return docstring_of(rule.function, "", rule.signature, note, _example(rule))
-
-
-@functools.cache
-def differentiable(name: str, public_name: str | None = None) -> Callable[..., Tensor]:
-    """Makes the function of `cyloss.torch` that stands for `cyloss.<name>`, once."""
-    rule = rule_for(name, public_name or name)
-    operators = operators_of(rule)
-
-    def function(*args: Any, **kwargs: Any) -> Any:
-        given = None if is_dynamo_compiling() else rule.signature.bind_usual(args, kwargs)
-        if given and isinstance(args[0], Tensor) and _eager.is_usual(given.values()):
-            return _eager.call_directly(operators, given, _apply)
-        given, tensors = rule.signature.bind(args, kwargs), []
-        for key, value in given.items():
-            if isinstance(value, Tensor):
-                tensors.append(value)
-            elif isinstance(value, torch.fx.Proxy):
-                raise unsupported(rule.name, "torch.fx.symbolic_trace")
-            elif key == rule.prediction:
-                raise TypeError(f"{key} is a {type(value).__name__}; expected a tensor")
-            elif not (isinstance(value, NUMBER_TYPES) or value is None or key in STRUCTURAL):
-                given[key] = tensor_of_array(key, value)
-        if cause := obstacle(tensors):
-            raise unsupported(rule.name, cause)
-        if is_exported() and torch.onnx.is_in_onnx_export():
-            raise unsupported(rule.name, "export to ONNX")
-        return call(operators, given)
-
-    return rule.signature.apply_to(function, "cyloss.torch", _docstring(rule))

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from cyloss.torch._autograd import differentiable
 from cyloss.torch._deferred_logits import DeferredLogits, deferred_linear
+from cyloss.torch._functions import differentiable
 from cyloss.torch._modes import PLAIN_TYPES, obstacle
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -48,7 +48,9 @@ def _causal_lm_loss(
         made = logits.make() if isinstance(logits, DeferredLogits) else logits
         return _softmax_cross_entropy(made, shift_labels, axis=-1, **options).float()
     hidden, weight, *bias = logits.layer
-    return _linear_cross_entropy(hidden, weight, shift_labels, *bias, **options, **steps).float()
+    with logits.recipe.autocast(hidden):
+        loss = _linear_cross_entropy(hidden, weight, shift_labels, *bias, **options, **steps)
+    return loss.float()
 
 
 def _is_plain_linear(head: Any) -> bool:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from cyloss.torch._modes import autocast_dtype
+
 # The methods that are recorded as steps. PyTorch checks how many arguments each one gets.
 _RECORDED = "mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float"
 _STEP_NAMES = {getattr(Tensor, name): name for name in _RECORDED} | {torch.tanh: "tanh"}
@@ -22,9 +24,12 @@ class Recipe(NamedTuple):
     autocast_dtype: torch.dtype | None  # as it was when the model called its head
     steps: tuple[tuple[str, tuple[float, ...]], ...] = ()  # methods of the logits, with arguments
 
-    def logits(self, *layer: Tensor) -> Tensor:
+    def autocast(self, hidden: Tensor) -> torch.autocast:
         dtype = self.autocast_dtype
-        with torch.autocast(layer[0].device.type, dtype, enabled=dtype is not None):
+        return torch.autocast(hidden.device.type, dtype, enabled=dtype is not None)
+
+    def logits(self, *layer: Tensor) -> Tensor:
+        with self.autocast(layer[0]):
             logits = torch.nn.functional.linear(*layer)
         for name, numbers in self.steps:
             logits = getattr(logits, name)(*numbers)
@@ -117,6 +122,4 @@ def _deferred(recipe: Recipe, layer: tuple[Tensor, ...]) -> DeferredLogits:
 
 def deferred_linear(*layer: Tensor) -> DeferredLogits:
     """Stands in for `F.linear(*layer)`, and computes nothing yet."""
-    kind = layer[0].device.type
-    autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    return _deferred(Recipe(autocast_dtype), layer)
+    return _deferred(Recipe(autocast_dtype(layer[0])), layer)

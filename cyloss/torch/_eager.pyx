@@ -89,7 +89,8 @@ def forward(ctx, tuple call, *inputs):
     cdef list wanted
     operators, given, wanted = call
     rule, ctx.wanted = operators.rule, wanted
-    kept = given[rule.prediction].nbytes >= LEAST_BYTES_WITH_SUMS and rule.kept(given)
+    may_keep = given[rule.prediction].nbytes >= LEAST_BYTES_WITH_SUMS or "autocast" in given
+    kept = may_keep and rule.kept(given)
     results = tuple(
         rule.forward_and_keep(given, wanted, kept) if kept else rule.forward(given, wanted)
     )
@@ -236,9 +237,13 @@ cdef dict stream_arguments(dict given, x, out):
         elif is_tensor(value) or is_array and value is not None:
             value = for_gpu(name, value, device)
             arguments[name] = read_tensor(name, value) if is_tensor(value) else value
-    # Unlike `torch.cuda.current_stream`, this builds no Python object for the stream.
-    arguments["stream"], arguments["out"] = torch._C._cuda_getCurrentRawStream(x.get_device()), out
+    arguments["stream"], arguments["out"] = current_stream(x), out
     return arguments
+
+
+cpdef object current_stream(x):
+    # Unlike `torch.cuda.current_stream`, this builds no Python object for the stream.
+    return torch._C._cuda_getCurrentRawStream(x.get_device())
 
 
 cpdef enqueue(function, dict given, str method, out, loss_dtype, bint expects_gradient=False):

@@ -9,17 +9,21 @@ from torch import Tensor
 
 from cyloss._interface import Arguments, Function, read_tensor
 from cyloss._linear.library import Library
+from cyloss.torch._chunk_sizes import ROW_MULTIPLE, pitch_of
 from cyloss.torch._eager import enqueue, host_arguments
-from cyloss.torch._tensors import empty_on_cpu
+from cyloss.torch._tensors import in_huge_pages
+
+ADDS_TO_FLOAT32 = torch.__version__ >= "2.10"  # whether addmm adds a 16-bit product to such a sum
 
 
 class _Tensors(Library):
     """What both devices share. Autocast leaves the products alone, since each has an `out`."""
 
-    least_chunk_rows = 1  # so that the memory limit holds for any number of classes
-
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return in_huge_pages(torch.empty(shape, dtype=self.dtype, device=self.device))
 
     def astype(self, array: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
         return array.to(dtype, copy=copy)
@@ -27,17 +31,32 @@ class _Tensors(Library):
     def is_contiguous(self, array: Tensor) -> bool:
         return array.is_contiguous()
 
-    def zero_non_finite(self, matrix: Tensor) -> None:
-        matrix.nan_to_num_(0, 0, 0)
+    def copy_finite(self, out: Tensor, matrix: Tensor) -> None:
+        torch.nan_to_num(matrix, 0, 0, 0, out=out)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        out = left.new_empty((len(left), right.shape[1]), dtype=torch.float32)
+        if self.can_write(out):
+            self.multiply(out, left, right)
+        else:
+            torch.mm(left.float(), right.float(), out=out)
+        return out
 
     def multiply(self, out: Tensor, left: Tensor, right: Tensor, bias: Any = None) -> None:
-        if bias is None:
+        if out.dtype != self.dtype:
+            torch.mm(left, right, out_dtype=out.dtype, out=out)
+        elif bias is None:
             torch.mm(left, right, out=out)
         else:
             torch.addmm(bias, left, right, out=out)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        total.addmm_(left, right)
+        if total.dtype == self.dtype:
+            total.addmm_(left, right)
+        elif self.can_write(total) and ADDS_TO_FLOAT32:
+            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        else:
+            super().add_product(total, left, right)
 
     def run(self, function: Function, logits: Tensor, arguments: Arguments, method: str) -> Any:
         given = {**arguments, "logits": logits}
@@ -52,26 +71,32 @@ class _Tensors(Library):
 class CpuTensors(_Tensors):
     """The layer is made of tensors. What has a value for each row stays a NumPy array."""
 
-    def empty(self, shape: tuple[int, ...]) -> Tensor:
-        return empty_on_cpu(shape, self.dtype)
+    least_chunk_rows = 1  # so that the memory limit holds for any number of classes
 
 
 class GpuTensors(_Tensors):
-    is_on_host = False
-    block_elements = 2**22  # for fewer launches
+    """Everything is a tensor on one GPU. `_chunk_sizes.py` chooses `chunk_rows`."""
 
-    def empty(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    is_on_host = False
+    block_elements = 2**21  # for fewer launches
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, chunk_rows: int) -> None:
+        super().__init__(dtype, device)
+        self.chunk_rows = chunk_rows
+        self.row_multiple = 1 if chunk_rows % ROW_MULTIPLE else ROW_MULTIPLE
+        # Before sm_80, a product in bfloat16 cannot give float32.
+        major, _ = torch.cuda.get_device_capability(device)
+        self._widens = dtype is not torch.bfloat16 or major >= 8
+
+    def empty_logits(self, rows: int, classes: int) -> Tensor:
+        return self.empty((rows, pitch_of(classes, self.dtype)))[:, :classes]
 
     def arange(self, start: int, stop: int) -> Tensor:
         return torch.arange(start, stop, device=self.device)
 
-    def product(self, left: Tensor, right: Tensor) -> Tensor:
-        out = torch.empty((len(left), right.shape[1]), dtype=torch.float32, device=self.device)
-        return torch.mm(left, right, out_dtype=torch.float32, out=out)
+    def can_write(self, matrix: Tensor) -> bool:
+        is_wider = self._widens and self.dtype.itemsize == 2 and matrix.dtype is torch.float32
+        return self.is_dense(matrix) and (matrix.dtype == self.dtype or is_wider)
 
-    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        if total.dtype == self.dtype:
-            super().add_product(total, left, right)
-        else:  # before PyTorch 2.10, addmm cannot add a 16-bit product to a float32 sum
-            Library.add_product(self, total, left, right)
+    def add_rows(self, total: Tensor, matrix: Tensor) -> None:
+        total += matrix.sum(0, dtype=total.dtype)

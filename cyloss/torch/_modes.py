@@ -39,6 +39,12 @@ def is_exported() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a product on the device of `x`, or None if it is off."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def obstacle(tensors: Iterable[Tensor]) -> str:
     """Names what keeps the kernels from these tensors, for an error message, or returns ""."""
     if torch._C._are_functorch_transforms_active():

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from cyloss._interface import Arguments, gpu_is_available
-from cyloss.torch._autograd import call, operators_of
+from cyloss.torch._autograd import operators_of
+from cyloss.torch._functions import call
 from cyloss.torch._modes import is_exported, is_sharded, is_usual, obstacle
 from cyloss.torch._rules import ModuleLoss
 

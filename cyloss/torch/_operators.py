@@ -18,6 +18,7 @@ from cyloss.torch._tensors import empty_like, tensor_of_number
 # operator as a tensor, for a number would be baked into a graph.
 STRUCTURAL = {"axis": "int[]?", "reduction": "str", "keepdims": "bool", "return_sign": "bool"}
 STRUCTURAL |= {"whole_shape": "SymInt[]", "layout": "str"}  # of a sharded call
+STRUCTURAL |= {"autocast": "ScalarType?"}  # of a linear function
 # An operator reads those numbers on the host. A CUDA graph of the compiler's would keep the first.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 # torch.compile keeps backward graphs on disk, and finds them by the forward graph alone. So that

@@ -17,8 +17,17 @@ from cyloss._interface import (
     signature_of,
     values_shape,
 )
+from cyloss.torch import _chunk_sizes
+from cyloss.torch._chunk_sizes import (
+    class_count,
+    fits_one_chunk,
+    layer_dtype,
+    pitch_of,
+    product_dtype,
+    row_count,
+)
 from cyloss.torch._eager import LEAST_BYTES_WITH_SUMS, mean_divisor, run
-from cyloss.torch._layer import layer_divisor, layer_dtype, product_dtype, run_layer, scaled
+from cyloss.torch._layer import KEPT, early_dtype, layer_divisor, run_layer, scaled
 from cyloss.torch._tensors import empty_like, working_dtype
 
 Tensors = Sequence[Tensor]
@@ -70,6 +79,8 @@ class Rule:
     def kept(self, given: Arguments) -> list[str]:
         """The private arguments that a forward pass should leave for the backward pass."""
         x, axis = given[self.prediction], self._class_axis(given)
+        if "shards" in given:  # so that the backward pass need not exchange them again
+            return list(self.private)
         if not (self.private and type(axis) is int and -x.ndim <= axis < x.ndim):
             return []
         # A compiled graph serves any number of samples, and a guard on that would compile it again.
@@ -246,19 +257,48 @@ class Scores(Rule):
         return LabelScores(*results)  # PyTorch 2.8 cannot compile `_make`
 
 
-def _layer_gradients(function: Any, given: Arguments, wanted: Sequence[str]) -> Tensors:
-    """The gradients of a linear function, for which the logits are computed again."""
-    _, gradients, factor = run_layer(function, given, "grad", wanted)
-    return [scaled(each, factor, given[name].dtype) for name, each in zip(wanted, gradients)]
+class OnLayer(Rule):
+    """What the linear functions share. On a GPU, the forward pass keeps the logits if they fit."""
 
+    differentiable: Sequence[str] = ("hidden", "weight", "bias")
+    private: Sequence[str] = ("sums", KEPT, "autocast")
+    remedy = "detach it"
 
-class LinearScores(Scores):
-    """`linear_label_scores`."""
+    def kept(self, given: Arguments) -> list[str]:
+        hidden, weight = given["hidden"], given["weight"]
+        is_layer = isinstance(weight, Tensor) and weight.ndim == 2 and hidden.ndim  # or it raises
+        if not (is_layer and _chunk_sizes.is_on_gpu(hidden)):
+            return []
+        if not fits_one_chunk(given, weight.requires_grad):
+            return []
+        is_wide = weight.shape[0] * product_dtype(given).itemsize >= GPU_ROW_BYTES_WITH_SUMS
+        return [KEPT, "sums"] if is_wide and "shards" not in given else [KEPT]
 
-    differentiable, private = ("hidden", "weight", "bias"), ()
+    def empty_kept(self, given: Arguments, name: str) -> Tensor:
+        if name == "sums":
+            return super().empty_kept(given, name)
+        dtype = product_dtype(given)
+        shape = row_count(given), pitch_of(given["weight"].shape[0], dtype)
+        return given["hidden"].new_empty(shape, dtype=dtype)
+
+    def forward_and_keep(
+        self, given: Arguments, expected: Sequence[str], kept: Sequence[str]
+    ) -> Tensors:
+        given[KEPT] = self.empty_kept(given, KEPT)
+        if "sums" in kept:
+            return super().forward_and_keep(given, (), kept)
+        return self.forward(given, ())
 
     def mean_divisor(self, given: Arguments) -> Any:
         return layer_divisor(self.function, given)
+
+    def _layer_gradients(self, given: Arguments, wanted: Sequence[str]) -> Tensors:
+        _, gradients, factor = run_layer(self.function, given, "grad", wanted)
+        return [scaled(each, factor, given[name].dtype) for name, each in zip(wanted, gradients)]
+
+
+class LinearScores(OnLayer, Scores):
+    """`linear_label_scores`."""
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         return run_layer(self.function, given, "", ()).values
@@ -267,21 +307,17 @@ class LinearScores(Scores):
         return given["hidden"].new_empty(given["labels"].shape, dtype=layer_dtype(given))
 
     def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
-        given.update(zip(SCORE_UPSTREAMS, upstreams))
-        return _layer_gradients(self.function, given, wanted)
+        return self._layer_gradients(given | dict(zip(SCORE_UPSTREAMS, upstreams)), wanted)
 
 
-class LinearLoss(Rule):
+class LinearLoss(OnLayer):
     """`linear_cross_entropy`.
 
-    For a mean or a sum, the forward pass computes the gradients too, which saves a matrix product.
-    The backward pass then only multiplies them by the upstream gradient.
+    For a mean or a sum whose logits are not kept, the forward pass computes the gradients too. That
+    saves a matrix product, and the backward pass only multiplies them by the upstream gradient.
     """
 
-    differentiable, has_early_gradients, remedy = ("hidden", "weight", "bias"), True, "detach it"
-
-    def mean_divisor(self, given: Arguments) -> Any:
-        return layer_divisor(self.function, given)
+    has_early_gradients = True
 
     def _early(self, given: Arguments, expected: Sequence[str]) -> Sequence[str]:
         """The gradients that the forward pass computes: all that are expected, or none."""
@@ -290,32 +326,35 @@ class LinearLoss(Rule):
         hidden, weight = given["hidden"], given["weight"]
         if "hidden" not in expected or not (isinstance(weight, Tensor) and weight.ndim):
             return expected
-        # d_hidden stays in the products' dtype until the upstream gradient is known. If that dtype
-        # is wider, the copy must be small: at most WIDENED_BYTES, and at most a byte per logit.
-        dtype = product_dtype(given)
+        # If d_hidden must wait in a wider dtype than its own, that copy must be small: at most
+        # WIDENED_BYTES, and at most a byte per logit.
+        dtype = early_dtype(given, "hidden")
         if dtype == hidden.dtype or not hidden.ndim:
             return expected
         is_small = dtype.itemsize * hidden.numel() <= WIDENED_BYTES
-        return expected if is_small and dtype.itemsize * hidden.shape[-1] <= len(weight) else ()
+        is_narrow = dtype.itemsize * hidden.shape[-1] <= class_count(given)
+        return expected if is_small and is_narrow else ()
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         early = self._early(given, expected)
-        method = "value_and_grad" if early else ""
-        values, gradients, factor = run_layer(self.function, given, method, early)
-        return [*values, *gradients, factor] if early else values
+        if not early:
+            return run_layer(self.function, given, "", ()).values
+        (loss,), gradients, factor = run_layer(self.function, given, "value_and_grad", early)
+        factor = loss.new_ones((), dtype=torch.float64) if factor is None else factor
+        return [loss, *gradients, factor]
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        hidden, sums = given["hidden"], layer_dtype(given)
+        hidden = given["hidden"]
         shape = given["labels"].shape if given["reduction"] == "none" else ()
         early = [
-            torch.empty_like(given[name], dtype=product_dtype(given) if name == "hidden" else sums)
+            torch.empty_like(given[name], dtype=early_dtype(given, name))
             for name in self._early(given, expected)
         ]
         factor = [hidden.new_empty((), dtype=torch.float64)] if early else []
-        return [hidden.new_empty(shape, dtype=sums), *early, *factor]
+        return [hidden.new_empty(shape, dtype=layer_dtype(given)), *early, *factor]
 
     def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
-        return _layer_gradients(self.function, {**given, "grad_output": upstreams[0]}, wanted)
+        return self._layer_gradients({**given, "grad_output": upstreams[0]}, wanted)
 
 
 _RULES = {

@@ -26,6 +26,7 @@ from cyloss.torch._tensors import without_data
 
 Group = tuple[str, int]  # a process group's name and size
 Wide = tuple[float, float]  # the number fraction * 2**exponent
+_OF_SHARDS = "divisor", "whole_shape", "layout"  # the private arguments that only shards have
 _collectives = torch.ops._c10d_functional  # on a GPU, these make only the stream wait
 
 
@@ -117,6 +118,10 @@ class Shards:
     def widest_block(self) -> int:
         return -(-self.classes // math.prod(size for _, size in self.of_classes))
 
+    def added_to(self, given: Arguments) -> Arguments:
+        """The arguments with "shards", if the classes are cut."""
+        return given | {"shards": self} if self.of_classes else given
+
     def exchange_sums(self, function: Function, given: Arguments) -> None:
         """Adds the "sums" of all blocks of the classes to `given`, unless it has them."""
         if given.get("sums") is not None:
@@ -145,10 +150,9 @@ class ShardedRule(Rule):
     The "divisor" that it keeps is a `Wide` in a tensor. On a GPU its exponent is 0.
     """
 
-    private = "sums", "divisor", "whole_shape", "layout"
-
     def __init__(self, inner: Rule) -> None:
         super().__init__(inner.function.name, inner.name)
+        self.private = [*dict.fromkeys(["sums", *inner.private]), *_OF_SHARDS]
         self.inner, self.operator_name = inner, f"sharded_{inner.name}"
         self.differentiable, self.remedy = inner.differentiable, inner.remedy
         self.differentiable_results = inner.differentiable_results
@@ -156,15 +160,14 @@ class ShardedRule(Rule):
         self.has_early_gradients = inner.has_early_gradients
 
     def kept(self, given: Arguments) -> list[str]:
-        shards = Shards(given)
-        kept = list(self.inner.private) if shards.of_classes else self.inner.kept(given)
+        kept = self.inner.kept(Shards(given).added_to(given))
         return [*kept, "divisor"] if given.get("reduction") == "mean" else kept
 
     def empty_kept(self, given: Arguments, name: str) -> Tensor:
         x, shards = given[self.prediction], Shards(given)
         if name == "divisor":
             return x.new_zeros(2, dtype=torch.float64)
-        if not shards.of_classes:
+        if name != "sums" or not shards.of_classes:
             return self.inner.empty_kept(given, name)
         parts = math.prod(size for _, size in shards.of_classes)
         samples = values_shape(tuple(x.shape), shards.class_axes)
@@ -187,7 +190,7 @@ class ShardedRule(Rule):
 
     def _local_call(self, given: Arguments, shards: Shards, checks_labels: bool) -> Arguments:
         """The arguments with which `inner` gives this rank's share of the whole results."""
-        local = {name: each for name, each in given.items() if name not in self.private[1:]}
+        local = {name: each for name, each in given.items() if name not in _OF_SHARDS}
         if shards.of_classes:
             local["block"] = shards.origin()[shards.class_axes[0]], shards.classes
         outline = self.function.outline(without_data(local))
@@ -203,7 +206,7 @@ class ShardedRule(Rule):
         elif outline.mean_count is not None:
             dropped = () if self.function.is_elementwise else outline.class_axes
             local["normalizer"] = math.prod(values_shape(tuple(shards.shape), dropped))
-        return local | {"shards": shards} if shards.of_classes else local
+        return shards.added_to(local)
 
     def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
         return self.forward_and_keep(given, expected, ())
@@ -212,8 +215,9 @@ class ShardedRule(Rule):
         self, given: Arguments, expected: Sequence[str], kept: Sequence[str]
     ) -> Tensors:
         shards, forward = Shards(given), self.inner.forward
-        if "sums" in kept and not shards.of_classes:
-            forward = functools.partial(self.inner.forward_and_keep, kept=["sums"])
+        of_inner = [name for name in kept if name != "divisor"]
+        if of_inner and not (shards.of_classes and "sums" in kept):  # which the exchange leaves
+            forward = functools.partial(self.inner.forward_and_keep, kept=of_inner)
         with shards.locating_errors():
             local = self._local_call(given, shards, checks_labels=True)
             step = functools.partial(forward, local, expected)
@@ -221,13 +225,13 @@ class ShardedRule(Rule):
                 results = step()
             else:
                 results = _with_whole_loss(step, shards.of_samples, local[self.prediction].is_cpu)
-        given["sums"] = local["sums"]
+        given.update({name: local[name] for name in of_inner})
         if "divisor" in kept and given["divisor"] is None:
             given["divisor"] = self.empty_kept(given, "divisor")
         return results
 
     def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        return self.inner.empty_results(given, expected)
+        return self.inner.empty_results(Shards(given).added_to(given), expected)
 
     def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
         local = self._local_call(given, Shards(given), checks_labels=False)

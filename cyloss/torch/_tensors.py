@@ -64,11 +64,9 @@ def with_memory_from(empty: Any, tensor: Tensor) -> Tensor:
     return tensor.set_(storage, 0, tensor.shape, tensor.stride())
 
 
-def empty_on_cpu(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A tensor in NumPy's memory, whose huge pages fill several times as quickly as PyTorch's."""
-    if 0 in shape:  # for which NumPy's strides are not PyTorch's
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(np.empty(shape, str(dtype).removeprefix("torch.")))
+def in_huge_pages(tensor: Tensor) -> Tensor:
+    """Gives a new tensor on the CPU NumPy's memory, which fills several times as quickly."""
+    return with_memory_from(np.empty, tensor) if tensor.is_cpu and tensor.numel() else tensor
 
 
 @functools.cache

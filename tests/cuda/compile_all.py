@@ -18,7 +18,7 @@ def builds_of(path, dtype, architecture):
     options = [*_compiler.options_for("", dtype), f"-I{_compiler.SOURCES}"]
     text = subprocess.check_output([_compiler.find_nvcc(), "-E", *options, path], text=True)
     file = path.relative_to(_compiler.SOURCES).as_posix()
-    kernels = re.findall(r"\)\s+(\w+)\(const (?:ClassProblem|Problem|Totals|Copy) \w\)", text)
+    kernels = re.findall(r"\)\s+(\w+)\(const \w+ \w\)", text)
     parts = {part_holding(file, kernel) for kernel in kernels}
     return [_compiler.Build(file, part, dtype, architecture) for part in parts]
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -41,9 +42,9 @@ def filled_on_cpu_tensors(table):
     from benchmarks.cuda.table import Rig
 
     kinds = {
-        (case.loss, case.targets, *case.options): case.at_toy_size()
+        (case.loss, case.targets, *case.options): replace(case.at_toy_size(), dtype="float32")
         for case in table.cases
-        if case.dtype == "float32"
+        if case.dtype == "float32" or case.width
     }
     with gpu.current():
         *_, section = fill(table._replace(cases=[*kinds.values()]), Rig(Stopwatch(0), "cpu"))
@@ -70,7 +71,9 @@ def test_every_case_runs_and_agrees_with_the_cpu(tmp_path, monkeypatch):
 
 
 @pytest.mark.torch_layer
-@pytest.mark.parametrize("name", ["bandwidth", "small_calls", "autograd", "output_layer"])
+@pytest.mark.parametrize(
+    "name", ["bandwidth", "small_calls", "autograd", "output_layer", "output_scores"]
+)
 def test_the_peers_run_and_agree(name, monkeypatch):
     torch = pytest.importorskip("torch")
 
@@ -79,11 +82,17 @@ def test_the_peers_run_and_agree(name, monkeypatch):
         logits.data.zero_()
         return loss
 
-    liger = SimpleNamespace(
-        __spec__=ModuleSpec("liger_kernel", None), LigerCrossEntropyLoss=lambda: overwriting_loss
+    def unfused_loss(hidden, weight, labels):
+        return torch.nn.functional.cross_entropy(hidden @ weight.T, labels)
+
+    peers = SimpleNamespace(
+        __spec__=ModuleSpec("peers", None),
+        LigerCrossEntropyLoss=lambda: overwriting_loss,
+        LigerFusedLinearCrossEntropyLoss=lambda: lambda w, x, y: unfused_loss(x, w, y),
+        linear_cross_entropy=unfused_loss,
     )
-    for module in "liger_kernel", "liger_kernel.transformers":
-        monkeypatch.setitem(sys.modules, module, liger)
+    for module in "liger_kernel", "liger_kernel.transformers", "cut_cross_entropy":
+        monkeypatch.setitem(sys.modules, module, peers)
     # The default backend takes seconds for each case, and the CPU has no statistics of memory.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     for statistic in "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated":

@@ -10,6 +10,7 @@ from support.catalog import VARIANT, VARIANTS, signed, weights
 
 torch = pytest.importorskip("torch")
 layer, on_gpu = pytest.importorskip("cyloss.torch"), pytest.importorskip("support.torch_on_gpu")
+formulas = pytest.importorskip("support.torch_formulas")
 
 NO_GRADIENT = "label_scores_grad", "softmax_grad", "log_softmax_grad"
 LINEAR = VARIANT["sce_smooth"]._replace(name="linear_cross_entropy")
@@ -94,10 +95,11 @@ def test_a_normalizer_on_the_host_may_have_an_axis(dtype):
 @pytest.mark.parametrize("name", ["softmax_cross_entropy", "label_scores"])
 def test_forward_and_backward_read_wide_rows_once_each(name):
     x = torch.tensor(signed((3, 128256)), dtype=torch.float32, requires_grad=True)
+    standin.watch(x.data_ptr(), x.nbytes)
     with on_gpu.gpu_branch(), standin.counting("bytes_read") as counts:
         result = getattr(layer, name)(x, torch.tensor([0, 70000, 128255]))
         (result[1] if name == "label_scores" else result).sum().backward()
-    assert 2 <= counts["bytes_read"] / x.nbytes < 2.2
+    assert 2 <= counts["bytes_read"] / x.nbytes < 2.02
 
 
 @pytest.mark.standin
@@ -107,27 +109,36 @@ def test_a_layer_on_two_devices_is_refused():
         layer.linear_cross_entropy(torch.ones(1, 2), torch.eye(2), [0])
 
 
-@pytest.mark.parametrize(("factor", "values"), [(2**-30, [2**-15, np.nan]), (0, [0, 0])])
-def test_a_float16_gradient_is_scaled_in_place(factor, values):
+@pytest.mark.parametrize("factor", [2**-30, 0, 1, -0.3])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("source", ["the same", "float32", "float64"])
+def test_a_gradient_is_scaled_and_rounded_once(factor, dtype, source):
     def scale(_, given):
-        result = layer._layer.scaled(given["x"], given["normalizer"], torch.float16)
-        assert result.data_ptr() == given["x"].data_ptr()
+        result = layer._layer.scaled(given["x"], given["normalizer"], dtype)
+        assert (result.data_ptr() == given["x"].data_ptr()) == (source is dtype)
         return result
 
-    given = {
-        "x": torch.tensor([2.0**15, np.nan]).half(),
-        "normalizer": torch.tensor(factor).double(),
-    }
+    dtype = getattr(torch, dtype)
+    source = getattr(torch, source, dtype)
+    if source.itemsize < dtype.itemsize:
+        source = dtype
+    x = torch.tensor(2**13 * signed((5, 2011))).to(source).T
+    x[0, 0] = x[-1, -1] = np.nan
+    working = torch.promote_types(source, torch.float32)
+    right = (x.to(working) * factor if factor else torch.zeros_like(x)).to(dtype)
+    given = {"x": x, "normalizer": torch.tensor(factor, dtype=torch.float64)}
     if standin.is_active():
-        result = on_gpu.Posing().run(scale, None, given)
+        with standin.counting("launches") as counts:
+            result = on_gpu.Posing().run(scale, None, given)
+        assert counts == {"launches": 1}
     else:
         result = scale(None, {name: each.cuda() for name, each in given.items()})
-    np.testing.assert_array_equal(result.cpu().numpy(), values)
+    torch.testing.assert_close(result.cpu(), right, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_pytorch_holds_one_gradient_of_an_output_layer(dtype):
+def test_an_output_layer_stays_within_its_memory(dtype):
     hidden, weight = (
         (torch.randn(rows, 768, device="cuda") / 9).to(getattr(torch, dtype)).requires_grad_()
         for rows in (4096, 50257)
@@ -138,8 +149,8 @@ def test_pytorch_holds_one_gradient_of_an_output_layer(dtype):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     (1000 * layer.linear_cross_entropy(hidden, weight, labels)).backward()
-    gradients = hidden.nbytes + weight.nbytes + (dtype != "float32") * 4 * weight.numel()
-    assert torch.cuda.max_memory_allocated() - before < gradients + 100e6
+    limit = hidden.nbytes + weight.nbytes + 4 * weight.numel() + 256e6
+    assert torch.cuda.max_memory_allocated() - before < limit
     for ours, theirs in zip((hidden.grad, weight.grad), right):
         assert (ours - theirs).float().norm() < 1e-2 * theirs.float().norm()
 
@@ -194,3 +205,45 @@ def test_pytorch_reduces_overhead_without_a_stale_number():
             loss = function(x.to(device), labels.to(device), 1 + step / 4)
             results.append([loss.detach().clone(), *torch.autograd.grad(loss, x)])
         assert_close(*results)
+
+
+def layer_results(function, dtype, classes, scale, rows=5, **options):
+    """A loss of an output layer, and its gradients. The logits are exact in any dtype."""
+    rng = np.random.default_rng(0)
+    hidden, weight = (
+        torch.tensor(rng.integers(-4, 5, (count, 4)) / 4).to(dtype).requires_grad_()
+        for count in (rows, classes)
+    )
+    result = function(hidden, weight, torch.arange(rows) * 997 % classes, **options)
+    loss = result[0].sum() + result[1].sum() if isinstance(result, tuple) else result
+    passes = (torch.autograd.grad(scale * loss, (hidden, weight), retain_graph=True) for _ in "12")
+    return [loss.detach(), *(each for gradients in passes for each in gradients)]
+
+
+def assert_near(results, rights, tolerance):
+    for result, right in zip(results, rights):
+        assert (result - right).abs().max() <= tolerance * right.abs().max()
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("id", ["linear", "linear_scores"])
+def test_kept_logits_and_sums_of_a_wide_layer_serve_one_backward_pass_of_two(dtype, id):
+    name, dtype, classes = CASES[id][0].name, getattr(torch, dtype), 16411
+    smoothed = {"label_smoothing": 0.1, "class_weight": torch.tensor(300 * weights(classes))}
+    options = smoothed if id == "linear" else {}
+    with on_gpu.gpu_branch():
+        results = layer_results(getattr(layer, name), dtype, classes, 3, **options)
+    rights = layer_results(getattr(formulas, name), torch.float64, classes, 3, **options)
+    assert_near(results, rights, max(2 * torch.finfo(dtype).eps, 1e-5))
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("dtype", ["bfloat16"])
+@pytest.mark.parametrize("kind", ["before sm_80", "before PyTorch 2.10"])
+def test_a_layer_whose_products_cannot_add_to_float32(dtype, kind, monkeypatch):
+    monkeypatch.setattr("cyloss.torch._chunk_sizes._rows_that_fit", lambda *_: 2)
+    monkeypatch.setattr("cyloss.torch._libraries.ADDS_TO_FLOAT32", kind == "before sm_80")
+    with on_gpu.gpu_branch(capability=(7, 5) if kind == "before sm_80" else (9, 0)):
+        results = layer_results(layer.linear_cross_entropy, torch.bfloat16, 37, 3)
+    assert_near(results, layer_results(formulas.linear_cross_entropy, torch.float64, 37, 3), 2**-6)

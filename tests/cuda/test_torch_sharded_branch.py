@@ -1,5 +1,6 @@
 """The GPU branch of `cyloss.torch` on shards. Any wait for the GPU fails the test."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -24,9 +25,10 @@ def mesh(request, ranks):
     return Mesh(ranks, request.param)
 
 
+@contextlib.contextmanager
 def gpu_branch():
     """Outside the operators the shards are on the CPU, as the mesh is. Inside, they pose."""
-    from support.torch_on_gpu import Posing
+    from support.torch_on_gpu import Posing, choosing_for_a_gpu
 
     from cyloss.torch._sharded import ShardedRule
 
@@ -34,7 +36,8 @@ def gpu_branch():
         return lambda *arguments: Posing().run(method, *arguments)
 
     methods = {name: posed(getattr(ShardedRule, name)) for name in ("forward_and_keep", "backward")}
-    return mock.patch.multiple(ShardedRule, **methods)
+    with mock.patch.multiple(ShardedRule, **methods), choosing_for_a_gpu():
+        yield
 
 
 @each_variant([*sharded.IN_BLOCKS, *map(VARIANT.get, ["scores_grad", "bcel", "focal_labels"])])
@@ -49,10 +52,12 @@ def test_shards_give_the_result_of_the_whole(mesh, variant):
 
 
 @pytest.mark.parametrize("id", sharded.LINEAR_CALLS)
+@pytest.mark.parametrize("chunk_rows", [3, 100])
 @on_meshes("3", "2x2")
 @on_each_rank
-def test_the_linear_functions(mesh, id):
-    with gpu_branch():
+def test_the_linear_functions(mesh, id, chunk_rows):
+    fitting = mock.patch("cyloss.torch._chunk_sizes._rows_that_fit", lambda *_: chunk_rows)
+    with gpu_branch(), fitting:
         for cuts in sharded.cuts_of(mesh, "rows", "classes"):
             wholes = sharded.output_layer(rows=4, dtype=torch.float32)
             sharded.check_layer(mesh, cuts, *sharded.LINEAR_CALLS[id], wholes)

@@ -1,4 +1,4 @@
-"""The linear functions of cyloss.torch, in several chunks, against the unfused layer in float64."""
+"""The linear functions of cyloss.torch, in one chunk or more, against PyTorch in float64."""
 
 import numpy as np
 import pytest
@@ -32,9 +32,13 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 4 * 9 * (CLASSES + WIDTH))
+@pytest.fixture(autouse=True, params=[4, 1000], ids=["chunks", "whole"])
+def chunk_rows(request, monkeypatch):
+    """A GPU keeps the logits of a lone chunk for the backward pass."""
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 9 * request.param * (CLASSES + WIDTH))
+    monkeypatch.setattr("cyloss.torch._chunk_sizes._rows_that_fit", lambda *_: 2 * request.param)
+    monkeypatch.setattr("cyloss.torch._chunk_sizes.ROW_MULTIPLE", 4)
+    monkeypatch.setattr(libraries, "ROW_MULTIPLE", 4)
     for library in libraries.CpuTensors, libraries.GpuTensors:
         monkeypatch.setattr(library, "block_elements", 10 * WIDTH, raising=False)
 
@@ -65,7 +69,7 @@ def step(function, arrays, options, scale):
     return results, torch.autograd.grad(scale * total, trained)
 
 
-def check(case, arrays, on_gpu, scale=1.0, clean=None):
+def check(case, arrays, on_gpu, scale=1.0, clean=None, autocast=None):
     """`clean` stands for `arrays` in PyTorch's own layer."""
     name, options = CASES[case]
     options = {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
@@ -73,17 +77,21 @@ def check(case, arrays, on_gpu, scale=1.0, clean=None):
         x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
         for x in clean or arrays
     ]
-    values, gradients = step(getattr(layer, name), arrays, options, scale)
+    function = torch.autocast("cpu", autocast, enabled=bool(autocast))(getattr(layer, name))
+    values, gradients = step(function, arrays, options, scale)
     exact_values, exact_gradients = step(getattr(formulas, name), wide, options, scale)
     is_double = any(each.dtype is torch.float64 for each in arrays)
     tolerance = 1e-12 if is_double else 1e-5
     for value, exact in zip(values, exact_values):
         assert value.dtype is (torch.float64 if is_double else torch.float32)
         torch.testing.assert_close(value.double(), exact, rtol=tolerance, atol=0)
-    for gradient, exact in zip(gradients, exact_gradients):
-        # The CPU rounds a gradient once. A GPU rounds that of the logits too.
+    trained = [each for each in arrays if each.requires_grad]
+    for gradient, exact, array in zip(gradients, exact_gradients, trained):
+        # The CPU rounds a gradient once. Products in 16 bits round that of the logits too.
+        assert gradient.dtype is array.dtype
         rounding = torch.finfo(gradient.dtype).eps / 2
-        floor = (tolerance + on_gpu * 2 * rounding) * max(exact.abs().flatten().tolist() or [0])
+        of_logits = torch.finfo(autocast).eps if autocast else on_gpu * 2 * rounding
+        floor = (tolerance + of_logits) * max(exact.abs().flatten().tolist() or [0])
         torch.testing.assert_close(gradient.double(), exact, rtol=rounding, atol=floor)
     return gradients
 
@@ -167,13 +175,63 @@ def test_a_compiled_loss_that_is_scaled(backend):
         )
 
 
+@pytest.mark.parametrize("case", CASES)
+@each_dtype(["float16", "bfloat16"])
+def test_autocast(case, dtype, on_gpu):
+    autocast, arrays = getattr(torch, dtype), make()
+    check(case, arrays, on_gpu, scale=3.0, autocast=autocast)
+    check(case, [make(dtype)[0], *arrays[1:]], on_gpu, autocast=autocast)
+    check(
+        case,
+        [arrays[0][:, 1:], arrays[1].detach(), arrays[2][:, 1:], arrays[3]],
+        on_gpu,
+        autocast=autocast,
+    )
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@each_dtype(["bfloat16"])
+def test_autocast_gives_the_logits_of_pytorchs_linear(backend, dtype):
+    def losses_of(hidden, weight):
+        return layer.linear_cross_entropy(hidden, weight, labels, reduction="none")
+
+    torch.compiler.reset()
+    function = torch.compile(losses_of, backend=backend, fullgraph=True) if backend else losses_of
+    hidden, weight, labels, _ = make()
+    hidden = (hidden + 2**-12).detach().requires_grad_()  # which bfloat16 rounds
+    for precision in torch.float32, torch.float64:
+        layer_inputs = hidden.to(precision), weight.to(precision)
+        for is_on in True, False:
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+                losses, logits = function(*layer_inputs), torch.nn.functional.linear(*layer_inputs)
+            right = formulas.softmax_cross_entropy(logits.double(), labels, reduction="none")
+            torch.testing.assert_close(losses.double(), right, rtol=1e-5, atol=0)
+            assert torch.autograd.grad(losses.sum(), hidden)[0].dtype is torch.float32
+
+
+@each_dtype(["float16"])
+def test_a_loss_scale_under_autocast(dtype, on_gpu, monkeypatch):
+    monkeypatch.setitem(CASES, "tiny", (LOSS, {"normalizer": 2.0**30}))
+    check("tiny", make(), on_gpu, scale=2.0**30, autocast=torch.float16)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@each_dtype(["bfloat16"])
+def test_the_gradient_of_the_weight_is_summed_in_float32(dtype, autocast):
+    """Each row adds 1/2, which a sum in bfloat16 would drop from 128 on."""
+    dtype, rows = torch.float32 if autocast else torch.bfloat16, 1008 + autocast
+    hidden, weight = torch.ones(rows, 1, dtype=dtype), torch.zeros(2, 1, dtype=dtype)
+    labels = torch.zeros(rows, dtype=torch.int64)
+    with torch.autocast("cpu", enabled=autocast):
+        loss = layer.linear_cross_entropy(hidden, weight.requires_grad_(), labels, reduction="sum")
+    assert torch.autograd.grad(loss, weight)[0].tolist() == [[-rows / 2], [rows / 2]]
+
+
 @pytest.mark.parametrize("case", ["mean", "scores"])
-def test_autocast_and_checkpoints_change_nothing(case):
+def test_checkpoints_change_nothing(case):
     name, options = CASES[case]
     function, arrays = getattr(layer, name), make()
     plain = step(function, arrays, options, 3.0)
-    with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(step(function, arrays, options, 3.0), plain, rtol=0, atol=0)
 
     def checkpointed(*arrays, **options):
         return torch.utils.checkpoint.checkpoint(function, *arrays, **options, use_reentrant=False)

@@ -10,7 +10,7 @@ from support.catalog import LOSS_NAMES, VARIANTS, function_named
 
 import cyloss
 from cyloss._api import losses
-from cyloss._interface import ARRAY_PARAMETERS, FUNCTIONS, SCORE_UPSTREAMS
+from cyloss._interface import ARRAY_PARAMETERS, FUNCTIONS, SCORE_UPSTREAMS, STORED_SUMS
 from cyloss._plan.plan import OPERATIONS
 from cyloss.cuda._kernel_index import INDEX
 
@@ -41,7 +41,7 @@ def test_the_linear_loss_has_the_options_of_softmax_cross_entropy():
 def test_the_parameters_that_take_arrays_are_those_annotated_so():
     parameters = [p for each in FUNCTIONS.values() for p in each.signature.parameters.values()]
     annotated = {p.name for p in parameters if p.annotation.startswith("Array")}
-    assert {*annotated, *SCORE_UPSTREAMS} == ARRAY_PARAMETERS
+    assert {*annotated, *SCORE_UPSTREAMS, *STORED_SUMS} == ARRAY_PARAMETERS
 
 
 def test_type_checkers_are_told_of_every_hessian():

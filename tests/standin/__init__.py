@@ -81,6 +81,11 @@ def adopting(address, size):
         _library().standin_adopt(ctypes.c_size_t(address), ctypes.c_size_t(0))
 
 
+def watch(address, size):
+    """Choose the memory whose reads by kernels `counting` adds up, as "bytes_read"."""
+    _library().standin_watch(ctypes.c_size_t(address), ctypes.c_size_t(size))
+
+
 def forget_faults():
     """Make the primary contexts usable again, so that one fault fails one test."""
     _library().standin_forget_faults()

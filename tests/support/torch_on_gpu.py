@@ -18,10 +18,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import to_dlpack
 
 from cyloss._interface import ARRAY_PARAMETERS
-from cyloss.torch import _autograd, _eager, _layer, _modules
+from cyloss.torch import _eager, _functions, _layer, _modules
 from support import gpu
 
 CUDA = torch.device("cuda", 0)
+ARRAYS = {*ARRAY_PARAMETERS, _layer.KEPT}
 WAITS = (
     Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.nonzero,
     Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__,
@@ -34,7 +35,7 @@ def held_on_gpu(given, on_host):
     return [
         name
         for name, each in given.items()
-        if isinstance(each, Tensor) and name in ARRAY_PARAMETERS and name not in on_host
+        if isinstance(each, Tensor) and name in ARRAYS and name not in on_host
         if each.ndim or name != "alpha"
     ]
 
@@ -58,9 +59,9 @@ def moving(call):
 class Posing(TorchFunctionMode):
     """Runs a call on tensors that pose. Whatever would make the host wait is an error."""
 
-    def __init__(self, on_host=(), is_capturing=False):
+    def __init__(self, on_host=(), is_capturing=False, capability=(9, 0)):
         super().__init__()
-        self.on_host, self.is_capturing = on_host, is_capturing
+        self.on_host, self.is_capturing, self.capability = on_host, is_capturing, capability
 
     def run(self, entry, function, given, *arguments, **options):
         self.storages, self.pinned, self.adoptions = {}, [], contextlib.ExitStack()
@@ -73,6 +74,7 @@ class Posing(TorchFunctionMode):
         for name, replacement in {
             "_C._cuda_getCurrentRawStream": lambda _: self.stream.handle,
             "cuda.is_current_stream_capturing": lambda: self.is_capturing,
+            "cuda.get_device_capability": lambda _: self.capability,
             "utils.dlpack.to_dlpack": self.exported,
         }.items():
             self.adoptions.enter_context(mock.patch(f"torch.{name}", replacement, create=True))
@@ -144,7 +146,8 @@ class Posing(TorchFunctionMode):
             self.finish_work()
             self.start_work()
         if "out_dtype" in kwargs:  # which only a GPU's product takes
-            assert args[0].dtype == args[1].dtype and kwargs.pop("out_dtype") is torch.float32
+            assert args[-2].dtype == args[-1].dtype and kwargs.pop("out_dtype") is torch.float32
+            assert args[-1].dtype is torch.float16 or self.capability >= (8, 0)
             args = [each.float() for each in args]
         result = function(*args, **kwargs)
         return self.adopt(result) if isinstance(result, Tensor) else result
@@ -158,25 +161,31 @@ class Posing(TorchFunctionMode):
 @contextlib.contextmanager
 def on_real_gpu():
     with contextlib.ExitStack() as patches:
-        for module, name in (_autograd, "call"), (_modules, "call"), (_eager, "call_directly"):
+        for module, name in (_functions, "call"), (_modules, "call"), (_eager, "call_directly"):
             patches.enter_context(mock.patch.object(module, name, moving(getattr(module, name))))
+        yield
+
+
+def choosing_for_a_gpu():
+    """A context in which a linear function picks a GPU's dtypes and chunks for CPU tensors."""
+    return mock.patch("cyloss.torch._chunk_sizes.is_on_gpu", lambda hidden: True)
+
+
+@contextlib.contextmanager
+def on_stand_in(run):
+    def scaled(gradient, factor, dtype):
+        given = {"x": gradient, "normalizer": factor}
+        return run(lambda *_: _layer.scaled(gradient, factor, dtype), None, given)
+
+    entries = {"run": partial(run, _eager.run), "run_layer": partial(run, _layer.run_layer)}
+    with (
+        mock.patch.multiple("cyloss.torch._rules", scaled=scaled, **entries),
+        mock.patch("cyloss.torch._autograd.scaled", scaled),
+        choosing_for_a_gpu(),
+    ):
         yield
 
 
 def gpu_branch(**options):
     """A context in which every call takes that branch. The options are those of `Posing`."""
-    if not standin.is_active():
-        return on_real_gpu()
-    run = Posing(**options).run
-
-    def run_layer(function, given, method, wanted):
-        results = run(_layer.run_layer, function, given, method, wanted)
-        if method != "value_and_grad":
-            return results
-        # A tracer has seen CPU tensors, for which these gradients have at least 32 bits.
-        wide = [each.to(_layer.layer_dtype(given)) for each in results.gradients]
-        return results._replace(gradients=wide)
-
-    return mock.patch.multiple(
-        "cyloss.torch._rules", run=partial(run, _eager.run), run_layer=run_layer
-    )
+    return on_stand_in(Posing(**options).run) if standin.is_active() else on_real_gpu()

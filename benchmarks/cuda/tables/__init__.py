@@ -5,7 +5,8 @@ SHARES = {
     "bandwidth": 125,
     "small_calls": 35,
     "autograd": 65,
-    "output_layer": 45,
+    "output_layer": 130,
+    "output_scores": 45,
     "numpy_arrays": 20,
 }
-NEED_TORCH = "autograd", "output_layer"
+NEED_TORCH = "autograd", "output_layer", "output_scores"

@@ -1,51 +1,51 @@
-"""The linear functions of `cyloss.torch`, forward and backward, beside the unfused layer."""
+"""`linear_cross_entropy`, forward and backward, beside its bare products and its peers."""
 
 from __future__ import annotations
 
+import math
 from itertools import product
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-import cyloss.torch
 from benchmarks.contenders import Call
 from benchmarks.cuda import with_torch
 from benchmarks.cuda.cases import TiledCase
-from benchmarks.cuda.table import CYLOSS, EAGER, Rig, Table, Trial, quotient
+from benchmarks.cuda.layers import LAYERS, OBJECTIVES, ROWS
+from benchmarks.cuda.table import (
+    COMPILED,
+    CUT,
+    CYLOSS,
+    EAGER,
+    LIGER,
+    Figures,
+    Rig,
+    Table,
+    Trial,
+    quotient,
+)
 
-ROWS, CLASSES, WIDTH = (256, 1024, 4096), 50257, 768
-UNFUSED = "unfused"
-CONTENDERS = CYLOSS, UNFUSED, EAGER
+PRODUCTS, UNFUSED = "products", "unfused"
 PEAKS = {"MB": CYLOSS, "PyTorch's MB": EAGER}
+OVER_PRODUCTS = 1.1
+REFERENCE_ROWS = 512  # at a time, so that the expected loss needs little memory
+LEGEND = (
+    "Times are in ms, forward and backward, in bfloat16. MB is the peak beyond the inputs. A peer "
+    "that runs out of memory reads inf."
+)
 
 
-def _policy(scores: tuple[Tensor, ...]) -> Tensor:
-    return -(scores[0] + 0.01 * scores[1]).mean()
-
-
-def _pytorchs_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    y = logits.float().log_softmax(-1)
-    return y.gather(-1, labels[:, None])[:, 0], -(y.exp() * y).sum(-1)
-
-
-# For each function: itself, the whole products around the kernels of cyloss, and PyTorch alone.
-OBJECTIVES: dict[str, list[with_torch.Function]] = {
-    "linear_cross_entropy": [
-        cyloss.torch.linear_cross_entropy,
-        lambda x, w, y: cyloss.torch.softmax_cross_entropy(x @ w.T, y),
-        lambda x, w, y: functional.cross_entropy((x @ w.T).float(), y),
-    ],
-    "linear_label_scores": [
-        lambda x, w, y: _policy(cyloss.torch.linear_label_scores(x, w, y)),
-        lambda x, w, y: _policy(cyloss.torch.label_scores(x @ w.T, y)),
-        lambda x, w, y: _policy(_pytorchs_scores(x @ w.T, y)),
-    ],
-}
-CASES = [
-    TiledCase(f"{name}, {dtype}, {rows} rows", name, (rows, CLASSES), dtype=dtype, width=WIDTH)
-    for name, dtype, rows in product(OBJECTIVES, ("bfloat16", "float32"), ROWS)
-]
+def cases_of(name: str) -> list[TiledCase]:
+    return [
+        TiledCase(
+            f"{width} x {classes}, {rows} rows",
+            name,
+            (rows, classes),
+            dtype="bfloat16",
+            width=width,
+        )
+        for (width, classes), rows in product(LAYERS, ROWS)
+    ]
 
 
 def _inputs(case: TiledCase, rig: Rig) -> tuple[list[Tensor], Tensor]:
@@ -68,22 +68,53 @@ def _peak_megabytes(call: Call) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def _trial(case: TiledCase, column: str, rig: Rig) -> Trial:
+def _products(hidden: Tensor, weight: Tensor) -> Call:
+    """The three products, with logits whose rows are aligned."""
+    logits = hidden.new_empty(len(hidden), math.ceil(len(weight) / 8) * 8)[:, : len(weight)]
+    return lambda: (torch.mm(hidden, weight.T, out=logits), logits @ weight, logits.T @ hidden)
+
+
+def _objective(case: TiledCase, column: str) -> with_torch.Function:
+    ours, unfused, pytorchs = OBJECTIVES[case.loss]
+    if column == LIGER:
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        loss = LigerFusedLinearCrossEntropyLoss()
+        return lambda hidden, weight, labels: loss(weight, hidden, labels)
+    if column == CUT:
+        from cut_cross_entropy import linear_cross_entropy
+
+        return linear_cross_entropy
+    if column == COMPILED:
+        return with_torch.compiled(pytorchs)
+    return {CYLOSS: ours, UNFUSED: unfused, EAGER: pytorchs}[PEAKS.get(column, column)]
+
+
+def trial(case: TiledCase, column: str, rig: Rig) -> Trial:
     def milliseconds(call: Call) -> float:
         return 1e3 * rig.stopwatch.seconds_per_call(call)
 
-    objectives = dict(zip(CONTENDERS, OBJECTIVES[case.loss]))
-    layer, labels = _inputs(case, rig)
-    expected = objectives[EAGER](*layer, labels).item()
-    call = with_torch.with_backward(objectives[PEAKS.get(column, column)], layer, labels)
-    return Trial(call, [expected], _peak_megabytes if column in PEAKS else milliseconds)
+    (hidden, weight), labels = _inputs(case, rig)
+    if column == PRODUCTS:
+        return Trial(_products(hidden, weight), [], milliseconds)
+    parts = zip(hidden.split(REFERENCE_ROWS), labels.split(REFERENCE_ROWS))
+    losses = torch.stack([_objective(case, EAGER)(x, weight, y) for x, y in parts])
+    call = with_torch.with_backward(_objective(case, column), [hidden, weight], labels)
+    return Trial(call, [losses.mean().item()], _peak_megabytes if column in PEAKS else milliseconds)
+
+
+def _missed(case: TiledCase, known: Figures) -> str:
+    limits = {f"behind {each}": known.get(each) for each in (EAGER, COMPILED, LIGER, CUT)}
+    limits[f"over {OVER_PRODUCTS}x the products"] = OVER_PRODUCTS * known.get(PRODUCTS, math.inf)
+    return ", ".join(
+        text for text, limit in limits.items() if known.get(CYLOSS, 0) > (limit or math.inf)
+    )
 
 
 TABLE = Table(
-    CASES,
-    [[*CONTENDERS, *PEAKS]],
-    _trial,
-    {"over unfused": quotient(CYLOSS, UNFUSED)},
-    f"Times are in ms, forward and backward, for {CLASSES} classes and a width of {WIDTH}. MB is "
-    "the peak beyond the inputs.",
+    cases_of("linear_cross_entropy"),
+    [[CYLOSS, PRODUCTS, UNFUSED, EAGER], [*PEAKS], [LIGER, CUT], [COMPILED]],
+    trial,
+    {"over products": quotient(CYLOSS, PRODUCTS), "missed": _missed},
+    LEGEND,
 )

@@ -200,3 +200,11 @@ struct Copy {
     index_t not_a_label;  // the invalid label that replaces a float which is not an integer
     index_t lengths[MAX_AXES], source_strides[MAX_AXES], target_strides[MAX_AXES];  // fastest first
 };
+
+// The argument of the kernel `scale`. `source` is dense, and may be `target`.
+struct Scaling {
+    Operand source;
+    unsigned char *target;
+    const double *factor;
+    index_t count;
+};

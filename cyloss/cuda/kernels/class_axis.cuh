@@ -12,8 +12,9 @@
     }
 
 #define ROW_KERNEL(name, Op, dense) CLASS_AXIS_KERNEL(name, 2, row_loop<Op, dense>)
-#define TILE_KERNEL(name, Op, form) \
-    CLASS_AXIS_KERNEL(name, Op::is_heavy || Op::dense ? 2 : 4, tile_loop<Op, form>)
+#define TILE_KERNEL(name, Op, form)                                                              \
+    CLASS_AXIS_KERNEL(name, Op::is_heavy || Op::dense ? 2 : 4 - (Op::ranks && form == ANY_TILE), \
+                      tile_loop<Op, form>)
 
 // A file of formulas ends with a ..._KERNELS line for each variant, which _kernel_index.py parses.
 

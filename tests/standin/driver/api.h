@@ -15,7 +15,7 @@ extern std::mutex driver_mutex;
 struct Counts {
     long waits, copies_to_host, copies_to_device, allocations, frees;
     long launches, pointer_queries, context_pushes;
-    long bytes_read;  // by kernels, from global memory
+    long bytes_read;  // by kernels, from the memory that is watched
 };
 extern Counts counts;
 

@@ -65,8 +65,10 @@ void check_shared(uint32_t address, size_t bytes, Use use, int thread) {
     }
 }
 
+Range watched;
+
 void check_global(uintptr_t address, size_t bytes, Use use) {
-    if (use == Use::read) counts.bytes_read += bytes;
+    if (use == Use::read && watched.holds(address, bytes)) counts.bytes_read += bytes;
     for (const Range &allocation : recent_allocations)
         if (allocation.holds(address, bytes)) return;
     const Allocation *allocation = find_allocation(address, bytes);

@@ -1,6 +1,7 @@
 // What tests can ask of this driver and of no real one.
 #include <utility>
 
+#include "checker.h"
 #include "contexts.h"
 #include "devices.h"
 #include "scheduler.h"
@@ -20,6 +21,11 @@ EXPORT void standin_run_backwards(bool backwards) {
 EXPORT void standin_forget_faults() {
     std::lock_guard lock(driver_mutex);
     forget_faults();
+}
+
+EXPORT void standin_watch(uintptr_t address, size_t bytes) {
+    std::lock_guard lock(driver_mutex);
+    watched = Range{address, bytes};
 }
 
 Counts counts;
