@@ -172,7 +172,8 @@ def _run_on_gpu(
     if kept is not None:
         # A backward pass overwrites the logits, so a second one must make them again. The mark is
         # on the memory, for a compiled graph or a hook may hand over another tensor, or a copy.
-        marks, logits = vars(kept.untyped_storage()), kept[:, : len(call.layer.weight)]
+        marks = vars(kept.untyped_storage())
+        logits = kept.data[:, : len(call.layer.weight)]  # so that autograd allows that second pass
         has_logits = bool(method) and not marks.get("holds_gradient")
         marks["holds_gradient"] = bool(method)
     flat_values = [each.view(-1) for each in values]

@@ -174,7 +174,7 @@ def choosing_for_a_gpu():
 @contextlib.contextmanager
 def on_stand_in(run):
     def scaled(gradient, factor, dtype):
-        given = {"x": gradient, "normalizer": factor}
+        given = {"x": gradient, "grad_output": factor}
         return run(lambda *_: _layer.scaled(gradient, factor, dtype), None, given)
 
     entries = {"run": partial(run, _eager.run), "run_layer": partial(run, _layer.run_layer)}
