@@ -177,7 +177,7 @@ def main() -> None:
     header = ["case", "ms", "over unfused", "launches", "unaligned", "MB", "limit", "PyTorch's MB"]
     for title, kind in KINDS.items():
         cases = product(OBJECTIVES, LAYERS, ROWS)
-        lines = [_line(Case(name, *layer, rows, kind[0], kind[1])) for name, layer, rows in cases]
+        lines = [_line(Case._make((name, *layer, rows, *kind))) for name, layer, rows in cases]
         print(f"## {title}\n\n{report.table(header, lines)}\n")
 
 
