@@ -18,6 +18,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError, PlatformError
 
 GENERATED = Path("build/generated")
+C_FUNCTIONS = runpy.run_path(str(Path(__file__).parent / "cyloss/_host/c_functions.py"))
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 # Name: the vector's bytes, and the flags that it needs.
@@ -113,15 +114,14 @@ def force_inlining(source: Path, names: list[str]) -> None:
 
 
 def write_c_functions() -> None:
-    runpy.run_path("cyloss/_host/c_functions.py")["write_sources"](Path("cyloss"), GENERATED)
+    C_FUNCTIONS["write_sources"](Path("cyloss"), GENERATED)
 
 
 def extensions(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[Extension]:
     """Every extension module, with its C written."""
     write_c_functions()
-    names = ["_cpu", "_plan.dlpack", "_plan.plan", "_plan.view"]
-    names += ["cuda._context", "cuda._execute", "cuda._memory", "torch._eager"]
-    modules = [translate(f"cyloss.{name}") for name in names]
+    paths = sorted({*Path("cyloss").rglob("*.pyx")} - {Path("cyloss/_kernels/kernels.pyx")})
+    modules = [translate(".".join(path.with_suffix("").parts)) for path in paths]
     found = [*kernel_variants(instruction_sets), *modules]
     sources = GENERATED / "cyloss/_cpu.c", GENERATED / "cyloss/_kernels/kernels.c"
     text = "".join(source.read_text("utf-8") for source in sources)
@@ -139,9 +139,7 @@ def kernel_variants(instruction_sets: dict[str, tuple[int, list[str]]]) -> list[
         for real_bytes in (4, 8):
             name = f"{level}_f{8 * real_bytes}"
             wrapper = source.with_name(f"{name}.c")
-            text = VARIANT.format(name=name)
-            if not wrapper.exists() or wrapper.read_text() != text:
-                wrapper.write_text(text)
+            C_FUNCTIONS["write_if_changed"](wrapper, VARIANT.format(name=name))
             variants.append(
                 Extension(
                     f"cyloss._kernels.{name}",

@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 import cyloss.torch
 from benchmarks.output_memory import peak_bytes, return_freed_memory
+from cyloss._host import large_results
 
 SHAPE, ROUNDS = (512, 50257), 15
 
@@ -42,7 +43,7 @@ def _seconds(step: Callable[[], None]) -> float:
 def _from_cold(step: Callable[[], None]) -> None:
     """Runs a step, and frees the results that cyloss keeps, so that the next peak counts them."""
     step()
-    cyloss._cpu._free_kept_blocks()
+    large_results.free_kept_blocks()
 
 
 def main() -> None:

@@ -1,44 +1,39 @@
 """The CPU backend, which picks the kernels for this processor and runs them on threads.
 
-Python calls enter at `_execute`. The included files add the choice of kernels, threads, the
-C-level API, the memory of large results, and the compiled parts of cyloss.special.
+Python calls enter at `_execute`. The included file has the C-level API, and with it the choice of
+kernels and the threads.
 """
 from cpython.mem cimport PyMem_Free
-from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from libc.limits cimport INT_MAX
+from libc.math cimport INFINITY, fabs
 
 from cyloss._core.lowering cimport works_in_double
-from cyloss._core.operations cimport Operation
 from cyloss._core.platform cimport HAS_OPENMP, FloatMode, enter_kernel_mode, leave_kernel_mode
 from cyloss._core.problem cimport (
-    BAD_INPUT, DONE, EXTREME_WEIGHTS, NO_KERNEL, NO_MEMORY, Axis, Dtype, Kernels, Problem,
-    Resources, Status,
+    BAD_INPUT, EXTREME_WEIGHTS, FLOAT32, MAX_THREADS, NO_KERNEL, NO_MEMORY, Axis, Kernels, Problem,
+    Resources, Status, read_scalar,
 )
+from cyloss._host.process cimport cpu_quota
 from cyloss._plan.plan cimport Plan
+from cyloss._plan.scalars cimport as_integer
 from cyloss._plan.to_problem cimport set_problem
 
 import contextvars
 import importlib.util
-import math
 import os
 
 import numpy as np
 
-include "_host/dispatch.pxi"
-include "_host/threads.pxi"
-include "_host/thread_count.pxi"
-include "_host/c_api.pxi"
+from cyloss._host import large_results
+
 include "c_functions.pxi"  # the exported functions, which _host/c_functions.py writes
-include "_host/large_results.pxi"
-include "_host/special.pxi"
-include "_host/ufuncs.pxi"
 
 cdef enum:
     GIL_ELEMENTS = 2048  # a smaller call keeps the GIL, for releasing it would take longer
 
 cdef object host_empty = np.empty
-cdef object numpy_core = importlib.import_module(
-    f"numpy.{'core' if np.__version__.startswith('1.') else '_core'}._multiarray_umath"
-)
+cdef Py_ssize_t large_elements = large_results.LEAST_BYTES // 8
 cdef list LEVELS = [name_of_level(level).decode() for level in range(AVX512 + 1)]
 _has_openmp = HAS_OPENMP
 # Set within a task of Dask, which gives every core a task and limits each worker's memory. A call
@@ -64,7 +59,7 @@ cdef object execute(Plan plan, bint* found_zero):
     cdef double loss
     cdef bint is_task = elements >= GIL_ELEMENTS and _is_task.get()
     plan.bind_outputs(
-        host_empty if elements < LARGE_BYTES // 8 or is_task else _begin_large_call()
+        host_empty if elements < large_elements or is_task else large_results.begin_large_call()
     )
     cdef Axis* memory = set_problem(&problem, plan, plan.operands(), plan.order)
     problem.found_zero = found_zero
@@ -85,7 +80,7 @@ cdef object execute_with_all_memory(Plan plan, bint* found_zero):
         return execute(plan, found_zero)
     except MemoryError:
         plan.values = plan.result = plan.hessian = plan.second = plan.rank = None
-        if not _free_kept_blocks():
+        if not large_results.free_kept_blocks():
             raise
     return execute(plan, found_zero)
 
@@ -113,6 +108,91 @@ def _mean_divisor(Plan plan not None):
         return plan.extreme_divisor()
     raise_unless_done(plan, status)
     return divisor
+
+
+# These two report whether a result holds a value that cyloss.special must recompute. Searching it
+# with NumPy would take longer than computing it.
+
+def _softmax_and_zeros(Plan plan not None, /):
+    """Returns a softmax, and whether any of its probabilities is 0."""
+    cdef bint found_zero = False
+    result = execute_with_all_memory(plan, &found_zero)
+    return result, found_zero
+
+
+def _ordinary_logsumexp(Plan plan not None, double tiny, /):
+    """Returns a logsumexp, or None if any value is NaN, +inf, or nearer to 0 than `tiny`."""
+    cdef Py_ssize_t i, size
+    cdef double value
+    result = execute_with_all_memory(plan, NULL)
+    size = 4 if plan.values.code == FLOAT32 else 8
+    for i in range(plan.values.size()):
+        value = read_scalar(plan.values.data + i * size, plan.values.code)
+        if not (fabs(value) >= tiny and value < INFINITY):
+            return None
+    return result
+
+
+cdef Status run_for_ufunc(const Problem* problem, bint may_use_threads) noexcept nogil:
+    cdef Resources resources = Resources(1, spread, NULL, 0)
+    cdef double unused
+    if may_use_threads:
+        choose_threads(&resources, problem.count, 0)
+    return run(problem, &resources, &unused)
+
+
+_ufunc_runner = PyCapsule_New(<void*>run_for_ufunc, NULL, NULL)  # for _host/ufuncs.pyx
+
+
+def set_num_threads(n):
+    """Set how many threads cyloss may use.
+
+    The setting holds for the whole process, and changes no other library's count. Results do not
+    depend on it. A forked child starts again from its own default, which is 1.
+
+    Parameters
+    ----------
+    n
+        A number of threads from 1 to 1024, or None to restore the default, which
+        `get_num_threads` describes.
+
+    Examples
+    --------
+    >>> cyloss.set_num_threads(1)
+    >>> cyloss.get_num_threads()
+    1
+    >>> cyloss.set_num_threads(None)
+    """
+    global requested_threads, thread_ceiling
+    if isinstance(n, bool):
+        raise TypeError(f"n is {n!r}; expected an integer or None")
+    n = None if n is None else as_integer("n", n, "an integer or None")
+    if n is not None and not 1 <= n <= MAX_THREADS:
+        raise ValueError(f"n is {n}; expected a number of threads from 1 to {MAX_THREADS}, or None")
+    requested_threads, thread_ceiling = n or 0, MAX_THREADS
+
+
+def get_num_threads():
+    """Return how many threads a large call from this thread would use.
+
+    Returns
+    -------
+    The number given to `set_num_threads`, or else the default. The default is OpenMP's count,
+    which the CPU affinity and a container's CPU quota limit unless `OMP_NUM_THREADS` is set.
+    Small calls use fewer threads, and so does the default while the machine is busy.
+
+    Examples
+    --------
+    >>> cyloss.get_num_threads() >= 1
+    True
+    """
+    return available_threads(0)
+
+
+def _cpu_quota(bytes root, bytes membership):
+    """Lets the tests read a quota from files of their own."""
+    cdef int quota = cpu_quota(root, membership)
+    return None if quota == INT_MAX else quota
 
 
 def _instruction_sets():
@@ -151,5 +231,4 @@ def _default_options():
 
 if not start_threads():
     raise MemoryError("cyloss could not set up its threads")
-set_up_large_results(numpy_core)
 _use_instruction_set(best_instruction_set())

@@ -14,8 +14,9 @@ from cyloss import _cpu
 from cyloss._api import plain_functions
 from cyloss._api.function import FUNCTIONS
 from cyloss._api.signature import with_keyword_hints
+from cyloss._host.ufuncs import new_expit_and_log_expit
+from cyloss._plan.conversion import as_array
 from cyloss._plan.plan import Plan, plan_call
-from cyloss._plan.view import as_array
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -296,4 +297,4 @@ def logsumexp(
     return (_scalar_if_0d(size.real), _scalar_if_0d(sign)) if return_sign else _scalar_if_0d(size)
 
 
-expit, log_expit = _cpu._new_expit_and_log_expit()
+expit, log_expit = new_expit_and_log_expit(_cpu._ufunc_runner)

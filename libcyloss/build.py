@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import runpy
 import shlex
 import subprocess
 from pathlib import Path
@@ -15,11 +14,10 @@ from setuptools.modified import newer_group
 
 import setup
 
-C_FUNCTIONS = runpy.run_path("cyloss/_host/c_functions.py")
 (VERSION,) = re.findall(r'__version__ = "(.+)"', Path("cyloss/_api/config.py").read_text("utf-8"))
 SONAME = "libcyloss.so.0"  # releases only add to the interface, so this number stays
 EXPORTED = ["version", "status_message", "init_options"]
-EXPORTED += [name for name, _, _ in C_FUNCTIONS["functions"]()]
+EXPORTED += [name for name, _, _ in setup.C_FUNCTIONS["functions"]()]
 LINK_FLAGS = [
     "-shared",
     # Drop the modules' set-up, and fail if anything else needs Python.

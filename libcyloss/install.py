@@ -7,7 +7,8 @@ import os
 import re
 from pathlib import Path
 
-from libcyloss.build import C_FUNCTIONS, SONAME, VERSION, build
+from libcyloss.build import SONAME, VERSION, build
+from setup import C_FUNCTIONS
 
 TEMPLATES = Path(__file__).with_name("templates")
 FOLDERS = {".h": "include", ".pc": "lib/pkgconfig", ".cmake": "lib/cmake/cyloss"}

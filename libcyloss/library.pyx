@@ -8,18 +8,9 @@ from libc.stdlib cimport getenv
 from libc.string cimport memcpy
 
 from cyloss._cpu cimport Options, default_options
+from cyloss._core.problem cimport Kernels
 
-# The included files use these.
-from cyloss._cpu cimport (
-    STATUS_BAD_CLASS_WEIGHT, STATUS_BAD_LABEL, STATUS_BAD_OPTION,  # no-cython-lint
-    STATUS_BAD_PREDICTION, STATUS_BAD_SIZE, STATUS_BAD_TARGET, STATUS_BAD_WEIGHT,  # no-cython-lint
-    STATUS_NO_MEMORY, STATUS_NOT_IMPORTED, STATUS_NULL_ARGUMENT, STATUS_OK,  # no-cython-lint
-    STATUS_OVERLAP,  # no-cython-lint
-)
-
-include "cyloss/_host/dispatch.pxi"
-include "cyloss/_host/threads.pxi"
-include "cyloss/_host/c_api.pxi"
+include "library_functions.pxi"  # the exported functions, which cyloss/_host/c_functions.py writes
 
 cdef extern from "no_python.h":
     const char* CYLOSS_VERSION
@@ -31,8 +22,6 @@ cdef extern nogil:
     void* cyloss_kernels_avx2_f64() noexcept
     void* cyloss_kernels_avx512_f32() noexcept
     void* cyloss_kernels_avx512_f64() noexcept
-
-include "library_functions.pxi"  # the exported functions, which cyloss/_host/c_functions.py writes
 
 
 cdef public const char* cyloss_status_message(int status) noexcept nogil:

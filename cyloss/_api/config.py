@@ -6,7 +6,7 @@ import os
 
 from cyloss import _cpu, cuda
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def get_include() -> str:

@@ -6,17 +6,14 @@ The public functions, the linear loss and the PyTorch and Dask modules all call 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 import numpy as np
 
 from cyloss import _cpu
 from cyloss._api.signature import Arguments, Signature
 from cyloss._plan.plan import OPERATIONS, Plan, plan_call
-from cyloss._plan.view import View, gpu_view
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from cyloss._plan.view import View, gpu_view, working_dtype
 
 # Whether each method gives a loss's value, its gradient and its Hessian. "" is the plain call.
 METHODS = {
@@ -171,14 +168,3 @@ def _outline_of(plan: Plan) -> Outline:
 def placeholder(shape: tuple[int, ...], dtype: Any, value: float = 1) -> np.ndarray:
     """An array that holds one value throughout, and so takes no memory."""
     return np.ndarray(shape, dtype, np.array(value, dtype).tobytes(), strides=(0,) * len(shape))
-
-
-def result_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype of a result that has the shape of an input of this dtype."""
-    return np.dtype(np.float64) if dtype.kind in "biu" else dtype
-
-
-def working_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
-    """The precision in which inputs of these dtypes are computed together."""
-    is_double = any(result_dtype(dtype).itemsize == 8 for dtype in dtypes)
-    return np.dtype(np.float64 if is_double else np.float32)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cyloss._api.types import Floats, P
 
 _GRADIENT_KEYWORDS = "grad_output", "wrt"
+PUBLISHED: dict[str, Any] = {}  # the functions of `cyloss`, by name
 
 
 def signature_of(function: Function, method: str = "", exported_name: str = "") -> Signature:
@@ -61,7 +62,8 @@ def _public_method(function: Function, method: str) -> Any:
 def publish(function: Function) -> Any:
     """Registers a function, and returns it as a plain Python function, which pickles by name."""
     FUNCTIONS[function.name] = function
-    return with_methods(function, _public_method)
+    PUBLISHED[function.name] = with_methods(function, _public_method)
+    return PUBLISHED[function.name]
 
 
 def loss(declaration: Callable[P, None]) -> types.Loss[P, Floats]:

@@ -5,8 +5,8 @@ from libc.stdint cimport int64_t
 
 from cyloss._core.operations cimport DENSE_TARGETS, PROBABILITIES
 from cyloss._core.problem cimport (
-    BAD_LABEL, FLOAT32, INT64, LONGDOUBLE, TARGET_SLACK, UINT64, Operand, Problem, Settings,
-    address_of, float_label, highest_label, integer_label, is_elementwise, read_scalar,
+    BAD_LABEL, INT64, LONGDOUBLE, TARGET_SLACK, UINT64, Operand, Problem, Settings, address_of,
+    float_label, highest_label, integer_label, is_double, is_elementwise, read_scalar,
     stored_weight, whole_classes,
 )
 
@@ -37,7 +37,7 @@ cdef inline long double exact_value(
 
 cdef inline double rounded(const Problem* problem, long double value) noexcept nogil:
     """Rounds a value to the working precision."""
-    return <double>value if problem.prediction.dtype > FLOAT32 else <float>value
+    return <double>value if is_double(problem.prediction.dtype) else <float>value
 
 
 cdef inline bint is_weight(const Problem* problem, long double value) noexcept nogil:

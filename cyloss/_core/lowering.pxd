@@ -7,12 +7,12 @@ from libc.stdint cimport int64_t
 
 from cyloss._core.caps cimport Cap, set_cap
 from cyloss._core.operations cimport (
-    CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER, OPTION_COUNT,
+    CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, BARELY_MIXED, MIXED, NORMALIZER, OPTION_COUNT,
     PROBABILITIES, RANKS, REVERSED, SHIFT_FLOOR, TEMPERED, WEIGHTED, Description, Numbers,
     Operation, Option, OptionSpec, Variant, bounds_of, description_of, spec_of,
 )
 from cyloss._core.problem cimport (
-    FLOAT32, NONE, Problem, Rescaling, Settings, is_elementwise, is_loss, whole_classes,
+    NONE, Problem, Rescaling, Settings, is_double, is_elementwise, is_loss, whole_classes,
 )
 
 
@@ -167,13 +167,13 @@ cdef inline Variant variant_of(const Settings* settings) noexcept nogil:
     if settings.numbers.beta == 1:
         return REVERSED
     if settings.numbers.beta != 0:
-        return MIXED if 0.05 < settings.numbers.beta < 0.95 else LOPSIDED
+        return MIXED if 0.05 < settings.numbers.beta < 0.95 else BARELY_MIXED
     return GENERAL
 
 
 cdef inline bint works_in_double(const Problem* problem) noexcept nogil:
     """Whether the CPU computes this problem in float64 rather than float32."""
-    return problem.prediction.dtype > FLOAT32 or (  # or a rank would round:
+    return is_double(problem.prediction.dtype) or (  # or a rank would round:
         problem.settings.features & RANKS
         and whole_classes(&problem.settings, problem.classes) > 1 << 24
     )

@@ -70,7 +70,7 @@ cdef enum Variant:
     TEMPERED = 1 << 10
     CAPPED = 1 << 11
     MIXED = 1 << 12  # a beta between 0 and 1
-    LOPSIDED = 1 << 13  # a beta between 0 and 1 that is within 0.05 of either
+    BARELY_MIXED = 1 << 13  # a beta between 0 and 1 that is within 0.05 of either
     REVERSED = 1 << 14  # a beta of 1
     WEIGHTED = 1 << 15  # with TERM_WEIGHTS given
 
@@ -133,7 +133,7 @@ cdef inline Description description_of(Operation operation) noexcept nogil:
         return Description(
             "distillation_loss", "logits", CLASS_AXIS_LOSS,
             features=TEACHER_LOGITS, options=TEMPERATURE | BETA,
-            variants=GENERAL | MIXED | LOPSIDED | REVERSED,
+            variants=GENERAL | MIXED | BARELY_MIXED | REVERSED,
         )
     if operation == SOFTMAX_ENTROPY:
         return Description(

@@ -20,3 +20,23 @@ cdef extern from "_core/platform.h" nogil:
     bint mark_unused(void* block, size_t size)
     FloatMode enter_kernel_mode()
     void leave_kernel_mode(FloatMode before)
+
+ctypedef void (*Destructor)(void* value) noexcept nogil
+ctypedef void* (*ThreadBody)(void* argument) noexcept nogil
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef unsigned pthread_key_t
+    int pthread_create(pthread_t* thread, void* attributes, ThreadBody body, void* argument)
+    int pthread_join(pthread_t thread, void** result)
+    int pthread_key_create(pthread_key_t* key, Destructor destructor)
+    void* pthread_getspecific(pthread_key_t key)
+    int pthread_setspecific(pthread_key_t key, const void* value)
+    int pthread_mutex_init(pthread_mutex_t* mutex, void* attributes)
+    int pthread_mutex_destroy(pthread_mutex_t* mutex)
+    int pthread_mutex_lock(pthread_mutex_t* mutex)
+    int pthread_mutex_unlock(pthread_mutex_t* mutex)
+    int pthread_mutex_trylock(pthread_mutex_t* mutex)

@@ -10,7 +10,7 @@ from cyloss._core.operations cimport (
 )
 
 
-# The order matters: a prediction of any dtype after FLOAT32 is computed in float64.
+# The order matters to `is_double`.
 cdef enum Dtype:
     FLOAT16
     BFLOAT16
@@ -50,6 +50,7 @@ cdef enum:
     BAD_LABEL = -2
 
 cdef enum:
+    OPERANDS = 14  # in a Problem
     MAX_THREADS = 1024
     THREAD_ELEMENTS = 16384  # the fewest elements that make it worth waking a thread
 
@@ -110,7 +111,7 @@ ctypedef struct Problem:
     Py_ssize_t count  # the number of positions
     Py_ssize_t classes  # 1 if there is no class axis
     Py_ssize_t inner
-    # Inputs.
+    # Inputs. These and the outputs follow each other, in the order of `Plan.operands`.
     Operand prediction
     Operand target  # or labels, a teacher's logits, logsumexp's weights, or a softmax's grad_output
     Operand weight  # `weight` or `sample_weight`
@@ -144,6 +145,15 @@ ctypedef struct Resources:
 ctypedef Status (*Kernels)(
     const Problem* problem, const Resources* resources, double* loss
 ) noexcept nogil
+
+
+cdef inline Operand* operands_of(Problem* problem) noexcept nogil:
+    return &problem.prediction
+
+
+cdef inline bint is_double(Dtype prediction) noexcept nogil:
+    """Whether the working precision is float64, and not float32."""
+    return prediction > FLOAT32
 
 
 cdef inline bint is_elementwise(const Settings* settings) noexcept nogil:
@@ -209,6 +219,12 @@ cdef inline char* address_of(const Operand* operand, Py_ssize_t position) noexce
         address += position % operand.axes[axis].length * operand.axes[axis].stride
         position //= operand.axes[axis].length
     return address + position * operand.axes[operand.ndim - 1].stride
+
+
+cdef inline bint overlap(
+    const char* a, Py_ssize_t a_bytes, const char* b, Py_ssize_t b_bytes
+) noexcept nogil:
+    return a != NULL and b != NULL and a < b + b_bytes and b < a + a_bytes
 
 
 cdef inline double float16_value(uint16_t half) noexcept nogil:

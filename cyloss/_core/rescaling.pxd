@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from cyloss._core.bad_input cimport is_ignored_target, label_at, sample_of
 from cyloss._core.lowering cimport only_label_counts, set_class_exponent
 from cyloss._core.problem cimport (
-    BOOL, FLOAT32, IGNORED, Problem, Rescaling, Settings, is_elementwise, stored_weight,
+    BOOL, IGNORED, Problem, Rescaling, Settings, is_double, is_elementwise, stored_weight,
     whole_classes,
 )
 from cyloss._core.scales cimport class_weight_exponent
@@ -72,7 +72,7 @@ cdef inline int class_exponent_of(const Problem* problem) noexcept nogil:
     for column in range(whole_classes(&problem.settings, problem.classes)):
         largest = max(largest, stored_weight(&problem.class_weight, 0, column))
     return class_weight_exponent(
-        largest, problem.settings.numbers.z_loss, problem.prediction.dtype > FLOAT32
+        largest, problem.settings.numbers.z_loss, is_double(problem.prediction.dtype)
     )
 
 

@@ -6,7 +6,7 @@
 # by one. The arithmetic is in scales.h, which the GPU's kernels include too.
 from libc.math cimport frexp, ldexp
 
-from cyloss._core.problem cimport FLOAT32, MEAN, Problem, Settings, is_elementwise, stored_weight
+from cyloss._core.problem cimport MEAN, Problem, Settings, is_double, is_elementwise, stored_weight
 
 
 cdef extern from "_core/scales.h" nogil:
@@ -123,5 +123,5 @@ cdef inline double rescaled_weight(
         frexp(stored_weight(&problem.class_weight, 0, label), &exponent)
     return min(
         ldexp(weight, problem.settings.rescaling.weight_exponent + exponent - 1),
-        2.0 ** 1023 if problem.prediction.dtype > FLOAT32 else 2.0 ** 127,
+        2.0 ** 1023 if is_double(problem.prediction.dtype) else 2.0 ** 127,
     )

@@ -1,11 +1,16 @@
-# Implements the C-level API. Each exported function only calls `call`. _cpu.pyx and the C library
-# include this file, as a module exports only its own functions.
-from libc.stdint cimport int64_t
-
+# Implements the C-level API. Each exported function only calls `call`. The file of those
+# functions includes this one, since libcyloss can import no module.
 from cyloss._core.operations cimport Operation
 from cyloss._core.problem cimport BAD_INPUT, DONE, NO_MEMORY, Dtype, Resources, Status
+from cyloss._cpu cimport (
+    STATUS_BAD_CLASS_WEIGHT, STATUS_BAD_LABEL, STATUS_BAD_OPTION, STATUS_BAD_PREDICTION,
+    STATUS_BAD_SIZE, STATUS_BAD_TARGET, STATUS_BAD_WEIGHT, STATUS_NO_MEMORY, STATUS_NOT_IMPORTED,
+    STATUS_NULL_ARGUMENT, STATUS_OK, STATUS_OVERLAP, Options,
+)
 from cyloss._host.from_pointers cimport Call, Pointers, read_call, report_fault
 
+include "cyloss/_host/dispatch.pxi"
+include "cyloss/_host/threads.pxi"
 
 cdef enum:
     STACK_WORKSPACE = 48 << 10  # bytes; enough that a C call on one thread never allocates

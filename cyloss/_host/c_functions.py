@@ -124,7 +124,7 @@ def library_prototypes() -> Iterator[str]:
         yield "\n".join([f"int cyloss_{name}(", *_wrapped(typed, 4, 98)]) + ");"
 
 
-def _write_if_changed(path: Path, text: str) -> None:
+def write_if_changed(path: Path, text: str) -> None:
     """Writes a file only if its text changes, so that an unchanged file causes no rebuild."""
     if not path.exists() or path.read_text("utf-8") != text:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -135,12 +135,13 @@ def _replace_list(path: Path, text: str, end: str | None = None) -> None:
     """Replaces what lies between the line that holds the marker and `end`, or the file's end."""
     old = path.read_text("utf-8")
     start = old.index("\n", old.index(_MARKER)) + 1
-    _write_if_changed(path, old[:start] + text + (old[old.index(end, start) :] if end else ""))
+    write_if_changed(path, old[:start] + text + (old[old.index(end, start) :] if end else ""))
 
 
 def write_sources(package: Path, generated: Path) -> None:
     """Updates `_cpu.pxd` and `cyloss.h` in `package`, and writes two .pxi files to `generated`."""
-    declarations = in_module = in_library = ""
+    declarations = ""
+    in_module = in_library = 'from libc.stdint cimport int64_t\ninclude "cyloss/_host/c_api.pxi"\n'
     for name, parameters, call in functions():
         head = _cython_head(f"int {name}", parameters)
         declarations += f"\n{head}\n"
@@ -149,5 +150,5 @@ def write_sources(package: Path, generated: Path) -> None:
         in_library += f"{head}:\n    return {call}\n\n"
     _replace_list(package / "_cpu.pxd", declarations)
     _replace_list(package / "include/cyloss.h", " \\\n".join(_header_lines()), "\n\n")
-    _write_if_changed(generated / "c_functions.pxi", in_module)
-    _write_if_changed(generated / "library_functions.pxi", in_library)
+    write_if_changed(generated / "c_functions.pxi", in_module)
+    write_if_changed(generated / "library_functions.pxi", in_library)

@@ -1,5 +1,5 @@
-# Chooses an instruction set, and runs problems on its kernels. _cpu.pyx and the C library include
-# this file, and each fills in `kernels`.
+# Chooses an instruction set, and runs problems on its kernels. The module or library that includes
+# this file fills in `kernels`.
 from libc.string cimport strcmp
 
 from cyloss._core.lowering cimport works_in_double

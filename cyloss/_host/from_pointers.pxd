@@ -16,7 +16,7 @@ from cyloss._core.operations cimport (
 )
 from cyloss._core.problem cimport (
     FLOAT32, INT64, MAX_THREADS, Axis, Dtype, Operand, Problem, Reduction, Settings, is_elementwise,
-    is_loss,
+    is_loss, overlap,
 )
 from cyloss._cpu cimport (
     REDUCTION_MEAN, REDUCTION_NONE, STATUS_BAD_CLASS_WEIGHT, STATUS_BAD_LABEL, STATUS_BAD_OPTION,
@@ -238,12 +238,6 @@ cdef inline void set_operands(
     problem.target.data, problem.result.data = <char*>pointers.targets, <char*>pointers.result
     if pointers.labels != NULL:
         problem.target = contiguous(pointers.labels, INT64, &axes.label)
-
-
-cdef inline bint overlap(
-    const char* a, Py_ssize_t a_bytes, const char* b, Py_ssize_t b_bytes
-) noexcept nogil:
-    return a != NULL and b != NULL and a < b + b_bytes and b < a + a_bytes
 
 
 cdef inline bint clobbers_input(

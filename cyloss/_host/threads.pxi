@@ -1,5 +1,5 @@
 # Holds the library's one parallel loop, and decides how many threads a call gets. A .pxd cannot
-# hold variables, so _cpu.pyx and libcyloss include this file. Each calls `start_threads` first.
+# hold variables, so c_api.pxi includes this file. Call `start_threads` first.
 #
 # A helper is a thread that OpenMP starts, and keeps, to work beside a calling thread.
 from cython.parallel cimport parallel, prange, threadid
@@ -8,35 +8,18 @@ from libc.stdlib cimport calloc, free, getenv, malloc
 from cyloss._core.platform cimport (
     SOFT_PAUSE, FloatMode, PauseOpenmp, call_around_fork, enter_kernel_mode, find_openmp_pause,
     leave_kernel_mode, omp_get_max_threads, omp_get_num_procs, omp_get_thread_limit,
-    openmp_came_first, seconds_now, stack_left,
+    openmp_came_first, pthread_create, pthread_getspecific, pthread_join, pthread_key_create,
+    pthread_key_t, pthread_mutex_destroy, pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t,
+    pthread_mutex_unlock, pthread_setspecific, pthread_t, seconds_now, stack_left,
 )
 from cyloss._core.problem cimport MAX_THREADS, THREAD_ELEMENTS, Resources, Task
 from cyloss._host.crowding cimport CallerWork, ThreadSavings, add_task, update_savings
 from cyloss._host.process cimport is_forked_child, own_cpu_quota
 
 
-ctypedef void (*Destructor)(void* value) noexcept nogil
-ctypedef void* (*ThreadBody)(void* argument) noexcept nogil
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_t:
-        pass
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef unsigned pthread_key_t
-    int pthread_create(pthread_t* thread, void* attributes, ThreadBody body, void* argument)
-    int pthread_join(pthread_t thread, void** result)
-    int pthread_key_create(pthread_key_t* key, Destructor destructor)
-    void* pthread_getspecific(pthread_key_t key)
-    int pthread_setspecific(pthread_key_t key, const void* value)
-    int pthread_mutex_init(pthread_mutex_t* mutex, void* attributes)
-    int pthread_mutex_destroy(pthread_mutex_t* mutex)
-    int pthread_mutex_lock(pthread_mutex_t* mutex)
-    int pthread_mutex_unlock(pthread_mutex_t* mutex)
-
 # What is known about the helpers of one calling thread.
-ctypedef struct Team:
-    int most_helpers  # how many the system has been found to allow
+ctypedef struct Helpers:
+    int most_allowed  # how many the system has been found to allow
     int last_size  # the threads in the latest parallel loop, with the caller
     bint ended_for_fork  # whether `before_fork` ended this thread's helpers
     ThreadSavings savings
@@ -52,7 +35,7 @@ cdef bint environment_decides  # OMP_NUM_THREADS was set
 cdef bint is_forked
 cdef bint may_have_lost_helpers  # a forked child's OpenMP may count on the parent's helpers
 cdef int thread_ceiling  # MAX_THREADS, or lower once the system has refused a thread
-cdef pthread_key_t teams  # finds each calling thread's Team
+cdef pthread_key_t helpers_key  # finds each calling thread's Helpers
 cdef PauseOpenmp pause_openmp  # NULL if the runtime cannot end its helpers
 
 
@@ -61,19 +44,19 @@ cdef PauseOpenmp pause_openmp  # NULL if the runtime cannot end its helpers
 
 cdef void before_fork() noexcept nogil:
     """Ends the helpers, if cyloss has used them. The parent's next call starts new ones."""
-    cdef Team* team = <Team*>pthread_getspecific(teams)
-    if team != NULL and pause_openmp != NULL:
-        team.ended_for_fork = not may_have_lost_helpers and pause_openmp(SOFT_PAUSE) == 0
+    cdef Helpers* helpers = <Helpers*>pthread_getspecific(helpers_key)
+    if helpers != NULL and pause_openmp != NULL:
+        helpers.ended_for_fork = not may_have_lost_helpers and pause_openmp(SOFT_PAUSE) == 0
 
 
 cdef void note_fork() noexcept nogil:
     """Resets the state in a forked child, whose default is one thread."""
     global is_forked, may_have_lost_helpers, requested_threads
-    cdef Team* team = <Team*>pthread_getspecific(teams)
+    cdef Helpers* helpers = <Helpers*>pthread_getspecific(helpers_key)
     is_forked, requested_threads = True, 0
-    may_have_lost_helpers = team == NULL or not team.ended_for_fork
-    if team != NULL:
-        team.most_helpers = team.last_size = 0
+    may_have_lost_helpers = helpers == NULL or not helpers.ended_for_fork
+    if helpers != NULL:
+        helpers.most_allowed = helpers.last_size = 0
 
 
 cdef bint start_threads() noexcept nogil:
@@ -83,7 +66,7 @@ cdef bint start_threads() noexcept nogil:
     environment_decides = count != NULL and count[0] != 0
     quota_threads, thread_ceiling = own_cpu_quota(), MAX_THREADS
     pause_openmp = find_openmp_pause()
-    if pthread_key_create(&teams, free) or call_around_fork(before_fork, note_fork):
+    if pthread_key_create(&helpers_key, free) or call_around_fork(before_fork, note_fork):
         return False
     if is_forked_child() and openmp_came_first():  # the parent may have had helpers
         note_fork()
@@ -111,12 +94,12 @@ cdef inline void choose_threads(
     resources.threads, resources.spread = 1, spread_if_it_pays if is_default else spread
     if useful < 2:  # which also spares a small problem the system call for the processors
         return
-    cdef const Team* team = <Team*>pthread_getspecific(teams)
-    if team != NULL:
-        if is_default and seconds_now() < team.savings.alone_until:
+    cdef const Helpers* helpers = <Helpers*>pthread_getspecific(helpers_key)
+    if helpers != NULL:
+        if is_default and seconds_now() < helpers.savings.alone_until:
             return
-        # GNU OpenMP ends the threads that a smaller team leaves over, so a team only grows.
-        useful = max(useful, team.last_size)
+        # GNU OpenMP ends the threads that a smaller loop leaves over, so their number only grows.
+        useful = max(useful, helpers.last_size)
     resources.threads = min(useful, <Py_ssize_t>available_threads(requested))
 
 
@@ -145,23 +128,23 @@ cdef int count_startable(int wanted) noexcept nogil:
     return started
 
 
-cdef int affordable_threads(Team* team, int threads) noexcept nogil:
+cdef int affordable_threads(Helpers* helpers, int threads) noexcept nogil:
     """Lowers `threads` to a number that the system can start.
 
-    OpenMP ends the process if a thread cannot start, so each larger team is tried out first.
+    OpenMP ends the process if a thread cannot start, so each larger number is tried out first.
     """
     global thread_ceiling
-    cdef int started, helpers = team.most_helpers
-    cdef int missing = min(threads, thread_ceiling) - 1 - helpers
+    cdef int started, allowed = helpers.most_allowed
+    cdef int missing = min(threads, thread_ceiling) - 1 - allowed
     if missing > 0:
         started = count_startable(missing)
         if started == missing:
-            helpers += started
+            allowed += started
         else:
-            helpers += started // 2  # the rest of the room stays for the program
-            thread_ceiling = helpers + 1
-        team.most_helpers = helpers
-    return min(threads, helpers + 1)
+            allowed += started // 2  # the rest of the room stays for the program
+            thread_ceiling = allowed + 1
+        helpers.most_allowed = allowed
+    return min(threads, allowed + 1)
 
 
 cdef inline int threads_for_stack(int threads) noexcept nogil:
@@ -171,31 +154,31 @@ cdef inline int threads_for_stack(int threads) noexcept nogil:
     return max(<int>FEW_THREADS, min(<Py_ssize_t>threads, stack_left() // STACK_FOR_EACH_THREAD))
 
 
-cdef Team* own_team() noexcept nogil:
-    """Returns the calling thread's Team, or NULL if there is no memory for one.
+cdef Helpers* own_helpers() noexcept nogil:
+    """Returns the calling thread's Helpers, or NULL if there is no memory for one.
 
     A thread-local variable would end the process in that case.
     """
-    cdef void* team = pthread_getspecific(teams)
-    if team == NULL:
-        team = calloc(1, sizeof(Team))
-        if pthread_setspecific(teams, team):
-            free(team)
+    cdef void* helpers = pthread_getspecific(helpers_key)
+    if helpers == NULL:
+        helpers = calloc(1, sizeof(Helpers))
+        if pthread_setspecific(helpers_key, helpers):
+            free(helpers)
             return NULL
-    return <Team*>team
+    return <Helpers*>helpers
 
 
 cdef void run_tasks(
     Task task, void* job, Py_ssize_t tasks, int threads, bint tracks_savings
 ) noexcept nogil:
     """Runs `task` once for each index below `tasks`, on up to `threads` threads."""
-    cdef Team* team = own_team()
+    cdef Helpers* helpers = own_helpers()
     cdef CallerWork work = CallerWork(0, 0, 0)
     cdef CallerWork* shared_work = &work
     cdef Py_ssize_t index
     cdef FloatMode mode
     cdef double task_start, start, end
-    threads = 1 if team == NULL else affordable_threads(team, threads_for_stack(threads))
+    threads = 1 if helpers == NULL else affordable_threads(helpers, threads_for_stack(threads))
     start = seconds_now()
     # With a guided schedule, a thread that starts late holds nobody up. Yet most tasks go to the
     # same thread in each call, and find their data still in its cache.
@@ -207,9 +190,9 @@ cdef void run_tasks(
         if threadid() == 0:
             add_task(shared_work, seconds_now() - task_start)
     if threads > 1:
-        end, team.last_size = seconds_now(), threads
+        end, helpers.last_size = seconds_now(), threads
         if tracks_savings:
-            update_savings(&team.savings, work, tasks, threads, start, end)
+            update_savings(&helpers.savings, work, tasks, threads, start, end)
 
 
 cdef void spread(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:

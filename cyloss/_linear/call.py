@@ -7,18 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cyloss._interface import (
-    FUNCTIONS,
-    SCORE_UPSTREAMS,
-    STORED_SUMS,
-    Arguments,
-    Function,
-    Outline,
-    host_array,
-    placeholder,
-    single_number,
-    working_dtype,
-)
+from cyloss._api.function import FUNCTIONS, Function, Outline, placeholder
+from cyloss._api.signature import SCORE_UPSTREAMS, STORED_SUMS, Arguments
+from cyloss._plan.view import host_array, single_number, working_dtype
 
 NLL_LOSS = FUNCTIONS["nll_loss"]
 UPSTREAMS = "grad_output", *SCORE_UPSTREAMS

@@ -11,7 +11,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cyloss._interface import METHODS, Arguments
+from cyloss._api.function import METHODS
+from cyloss._api.signature import Arguments
 from cyloss._linear.call import Layer, LinearCall
 from cyloss._linear.library import Library
 

@@ -6,17 +6,10 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
-from cyloss._interface import (
-    FUNCTIONS,
-    METHODS,
-    Arguments,
-    Function,
-    LabelScores,
-    Outline,
-    placeholder,
-    publish,
-    with_named_upstreams,
-)
+from cyloss._api.function import FUNCTIONS, METHODS, Function, Outline, placeholder
+from cyloss._api.plain_functions import LabelScores, with_named_upstreams
+from cyloss._api.public import publish
+from cyloss._api.signature import Arguments
 from cyloss._linear.call import Layer, LinearCall, checked_call
 from cyloss._linear.chunks import ChunkLoop
 from cyloss._linear.library import Library
@@ -26,7 +19,7 @@ from cyloss._linear.rows import flat, run_rows_that_count
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-    from cyloss._interface import Array, LayerGradients, Loss, P, Reduction, Scores, ScoreUpstreams
+    from cyloss._api.types import Array, LayerGradients, Loss, P, Reduction, Scores, ScoreUpstreams
 
 
 class LinearFunction(Function):

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cyloss._interface import Arguments, Function
+from cyloss._api.function import Function
+from cyloss._api.signature import Arguments
 
 
 class Library:

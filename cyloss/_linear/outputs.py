@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from cyloss._interface import host_output, result_dtype
 from cyloss._linear.call import Layer, LinearCall
+from cyloss._plan.plan import host_output
+from cyloss._plan.view import result_dtype
 
 _OVERLAP_WORK: Any = 10_000  # NumPy's effort to rule out an overlap: under a millisecond
 

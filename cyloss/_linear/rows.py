@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cyloss._interface import SCORE_UPSTREAMS, placeholder
+from cyloss._api.function import placeholder
+from cyloss._api.signature import SCORE_UPSTREAMS
 from cyloss._linear.call import NLL_LOSS, LinearCall
 from cyloss._linear.chunks import ChunkLoop
 

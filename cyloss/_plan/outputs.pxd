@@ -3,10 +3,11 @@ from libc.stdlib cimport llabs
 
 from cyloss._core.problem cimport FLOAT32, FLOAT64, Dtype
 from cyloss._plan.class_axes cimport empty_in_order, line_up_values, steps_evenly
+from cyloss._plan.conversion cimport code_of
+from cyloss._plan.overlap cimport coincide, overlaps, overlaps_itself, share_memory
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.view cimport (
-    MAX_DIMS, View, checked_out, host_view, require_known_dtype, result_dtype, share_memory,
-    view_of_output,
+    MAX_DIMS, View, dtype_of_output, host_view, require_known_dtype, view_of_out, view_of_output,
 )
 
 
@@ -46,6 +47,27 @@ cdef inline object empty_like_prediction(Plan plan, empty, dtype):
     return empty(prediction.own_shape, dtype)
 
 
+cdef inline View checked_out(str name, out, View prediction, tuple shape, dtype):
+    """Returns a view of `out`, after checking that it can take a result of this shape and dtype."""
+    cdef View view = view_of_out(name, out)
+    if view.on_device != prediction.on_device:
+        raise ValueError(
+            f"{name} must be where {prediction.name} is: both on the host, or both on a GPU"
+        )
+    if view.code != (prediction.code if dtype is prediction.dtype else code_of(dtype)):
+        raise TypeError(f"{name} has dtype {view.dtype}; expected the result's dtype, {dtype}")
+    if view.own_shape != shape:
+        raise ValueError(f"{name} has shape {view.own_shape}; expected the result's shape, {shape}")
+    if view.read_only:
+        raise ValueError(f"{name} is read-only; expected a writeable array")
+    if overlaps_itself(view):
+        raise ValueError(
+            f"{name} is a broadcast view, or otherwise overlaps itself; expected an array whose "
+            "elements are distinct"
+        )
+    return view
+
+
 cdef inline View new_output(Plan plan, empty, bint per_sample, out):
     """Returns the view that the kernels write one output to: of `out`, or else of a new array.
 
@@ -55,7 +77,7 @@ cdef inline View new_output(Plan plan, empty, bint per_sample, out):
     cdef Dtype code = prediction.code if prediction.code <= FLOAT64 else FLOAT64
     if per_sample and code < FLOAT32:
         code = FLOAT32
-    dtype = result_dtype(prediction, code)
+    dtype = dtype_of_output(prediction, code)
     if out is None and not per_sample:
         require_known_dtype(prediction, "pass out")
         if plan.result_order is not None:
@@ -93,10 +115,10 @@ cdef inline bint can_write_directly(Plan plan, View out) except -1:
     """Whether the kernels can write to `out`. It may be the prediction, but overlap no input."""
     return (
         out.is_aligned() and out.dtype.isnative and steps_evenly(plan, out)
-        and (out.coincides_with(plan.prediction) or not out.overlaps(plan.prediction))
-        and not out.overlaps(plan.target) and not out.overlaps(plan.weight)
-        and not out.overlaps(plan.class_weight) and not out.overlaps(plan.pos_weight)
-        and not out.overlaps(plan.grad_output) and not out.overlaps(plan.second_grad_output)
+        and (coincide(out, plan.prediction) or not overlaps(out, plan.prediction))
+        and not overlaps(out, plan.target) and not overlaps(out, plan.weight)
+        and not overlaps(out, plan.class_weight) and not overlaps(out, plan.pos_weight)
+        and not overlaps(out, plan.grad_output) and not overlaps(out, plan.second_grad_output)
     )
 
 

@@ -14,6 +14,8 @@ class _Row(TypedDict):
     variants: list[str]
     sums_width: int
 
+INPUTS: tuple[str, ...]
+OUTPUTS: tuple[str, ...]
 OPERATIONS: dict[str, _Row]
 
 class WideNormalizer:
@@ -77,3 +79,6 @@ def values_shape(
     target_shape: tuple[Any, ...] | None = None,
     keepdims: bool = False,
 ) -> tuple[Any, ...]: ...
+def host_output(
+    name: str, out: object, source_name: str, source: object, shape: tuple[int, ...], dtype: Any
+) -> Any: ...

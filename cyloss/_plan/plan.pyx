@@ -10,7 +10,7 @@ from cyloss._core.lowering cimport (
     sums_twice, variant_of,
 )
 from cyloss._core.operations cimport (
-    BLOCKS, CAPPED, CLASS_AXIS_SUMMARY, GENERAL, HESSIAN, LABELLED, LOPSIDED, MIXED, NORMALIZER,
+    BLOCKS, CAPPED, CLASS_AXIS_SUMMARY, GENERAL, HESSIAN, LABELLED, BARELY_MIXED, MIXED, NORMALIZER,
     OPERATION_COUNT, OPTION_COUNT, RANKS, REVERSED, TEMPERED, WEIGHTED, Description, Operation,
     Option, OptionSpec, description_of, spec_of,
 )
@@ -24,7 +24,9 @@ from cyloss._core.scales cimport (
 from cyloss._plan.arguments cimport read_arguments, read_number, read_stored_sums
 from cyloss._plan.class_axes cimport evenly_stepped
 from cyloss._plan.cold_paths cimport divisor_as_normalizer, located_fault
-from cyloss._plan.outputs cimport new_output, new_ranks, require_apart, returned, sort_axes
+from cyloss._plan.outputs cimport (
+    checked_out, new_output, new_ranks, require_apart, returned, sort_axes,
+)
 from cyloss._plan.scalars cimport no_hessian_error, set_device
 from cyloss._plan.shapes cimport shape_of_values
 from cyloss._plan.to_problem cimport Sizes, sizes_of
@@ -38,7 +40,7 @@ from cyloss._plan.errors import bad_value_error
 
 cdef dict VARIANT_NAMES = {
     GENERAL: "general", LABELLED: "labelled", TEMPERED: "tempered", CAPPED: "capped",
-    MIXED: "mixed", LOPSIDED: "lopsided", REVERSED: "reversed", WEIGHTED: "weighted",
+    MIXED: "mixed", BARELY_MIXED: "barely_mixed", REVERSED: "reversed", WEIGHTED: "weighted",
 }
 cdef dict SUM_NAMES = {
     NO_SUM: None, SAMPLE_WEIGHTS: "sample_weights", ELEMENT_WEIGHTS: "element_weights",
@@ -47,6 +49,12 @@ cdef dict SUM_NAMES = {
 # By an operation's name: its code, its prediction's name, and the code and name of each option.
 cdef dict PARAMETERS = {}
 cdef Settings[OPERATION_COUNT] default_settings
+# The names of the views that `Plan.operands` returns.
+INPUTS = (
+    "prediction", "target", "weight", "class_weight", "pos_weight", "grad_output",
+    "second_grad_output", "sums",
+)
+OUTPUTS = "values", "result", "hessian", "second", "rank", "sums_out"
 OPERATIONS = {}  # the rows of the table of operations, for Python
 
 
@@ -297,6 +305,11 @@ def plan_call(str name, dict defaults, dict given):
         plan.prediction = evenly_stepped(plan, plan.prediction, np.empty)
         plan.target = evenly_stepped(plan, plan.target, np.empty)
     return plan
+
+
+def host_output(str name, out, str source_name, source, tuple shape, dtype):
+    """Returns `out` as a NumPy array, after checking that it suits this shape and dtype."""
+    return checked_out(name, out, view_of_input(source_name, source), shape, dtype).array
 
 
 def values_shape(tuple shape, axes, tuple target_shape=None, bint keepdims=False):

@@ -9,8 +9,9 @@ from cyloss._core.operations cimport (
     NORMALIZER, OPTION_COUNT, Option, OptionSpec, bounds_of, spec_of,
 )
 from cyloss._core.problem cimport MEAN, SUM, UINT64, Settings
+from cyloss._plan.conversion cimport is_real_scalar
 from cyloss._plan.plan cimport Plan, WideNormalizer
-from cyloss._plan.view cimport View, is_real_scalar, single_number
+from cyloss._plan.view cimport View, single_number
 
 
 cdef inline double as_double(str name, value, str accepted) except? -1:

@@ -1,13 +1,10 @@
 # Turns a plan into a `Problem`, the form without Python objects that the CPU's kernels take.
 from cpython.mem cimport PyMem_Malloc
 
-from cyloss._core.problem cimport Axis, Operand, Problem, is_elementwise
+from cyloss._core.problem cimport OPERANDS, Axis, Operand, Problem, is_elementwise, operands_of
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.view cimport MAX_DIMS, View
 
-
-cdef enum:
-    OPERANDS = 14  # in a Problem
 
 ctypedef struct Sizes:
     Py_ssize_t count, classes, inner  # as in Problem
@@ -72,19 +69,13 @@ cdef inline Axis* set_problem(
     cdef Axis* axes = memory
     cdef Sizes sizes = sizes_of(plan, order)
     cdef int i
-    cdef Operand** operands = [
-        &problem.prediction, &problem.target, &problem.weight, &problem.class_weight,
-        &problem.pos_weight, &problem.grad_output, &problem.second_grad_output, &problem.sums,
-        &problem.values, &problem.result, &problem.hessian, &problem.second, &problem.rank,
-        &problem.sums_out,
-    ]
     if memory == NULL:
         raise MemoryError
     problem.settings, problem.found_zero = plan.settings, NULL
     problem.count, problem.classes, problem.inner = sizes.count, sizes.classes, sizes.inner
     for i in range(OPERANDS):
         axes = set_operand(
-            operands[i], <View>views[i] if i < len(views) else None, plan, order,
+            &operands_of(problem)[i], <View>views[i] if i < len(views) else None, plan, order,
             i == 1 or not is_elementwise(&plan.settings), axes,  # focal labels are walked by sample
         )
     return memory

@@ -2,10 +2,7 @@
 cimport cython
 
 from cyloss._core.problem cimport Dtype
-
-
-cdef enum:
-    MAX_DIMS = 65  # NumPy's limit of 64, and room to insert a class axis
+from cyloss._plan.conversion cimport MAX_DIMS
 
 
 @cython.final
@@ -30,18 +27,13 @@ cdef class View:
     cdef void drop_axis(self, int axis) noexcept
     cdef bint broadcast_to(self, View other) noexcept
     cdef bint is_aligned(self) noexcept
-    cdef bint overlaps(self, View other) except -1
-    cdef bint coincides_with(self, View other) noexcept
     cdef Py_ssize_t size(self) noexcept
 
 
-cdef bint is_real_scalar(value) except -1
 cdef require_known_dtype(View view, str remedy)
-cdef object result_dtype(View prediction, Dtype code)
+cdef object dtype_of_output(View prediction, Dtype code)
 cdef View host_view(str name, array, dtype, Dtype code)
 cpdef View view_of_input(str name, source)
 cpdef single_number(str name, source)
 cdef View view_of_output(str name, source)
 cdef View view_of_out(str name, out)
-cdef View checked_out(str name, out, View prediction, tuple shape, dtype)
-cdef bint share_memory(View a, View b) except -1

@@ -1,39 +1,24 @@
 """Turns any array, on the host or a GPU, into a `View`: a pointer, a dtype and strides."""
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
-from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetPointer
-from libc.stdlib cimport llabs
 
-from cyloss._core.problem cimport (
-    BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, LONGDOUBLE, UINT8, UINT16,
-    UINT32, UINT64, Dtype, read_scalar,
+from cyloss._core.problem cimport BFLOAT16, LONGDOUBLE, Dtype, is_double, read_scalar
+from cyloss._plan.conversion cimport (
+    as_array, as_numbers, code_of, conversion_error, in_native_order,
 )
 from cyloss._plan.dlpack cimport BFLOAT, CPU_DEVICE, CUDA_DEVICE, DLTensor, array_of_capsule
 
-import numbers
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 
 from cyloss._plan import dlpack
-
-cdef enum:
-    OVERLAP_WORK = 10000  # `max_work` for np.may_share_memory; it takes under a millisecond
+from cyloss._plan.conversion import CODES
 
 cdef object ndarray = np.ndarray
 cdef object raw_bfloat16 = dlpack.RAW_BFLOAT16
 cdef tuple WORKING_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
-cdef dict CODES = {
-    np.dtype(name): code
-    for name, code in [
-        ("longdouble", LONGDOUBLE), ("f2", FLOAT16), ("f4", FLOAT32), ("f8", FLOAT64), ("?", BOOL),
-        ("i1", INT8), ("i2", INT16), ("i4", INT32), ("i8", INT64),
-        ("u1", UINT8), ("u2", UINT16), ("u4", UINT32), ("u8", UINT64),
-        (dlpack.RAW_BFLOAT16, BFLOAT16),
-    ]
-}
 DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 # For each dtype that a GPU can read: itself, its code and its size. It is found by itself, by its
 # name in the CUDA array interface, or by DLPack's code and bits as one number.
@@ -112,84 +97,12 @@ cdef class View:
             offsets |= <size_t>self.steps[axis]
         return offsets & (self.itemsize - 1) == 0
 
-    cdef bint overlaps(self, View other) except -1:
-        """Whether two views share memory. Strides too tangled to decide quickly count as yes."""
-        return (
-            other is not None and self.on_device == other.on_device
-            and self.size() != 0 and other.size() != 0
-            and bound(self, False) < bound(other, True) and bound(other, False) < bound(self, True)
-            and np.may_share_memory(footprint(self), footprint(other), OVERLAP_WORK)
-        )
-
-    cdef bint coincides_with(self, View other) noexcept:
-        cdef int axis
-        if self.data != other.data or self.code != other.code or self.ndim != other.ndim:
-            return False
-        for axis in range(self.ndim):
-            if self.lengths[axis] != other.lengths[axis] or self.steps[axis] != other.steps[axis]:
-                return False
-        return True
-
     cdef Py_ssize_t size(self) noexcept:
         cdef Py_ssize_t count = 1
         cdef int axis
         for axis in range(self.ndim):
             count *= self.lengths[axis]
         return count
-
-
-cdef char* bound(View view, bint upper) noexcept:
-    """Returns the view's lowest address or, if `upper`, the address just past its last byte."""
-    cdef char* address = view.data + (view.itemsize if upper else 0)
-    cdef int axis
-    for axis in range(view.ndim):
-        if (view.steps[axis] > 0) == upper:
-            address += (view.lengths[axis] - 1) * view.steps[axis]
-    return address
-
-
-cdef object footprint(View view):
-    """Returns a NumPy array at the view's addresses, for overlap tests. It must never be read."""
-    axes = [axis for axis in range(view.ndim) if view.lengths[axis] > 1]
-    return np.asarray(SimpleNamespace(__array_interface__={
-        "version": 3, "typestr": f"|V{view.itemsize}", "data": (view.address, True),
-        "shape": tuple([view.lengths[axis] for axis in axes]),
-        "strides": tuple([view.steps[axis] for axis in axes]),
-    }))
-
-
-cdef bint is_nested(View view) noexcept:
-    """Whether each axis steps over all those with smaller strides, as in a slice or transpose."""
-    cdef Py_ssize_t extent
-    cdef int axis, other
-    for axis in range(view.ndim):
-        extent = view.itemsize
-        for other in range(view.ndim):
-            if other != axis and llabs(view.steps[other]) <= llabs(view.steps[axis]):
-                extent += (view.lengths[other] - 1) * llabs(view.steps[other])
-        if view.lengths[axis] > 1 and llabs(view.steps[axis]) < extent:
-            return False
-    return True
-
-
-cdef bint overlaps_itself(View view) except -1:
-    if view.size() == 0 or is_nested(view):
-        return False
-    # If two elements overlap, so do two of which one has index 0 on the first axis they differ in.
-    array = footprint(view)
-    while array.ndim:
-        if np.shares_memory(array[:1], array[1:]):
-            return True
-        array = array[0, ...]
-    return False
-
-
-cdef conversion_error(str name, error):
-    """Returns the error to raise when the library that owns an argument raises `error`."""
-    if isinstance(error, MemoryError):
-        return error
-    kind = ValueError if isinstance(error, ValueError) else TypeError
-    return kind(f"{name} cannot be made into an array: {error}")
 
 
 cdef object cuda_interface(str name, source):
@@ -199,18 +112,8 @@ cdef object cuda_interface(str name, source):
         raise conversion_error(name, error)
 
 
-cdef object code_of(dtype):
-    code = CODES.get(dtype)
-    if code is None and dtype.name == "bfloat16" and dtype.isnative:
-        code = CODES[dtype] = BFLOAT16
-    return code
-
-
-cdef bint is_real_scalar(value) except -1:
-    return isinstance(value, numbers.Real) or (
-        getattr(value, "shape", None) == () and not np.iscomplexobj(value)
-        and not isinstance(value, (str, bytes))
-    )
+cdef object dtype_of_output(View prediction, Dtype code):
+    return prediction.dtype if code == prediction.code else WORKING_DTYPES[is_double(code)]
 
 
 cdef require_known_dtype(View view, str remedy):
@@ -220,8 +123,15 @@ cdef require_known_dtype(View view, str remedy):
         )
 
 
-cdef object result_dtype(View prediction, Dtype code):
-    return prediction.dtype if code == prediction.code else WORKING_DTYPES[code == FLOAT64]
+def result_dtype(dtype):
+    """The dtype of a result that has the shape of an input of this dtype."""
+    return WORKING_DTYPES[True] if dtype.kind in "biu" else dtype
+
+
+def working_dtype(dtypes):
+    """The precision in which inputs of these dtypes are computed together."""
+    codes = [BFLOAT16 if each.kind == "V" else code_of(each) for each in dtypes]
+    return WORKING_DTYPES[any([is_double(code) for code in codes])]
 
 
 cdef View host_view(str name, array, dtype, Dtype code):
@@ -351,89 +261,6 @@ cpdef View gpu_view(str name, source):
     return None if interface is None else interface_view(name, source, interface)
 
 
-cdef inline bint is_masked(source) except -1:
-    # The first test is quick, and spares most programs the import of numpy.ma.
-    return (
-        PyObject_TypeCheck(source, <PyTypeObject*>ndarray) and type(source) is not ndarray
-        and isinstance(source, np.ma.MaskedArray)
-    )
-
-
-cdef bint holds_a_mask(source, int depth) except -1:
-    """Whether `source` is a masked array, or has one in its nested lists or as Dask blocks."""
-    if not isinstance(source, (list, tuple)):
-        return is_masked(source) or (
-            hasattr(type(source), "__dask_graph__") and is_masked(getattr(source, "_meta", None))
-        )
-    for item in source if depth < MAX_DIMS else ():
-        if type(item) is not float and type(item) is not int and holds_a_mask(item, depth + 1):
-            return True
-    return False
-
-
-cpdef refuse_masks(str name, source):
-    if holds_a_mask(source, 0):
-        remedy = (
-            f"pass {name}.filled(-np.inf)" if name in ("x", "a")
-            else "pass its .data, and sample_weight=~mask"
-        )
-        raise TypeError(
-            f"{name} is a masked array, whose mask would be lost; {remedy} to leave the masked "
-            "entries out"
-        )
-
-
-cpdef object as_array(str name, source):
-    """Converts a host argument to a plain NumPy array. Refuses masked and sparse arrays."""
-    refuse_masks(name, source)
-    if hasattr(type(source), "toarray"):
-        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray(), or class labels")
-    try:
-        convert = dlpack.input_array if hasattr(source, "__dlpack__") else np.asanyarray
-        array = convert(source)
-    except Exception as error:
-        raise conversion_error(name, error)
-    refuse_masks(name, array)  # converting a netCDF variable, for one, gives a masked array
-    return np.asarray(array)
-
-
-cdef object in_native_order(dtype):
-    return dtype if dtype.isnative else dtype.newbyteorder("=")  # some dtypes lack newbyteorder
-
-
-cdef object as_numbers(str name, array):
-    """Copies an array into an aligned one whose dtype the kernels read, or raises a TypeError."""
-    dtype = array.dtype
-    if code_of(in_native_order(dtype)) is not None:
-        return array.astype(in_native_order(dtype))
-    if dtype.kind == "O":
-        for item in array.flat:
-            if not isinstance(item, (numbers.Real, np.bool_)):
-                break
-        else:
-            try:
-                return array.astype(np.float64)
-            except OverflowError:
-                raise ValueError(f"{name} holds a number too large for float64") from None
-            except Exception as error:
-                raise conversion_error(name, error)
-        found, is_text = f"holds {item!r}", isinstance(item, (str, bytes))
-        is_complex = isinstance(item, numbers.Complex)
-    else:
-        found, is_text, is_complex = f"has dtype {dtype}", dtype.kind in "SUT", dtype.kind == "c"
-    remedy = ""
-    if name == "class_weight" and (is_text or dtype.kind == "O" and not array.ndim):
-        remedy = (
-            ", one for each of the C classes. For 'balanced' weights, pass "
-            "len(labels) / (C * np.bincount(labels, minlength=C).clip(1))"
-        )
-    elif is_text and name in ("labels", "targets"):
-        remedy = ". To number string labels, use np.unique(labels, return_inverse=True)"
-    elif is_complex:
-        remedy = ". If the imaginary part means nothing, pass the .real of a complex array"
-    raise TypeError(f"{name} {found}; expected real numbers or bools{remedy}")
-
-
 cpdef View view_of_input(str name, source):
     """Returns a view of an input, which is copied only if the kernels cannot read it in place."""
     cdef View view
@@ -499,11 +326,6 @@ def host_array(str name, source, str remedy=""):
     return view.array
 
 
-def host_output(str name, out, str source_name, source, tuple shape, dtype):
-    """Returns `out` as a NumPy array, after checking that it suits this shape and dtype."""
-    return checked_out(name, out, view_of_input(source_name, source), shape, dtype).array
-
-
 cpdef single_number(str name, source):
     """Returns the number in a host array of one element. Scalars and GPU arrays pass unchanged."""
     if not (
@@ -518,29 +340,3 @@ cpdef single_number(str name, source):
             f"{name} has shape {view.own_shape}; expected a number, or one in an array"
         )
     return source if view.on_device else read_scalar(view.data, view.code)
-
-
-cdef View checked_out(str name, out, View prediction, tuple shape, dtype):
-    """Returns a view of `out`, after checking that it can take a result of this shape and dtype."""
-    cdef View view = view_of_out(name, out)
-    if view.on_device != prediction.on_device:
-        raise ValueError(
-            f"{name} must be where {prediction.name} is: both on the host, or both on a GPU"
-        )
-    if view.code != (prediction.code if dtype is prediction.dtype else code_of(dtype)):
-        raise TypeError(f"{name} has dtype {view.dtype}; expected the result's dtype, {dtype}")
-    if view.own_shape != shape:
-        raise ValueError(f"{name} has shape {view.own_shape}; expected the result's shape, {shape}")
-    if view.read_only:
-        raise ValueError(f"{name} is read-only; expected a writeable array")
-    if overlaps_itself(view):
-        raise ValueError(
-            f"{name} is a broadcast view, or otherwise overlaps itself; expected an array whose "
-            "elements are distinct"
-        )
-    return view
-
-
-cdef bint share_memory(View a, View b) except -1:
-    """Whether two views share memory. Unlike `overlaps` it is exact, however long that takes."""
-    return a.overlaps(b) and np.shares_memory(footprint(a), footprint(b))

@@ -5,6 +5,7 @@ A `stream` here is a handle, or 0 for a call that waits.
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
+from cyloss._core.problem cimport OPERANDS
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.to_problem cimport holds_classes
 from cyloss._plan.view cimport MAX_DIMS, View, view_of_output
@@ -27,7 +28,7 @@ from cyloss.cuda._results import Result, prototype
 from cyloss.cuda._tiling import PACK_BYTES, THREADS, divide_up
 
 cdef enum:
-    ARRAYS = 17  # how many fields `Arrays` has
+    ARRAYS = OPERANDS + 3  # how many fields `Arrays` has
     ARGUMENT_WORDS = 512  # of 8 bytes: the most that CUDA allows a kernel
     KEPT_PROGRAMS = 256
     KEPT_SCRATCH = 65536  # the most bytes that a lender keeps for the sake of a `CallState`

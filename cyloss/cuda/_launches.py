@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
-from cyloss._plan.plan import Plan
+from cyloss._plan.plan import INPUTS, OUTPUTS, Plan
 from cyloss.cuda import _tiling
 from cyloss.cuda._arguments import Conversion, Dtype, Phase
 from cyloss.cuda._kernel_index import kernels_for
@@ -24,32 +25,11 @@ _SETTINGS = (
     "has_labels", "first_label", "has_ignore_index", "ignore_index",
     "has_ignored_target", "ignored_target", "parts",
 )  # fmt: skip
-
-
-class Arrays(NamedTuple):
-    """One entry for each array of a call: a `View` or a `Strided`, or None if it is absent."""
-
-    prediction: Any
-    target: Any
-    weight: Any
-    class_weight: Any
-    pos_weight: Any
-    grad_output: Any
-    second_grad_output: Any
-    sums: Any
-    values: Any
-    result: Any
-    hessian: Any
-    second: Any
-    rank: Any
-    sums_out: Any
-    # Only a call on a stream has these, each of one item.
-    loss: Any
-    divisor: Any  # a `normalizer` or an `fg_num`; or the result, if the call only sums its divisor
-    call_state: Any
-
-
-OUTPUTS = "values", "result", "hessian", "second", "rank", "sums_out"
+# Only a call on a stream has these, each of one item. The divisor is a `normalizer` or an `fg_num`,
+# or else the result of a call that only sums it.
+_NUMBERS = "loss", "divisor", "call_state"
+# One entry for each array of a call: a `View` or a `Strided`, or None if it is absent.
+Arrays: Any = namedtuple("Arrays", [*INPUTS, *OUTPUTS, *_NUMBERS])  # type: ignore[misc,no-redef]
 
 
 class Recorder:
@@ -74,7 +54,7 @@ class Recorder:
         self.positions = self.elements if plan.row["is_elementwise"] else self.samples
 
     def _strided(self, view: Any, index: int) -> Strided:
-        is_number = index >= Arrays._fields.index("loss")
+        is_number = Arrays._fields[index] in _NUMBERS
         strides = [] if is_number else [view.strides[axis] for axis in self.plan.axis_order]
         if view.name == "sums":  # whose axes are then (parts, *samples, width)
             axis = self.plan.axis_order.index(self.plan.axis)
@@ -226,8 +206,8 @@ class Recorder:
         others = p.weight.data or p.pos_weight.data or p.grad_output.data
         masks = p.has_labels or p.has_ignored_target
         broadcast = p.target.repeat != 1 or p.target.period
-        oddly_scaled = self.choices.is_oddly_scaled or self.arrays.divisor
-        is_plain = not (others or masks or broadcast or oddly_scaled or p.hessian)
+        is_scaled = self.choices.needs_weight_scales or self.arrays.divisor
+        is_plain = not (others or masks or broadcast or is_scaled or p.hessian)
         kernel = "plain" if is_plain and self.choices.is_aligned else "weighted"
         self._launch(kernel if self.plan.row["is_loss"] else "map", blocks, concludes=True)
 

@@ -8,7 +8,7 @@ from cyloss._core.lowering cimport (
     Constants, constants_of, has_plain_labels, only_label_counts, only_picks, takes_top, variant_of,
 )
 from cyloss._core.operations cimport Numbers
-from cyloss._core.problem cimport FLOAT32, Settings, checks_values
+from cyloss._core.problem cimport Settings, checks_values, is_double
 from cyloss._core.scales cimport Scales, fixed_divisor, may_rescale, scales_for, weight_sum_of
 from cyloss._plan.plan cimport Plan
 from cyloss._plan.to_problem cimport Sizes, sizes_of
@@ -28,7 +28,7 @@ ctypedef struct Choices:
     bint has_small_cap, has_plain_labels, only_label_counts, has_floor
     bint only_picks, takes_top
     bint weights_cancel  # the weights cancel in the divisor
-    bint is_oddly_scaled  # the weights' scale is not 1, or the gradient's is 0
+    bint needs_weight_scales  # the weights' scale is not 1, or the gradient's is 0
     bint stops_on_error  # the call has no stream, so it raises for bad input
     bint needs_outcome  # the reduced loss, or whether the input was bad
     # These depend on the arrays.
@@ -41,7 +41,7 @@ cdef inline void split_options(Plan plan, CallNumbers* numbers, Choices* choices
     """Fills both structs, except for the choices that depend on the arrays."""
     cdef Settings* given = &plan.settings
     cdef Sizes sizes = sizes_of(plan, plan.order)
-    cdef bint in_double = plan.prediction.code > FLOAT32
+    cdef bint in_double = is_double(plan.prediction.code)
     cdef size_t i
     numbers.scales = scales_for(given, sizes.count, False, in_double, 0, 1)
     numbers.k = constants_of(given, sizes.classes, in_double)
@@ -62,7 +62,7 @@ cdef inline void split_options(Plan plan, CallNumbers* numbers, Choices* choices
     choices.only_picks, choices.takes_top = only_picks(given), takes_top(given)
     choices.weights_cancel = may_rescale(given, plan.class_weight is not None)
     scale = numbers.scales.gradient_scale if in_double else <float>numbers.scales.gradient_scale
-    choices.is_oddly_scaled = numbers.scales.weight_scale != 1 or scale == 0
+    choices.needs_weight_scales = numbers.scales.weight_scale != 1 or scale == 0
     choices.stops_on_error = plan.stream is None
     choices.needs_outcome = checks_values(given) if plan.stream is None else plan.returns_a_number()
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from cyloss._plan.dlpack import widened
+from cyloss._plan.plan import OUTPUTS
 from cyloss._plan.view import View, view_of_input
 from cyloss.cuda._arguments import Dtype
 from cyloss.cuda._driver import call, copy_to_host
-from cyloss.cuda._launches import OUTPUTS, Arrays
+from cyloss.cuda._launches import Arrays
 from cyloss.cuda._operands import dense_strides
 
 

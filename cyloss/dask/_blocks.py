@@ -16,7 +16,11 @@ from dask.base import tokenize
 from dask.core import flatten, get_deps
 from dask.highlevelgraph import HighLevelGraph
 
-from cyloss._interface import Arguments, as_array, in_whole_array, is_task, placeholder
+from cyloss._api.function import placeholder
+from cyloss._api.signature import Arguments
+from cyloss._cpu import _is_task as is_task
+from cyloss._plan.conversion import as_array
+from cyloss._plan.errors import in_whole_array
 
 Chunks = Sequence[tuple[int, ...]]
 

@@ -15,7 +15,7 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 
-from cyloss._interface import WideNormalizer
+from cyloss._plan.plan import WideNormalizer
 
 
 class Totals(NamedTuple):

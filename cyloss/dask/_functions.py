@@ -10,21 +10,13 @@ import dask
 import dask.array as da
 import numpy as np
 
-from cyloss._interface import (
-    ARRAY_PARAMETERS,
-    EXAMPLE_INPUTS,
-    FUNCTIONS,
-    Arguments,
-    Function,
-    LabelScores,
-    docstring_of,
-    host_array,
-    refuse_masks,
-    result_dtype,
-    signature_of,
-    with_methods,
-    with_named_upstreams,
-)
+from cyloss._api.docstrings import EXAMPLE_INPUTS, docstring_of
+from cyloss._api.function import FUNCTIONS, Function
+from cyloss._api.plain_functions import LabelScores, with_named_upstreams
+from cyloss._api.public import signature_of, with_methods
+from cyloss._api.signature import ARRAY_PARAMETERS, Arguments
+from cyloss._plan.conversion import refuse_masks
+from cyloss._plan.view import host_array, result_dtype
 from cyloss.dask import _blocks, _divisors, _split_axis
 from cyloss.dask._blocks import Operand, each_block, item_of_each, reshaped, with_one_root
 from cyloss.dask._divisors import Totals

@@ -13,7 +13,8 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 
-from cyloss._interface import FUNCTIONS, Arguments, Outline, placeholder
+from cyloss._api.function import FUNCTIONS, Outline, placeholder
+from cyloss._api.signature import Arguments
 from cyloss.dask._blocks import Chunks, Operand, as_task, each_block, item_of_each
 
 Axes = tuple[int, ...]

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cyloss import _interface
+from cyloss._api.function import FUNCTIONS as _FUNCTIONS
+from cyloss._host import openmp as _openmp
 
-_interface.load_pytorchs_runtime()  # before anything imports PyTorch
+_openmp.load_pytorchs_runtime()  # before anything imports PyTorch
 
 import torch as _torch  # noqa: E402
 
@@ -24,30 +25,15 @@ from cyloss.torch._modules import CrossEntropyLoss as CrossEntropyLoss  # noqa: 
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-binary_cross_entropy = _differentiable("binary_cross_entropy")
-binary_cross_entropy_with_logits = _differentiable("binary_cross_entropy_with_logits")
-distillation_loss = _differentiable("distillation_loss")
-label_scores: Callable[..., Any] = _differentiable("label_scores")
-linear_cross_entropy = _differentiable("linear_cross_entropy")
-linear_label_scores: Callable[..., Any] = _differentiable("linear_label_scores")
-log_sigmoid = _differentiable("log_sigmoid")
-log_softmax = _differentiable("log_softmax")
-log_softmax_grad = _differentiable("log_softmax_grad")
-logsumexp: Callable[..., Any] = _differentiable("logsumexp")
-nll_loss = _differentiable("nll_loss")
-probability_cross_entropy = _differentiable("cross_entropy", "probability_cross_entropy")
-sigmoid = _differentiable("sigmoid")
-sigmoid_focal_loss = _differentiable("sigmoid_focal_loss")
-softmax = _differentiable("softmax")
-softmax_cross_entropy = _differentiable("softmax_cross_entropy")
-softmax_entropy = _differentiable("softmax_entropy")
-softmax_focal_loss = _differentiable("softmax_focal_loss")
-softmax_grad = _differentiable("softmax_grad")
-softmax_kl_divergence = _differentiable("softmax_kl_divergence")
+    label_scores: Callable[..., Any]
+    linear_label_scores: Callable[..., Any]
+    logsumexp: Callable[..., Any]
 
-__all__ = [name for name, each in globals().items() if getattr(each, "__module__", "") == __name__]
+    def __getattr__(name: str) -> Callable[..., _torch.Tensor]: ...
 
-if not TYPE_CHECKING:  # or type checkers would accept any name
+else:
+    globals().update({each.__name__: each for each in map(_differentiable, _FUNCTIONS)})
+    __all__ = [k for k, each in globals().items() if getattr(each, "__module__", "") == __name__]
 
     def __getattr__(name: str) -> Any:
         hint = ""

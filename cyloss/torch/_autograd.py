@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cyloss._interface import Arguments
+from cyloss._api.signature import Arguments
 from cyloss.torch import _eager
 from cyloss.torch._layer import KEPT, scaled
 from cyloss.torch._modes import (
@@ -46,7 +46,7 @@ def _from_early_gradients(kept: Tensors, upstream: Tensor, inputs: Tensors) -> T
 
 def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Sequence[Tensor | None]:
     """Returns the gradients of the `wanted` arguments, or None for each if no result was used."""
-    (operators, options, names, expected), saved = ctx.call, ctx.saved_tensors
+    (operators, options, names, likely_wanted), saved = ctx.call, ctx.saved_tensors
     rule, given = operators.rule, options.copy()
     given.update(zip(names, saved))
     if len(upstreams) > 1:
@@ -62,8 +62,8 @@ def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Sequence[Tenso
         return [None]  # on shards, `_TwiceDifferentiable` in _dtensors.py has given the gradient
     if cause:
         raise unsupported(rule.name, cause)
-    if len(saved) > len(names) and expected == wanted and not is_recorded:
-        expected.clear()  # this uses the early gradients up, so a second pass computes its own
+    if len(saved) > len(names) and likely_wanted == wanted and not is_recorded:
+        likely_wanted.clear()  # this uses the early gradients up, so a second pass computes its own
         inputs = [given[name] for name in wanted]
         return _from_early_gradients(saved[len(names) :], upstreams[0], inputs)
     if is_recorded or is_traced([*upstreams, *saved]):
@@ -72,13 +72,13 @@ def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Sequence[Tenso
 
 
 def _save_for_operator(operators: Operators, ctx: Any, inputs: Any, output: Tensors) -> None:
-    given, (expected, kept) = operators.named(inputs[1:]), operators.split(inputs[0])
+    given, (likely_wanted, kept) = operators.named(inputs[1:]), operators.split(inputs[0])
     given.update(zip(kept, output[len(output) - len(kept) :]))
-    _eager.save(ctx, operators, given, expected, output, len(kept))
+    _eager.save(ctx, operators, given, likely_wanted, output, len(kept))
 
 
 def _backward_of_operator(ctx: Any, upstreams: Tensors) -> Any:
-    names = "expected", *ctx.call[0].names, "revision"
+    names = "to_prepare", *ctx.call[0].names, "revision"
     wanted = [name for name, is_needed in zip(names, ctx.needs_input_grad) if is_needed]
     return tuple(map(dict(zip(wanted, _backward(ctx, wanted, upstreams))).get, names))
 
@@ -118,6 +118,8 @@ def call_operator(operators: Operators, given: Arguments) -> Any:
     # An exported graph is not traced again when other gradients are needed, or none.
     works_ahead = bool(wanted) and torch.is_grad_enabled() and not is_exported()
     kept = rule.kept(given) if works_ahead else []
-    expected = wanted if works_ahead and rule.has_early_gradients and KEPT not in kept else []
-    results = operators.forward(" ".join(expected + kept), *operators.arguments(given), REVISION)
+    likely_wanted = wanted if works_ahead and rule.has_early_gradients and KEPT not in kept else []
+    results = operators.forward(
+        " ".join(likely_wanted + kept), *operators.arguments(given), REVISION
+    )
     return rule.returned(results[: len(results) - len(kept)])

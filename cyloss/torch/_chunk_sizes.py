@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from cyloss._interface import Arguments
+from cyloss._api.signature import Arguments
 from cyloss._linear.call import Layer
 from cyloss._linear.chunks import SLACK_BYTES
 from cyloss.torch._tensors import working_dtype

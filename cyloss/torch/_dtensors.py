@@ -17,7 +17,8 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._pytree import tree_leaves
 
-from cyloss._interface import ARRAY_PARAMETERS, Arguments, Outline
+from cyloss._api.function import Outline
+from cyloss._api.signature import ARRAY_PARAMETERS, Arguments
 from cyloss.torch._autograd import OPERATORS, call_operator, operators_of
 from cyloss.torch._operators import STRUCTURAL, Operators
 from cyloss.torch._rules import ModuleLoss, Rule

@@ -3,13 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
-from cyloss._interface import Arguments, Function
+from cyloss._api.function import Function
+from cyloss._api.signature import Arguments
 
 LEAST_BYTES_WITH_SUMS: int
 
 def is_usual(values: Iterable[object]) -> bool: ...
 def save(
-    ctx: Any, operators: Any, given: Arguments, expected: list[str], results: Any, kept: int = 0
+    ctx: Any,
+    operators: Any,
+    given: Arguments,
+    likely_wanted: list[str],
+    results: Any,
+    kept: int = 0,
 ) -> None: ...
 def forward(ctx: Any, call: tuple[Any, Arguments, list[str]], *inputs: Any) -> Any: ...
 def usual_gradients(ctx: Any, upstreams: tuple[Any, ...], /) -> Sequence[Any] | None: ...

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from cyloss._interface import ARRAY_PARAMETERS, begin_large_call, read_tensor
+from cyloss._api.signature import ARRAY_PARAMETERS
+from cyloss._host.large_results import begin_large_call
+from cyloss._plan.view import read_tensor
 from cyloss.torch._tensors import (
     empty_like, for_gpu, require_cpu_or_cuda, torch_dtype, with_memory_from, working_dtype,
 )
@@ -54,7 +56,7 @@ cpdef bint is_usual(values) except -1:
     return forward_ad._current_level < 0
 
 
-cpdef save(ctx, operators, dict given, list expected, results, int kept=0):
+cpdef save(ctx, operators, dict given, list likely_wanted, results, int kept=0):
     """Keeps what the backward pass needs in autograd's context, and takes over `given`.
 
     A checkpoint may run a call traced, and recompute it directly. So both ways save the same
@@ -80,7 +82,7 @@ cpdef save(ctx, operators, dict given, list expected, results, int kept=0):
         tensors += results[1:len(results) - kept] if rule.has_early_gradients else ()
         ctx.mark_non_differentiable(*results[rule.differentiable_results:])
         ctx.set_materialize_grads(False)
-    ctx.call = operators, given, names, expected
+    ctx.call = operators, given, names, likely_wanted
     ctx.save_for_backward(*tensors)
 
 

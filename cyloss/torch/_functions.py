@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cyloss._interface import EXAMPLE_INPUTS, Arguments, docstring_of
+from cyloss._api.docstrings import EXAMPLE_INPUTS, docstring_of
+from cyloss._api.signature import Arguments
 from cyloss.torch import _eager
 from cyloss.torch._autograd import apply_directly, call_operator, operators_of, tensors_in
 from cyloss.torch._modes import (
@@ -64,9 +65,10 @@ def _docstring(rule: Rule) -> str:
 
 
 @functools.cache
-def differentiable(name: str, public_name: str | None = None) -> Callable[..., Tensor]:
+def differentiable(name: str) -> Callable[..., Tensor]:
     """Makes the function of `cyloss.torch` that stands for `cyloss.<name>`, once."""
-    rule = rule_for(name, public_name or name)
+    # PyTorch's `cross_entropy` takes logits, so ours must not have that name beside it.
+    rule = rule_for(name, "probability_cross_entropy" if name == "cross_entropy" else name)
     operators, has_layer = operators_of(rule), "autocast" in rule.private
 
     def function(*args: Any, **kwargs: Any) -> Any:

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyloss._interface import Arguments, WideNormalizer, gpu_backend, read_tensor
+from cyloss._api.function import gpu_backend
+from cyloss._api.signature import Arguments
 from cyloss._linear.call import NLL_LOSS, UPSTREAMS, Layer, LinearCall
 from cyloss._linear.chunks import ChunkLoop
 from cyloss._linear.functions import LinearFunction
 from cyloss._linear.rows import flat, run_rows_that_count
+from cyloss._plan.plan import WideNormalizer
+from cyloss._plan.view import read_tensor
 from cyloss.torch._chunk_sizes import (
     gpu_chunk_rows,
     layer_dtype,

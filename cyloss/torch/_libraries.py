@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cyloss._interface import Arguments, Function, read_tensor
+from cyloss._api.function import Function
+from cyloss._api.signature import Arguments
 from cyloss._linear.library import Library
+from cyloss._plan.view import read_tensor
 from cyloss.torch._chunk_sizes import ROW_MULTIPLE, pitch_of
 from cyloss.torch._eager import enqueue, host_arguments
 from cyloss.torch._tensors import in_huge_pages

@@ -10,7 +10,8 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 
-from cyloss._interface import Arguments, gpu_is_available
+from cyloss._api.signature import Arguments
+from cyloss.cuda import is_available as gpu_is_available
 from cyloss.torch._autograd import operators_of
 from cyloss.torch._functions import call
 from cyloss.torch._modes import is_exported, is_sharded, is_usual, obstacle

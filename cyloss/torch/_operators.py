@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cyloss._interface import Arguments
+from cyloss._api.signature import Arguments
 from cyloss.torch._rules import Rule, Tensors
 from cyloss.torch._tensors import empty_like, tensor_of_number
 
@@ -30,10 +30,11 @@ REVISION = str(zlib.crc32(b"".join(map(Path.read_bytes, _FILES))))
 class Operators:
     """The forward and the backward operator of a rule.
 
-    The first argument of each names the gradients that are expected or wanted, with spaces between.
-    Then come all those of the function, and the rule's private ones. The forward operator also
-    takes REVISION, and ignores it. Its first argument may name private ones too, and it then
-    returns those after its results.
+    Each takes a string of names, then the function's arguments and the rule's private ones.
+
+    forward   `to_prepare` names the gradients that the backward pass is likely to want, and the
+              private arguments to keep for it, which follow the results. REVISION comes last.
+    backward  `wanted` names the gradients to compute.
     """
 
     def __init__(self, rule: Rule) -> None:
@@ -43,7 +44,7 @@ class Operators:
             f"cyloss::{rule.operator_name}",
             self._forward,
             mutates_args=(),
-            schema=f"(str expected, {schema}, str revision) -> Tensor[]",
+            schema=f"(str to_prepare, {schema}, str revision) -> Tensor[]",
             tags=_TAGS,
         )
         self.backward = torch.library.custom_op(
@@ -76,20 +77,20 @@ class Operators:
             given["axis"] = given["axis"][0] if len(given["axis"]) == 1 else tuple(given["axis"])
         return given
 
-    def split(self, expected: str) -> tuple[list[str], list[str]]:
-        """Splits the forward operator's first argument into the gradients and what is kept."""
-        names, private = expected.split(), self.rule.private
+    def split(self, to_prepare: str) -> tuple[list[str], list[str]]:
+        """Splits `to_prepare` into the gradients and the private arguments."""
+        names, private = to_prepare.split(), self.rule.private
         return [n for n in names if n not in private], [n for n in names if n in private]
 
-    def _forward(self, expected: str, *values: Any) -> Tensors:
-        given, (gradients, kept) = self.named(values), self.split(expected)
+    def _forward(self, to_prepare: str, *values: Any) -> Tensors:
+        given, (gradients, kept) = self.named(values), self.split(to_prepare)
         if not kept:
             return self.rule.forward(given, gradients)
         results = self.rule.forward_and_keep(given, gradients, kept)
         return [*results, *(given[name] for name in kept)]
 
-    def _empty_results(self, expected: str, *values: Any) -> Tensors:
-        given, (gradients, kept) = self.named(values), self.split(expected)
+    def _empty_results(self, to_prepare: str, *values: Any) -> Tensors:
+        given, (gradients, kept) = self.named(values), self.split(to_prepare)
         results = self.rule.empty_results(given, gradients)
         return [*results, *(self.rule.empty_kept(given, name) for name in kept)]
 

@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from cyloss._interface import (
-    FUNCTIONS,
-    SCORE_UPSTREAMS,
-    Arguments,
-    LabelScores,
-    signature_of,
-    values_shape,
-)
+from cyloss._api.function import FUNCTIONS
+from cyloss._api.plain_functions import LabelScores
+from cyloss._api.public import signature_of
+from cyloss._api.signature import SCORE_UPSTREAMS, Arguments
+from cyloss._plan.plan import values_shape
 from cyloss.torch import _chunk_sizes
 from cyloss.torch._chunk_sizes import (
     class_count,
@@ -57,7 +54,7 @@ class Rule:
     differentiable: Sequence[str] = ()  # the arguments that have a gradient
     differentiable_results = 1  # how many of the results autograd tracks, from the first
     keeps_prediction = True  # if not, `backward` gets the first result in the prediction's place
-    # Whether `forward` may compute gradients too. They follow its one result, with their factor.
+    # If set, `forward` may return [its result, *gradients, a factor that still multiplies those].
     has_early_gradients = False
     private: Sequence[str] = ()  # the parameters that the operators have beside the function's
     remedy = "it is a gradient itself"  # ends the error for an argument that has no gradient
@@ -68,11 +65,11 @@ class Rule:
         self.signature = signature_of(self.function, exported_name=public_name)
         self.prediction = self.function.prediction
 
-    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        """The results. `expected` is a guess at `wanted`, for a rule that can work ahead."""
+    def forward(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
+        """The results. A rule may prepare for the gradients that are `likely_wanted`."""
         return [run(self.function, given, like_input=True)]
 
-    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         """Empty tensors like the results, for a tracer. Here `given` holds the defaults too."""
         return [empty_like(given[self.prediction])]
 
@@ -99,11 +96,11 @@ class Rule:
         return x.new_empty((1, *samples, self.function.sums_width), dtype=torch.float64)
 
     def forward_and_keep(
-        self, given: Arguments, expected: Sequence[str], kept: Sequence[str]
+        self, given: Arguments, likely_wanted: Sequence[str], kept: Sequence[str]
     ) -> Tensors:
         """Runs `forward`, and adds to `given` what the method `kept` has named."""
         given["sums_out"] = self.empty_kept(given, "sums")
-        results = self.forward(given, expected)
+        results = self.forward(given, likely_wanted)
         given["sums"] = given.pop("sums_out")
         return results
 
@@ -147,11 +144,13 @@ class Loss(Rule):
         if self.prediction == "logits" and not self.function.is_elementwise:
             self.private = ("sums",)
 
-    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def forward(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         like_input = self.function.is_elementwise and given.get("reduction") == "none"
-        return [run(self.function, given, like_input=like_input, expects_gradient=bool(expected))]
+        return [
+            run(self.function, given, like_input=like_input, expects_gradient=bool(likely_wanted))
+        ]
 
-    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         x = given[self.prediction]
         if given["reduction"] != "none":
             return [x.new_empty((), dtype=working_dtype(x))]
@@ -217,11 +216,11 @@ class Sigmoid(Rule):
 class LogSumExp(Rule):
     differentiable, private, remedy = ("x",), ("sums",), "detach it"
 
-    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def forward(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         results = run(self.function, given, like_input=False)
         return results if isinstance(results, list) else [results]
 
-    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         count = 2 if given["return_sign"] else 1
         return [_empty_values(given["x"], given, given["axis"]) for _ in range(count)]
 
@@ -239,13 +238,13 @@ class Scores(Rule):
     private: Sequence[str] = ("sums",)
     differentiable_results, remedy = 2, "detach it"
 
-    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def forward(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         return run(self.function, given, like_input=False)
 
     def _empty_log_prob(self, given: Arguments) -> Tensor:
         return _empty_values(given["logits"], given, -1)
 
-    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         values = self._empty_log_prob(given)
         return [values, torch.empty_like(values), torch.empty_like(values, dtype=torch.int64)]
 
@@ -282,7 +281,7 @@ class OnLayer(Rule):
         return given["hidden"].new_empty(shape, dtype=dtype)
 
     def forward_and_keep(
-        self, given: Arguments, expected: Sequence[str], kept: Sequence[str]
+        self, given: Arguments, likely_wanted: Sequence[str], kept: Sequence[str]
     ) -> Tensors:
         given[KEPT] = self.empty_kept(given, KEPT)
         if "sums" in kept:
@@ -300,7 +299,7 @@ class OnLayer(Rule):
 class LinearScores(OnLayer, Scores):
     """`linear_label_scores`."""
 
-    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def forward(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         return run_layer(self.function, given, "", ()).values
 
     def _empty_log_prob(self, given: Arguments) -> Tensor:
@@ -319,36 +318,36 @@ class LinearLoss(OnLayer):
 
     has_early_gradients = True
 
-    def _early(self, given: Arguments, expected: Sequence[str]) -> Sequence[str]:
-        """The gradients that the forward pass computes: all that are expected, or none."""
-        if given.get("reduction") == "none" or not {*expected} <= {*self.differentiable}:
+    def _early(self, given: Arguments, likely_wanted: Sequence[str]) -> Sequence[str]:
+        """The gradients that the forward pass computes: all the likely ones, or none."""
+        if given.get("reduction") == "none" or not {*likely_wanted} <= {*self.differentiable}:
             return ()
         hidden, weight = given["hidden"], given["weight"]
-        if "hidden" not in expected or not (isinstance(weight, Tensor) and weight.ndim):
-            return expected
+        if "hidden" not in likely_wanted or not (isinstance(weight, Tensor) and weight.ndim):
+            return likely_wanted
         # If d_hidden must wait in a wider dtype than its own, that copy must be small: at most
         # WIDENED_BYTES, and at most a byte per logit.
         dtype = early_dtype(given, "hidden")
         if dtype == hidden.dtype or not hidden.ndim:
-            return expected
+            return likely_wanted
         is_small = dtype.itemsize * hidden.numel() <= WIDENED_BYTES
         is_narrow = dtype.itemsize * hidden.shape[-1] <= class_count(given)
-        return expected if is_small and is_narrow else ()
+        return likely_wanted if is_small and is_narrow else ()
 
-    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        early = self._early(given, expected)
+    def forward(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
+        early = self._early(given, likely_wanted)
         if not early:
             return run_layer(self.function, given, "", ()).values
         (loss,), gradients, factor = run_layer(self.function, given, "value_and_grad", early)
         factor = loss.new_ones((), dtype=torch.float64) if factor is None else factor
         return [loss, *gradients, factor]
 
-    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
+    def empty_results(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
         hidden = given["hidden"]
         shape = given["labels"].shape if given["reduction"] == "none" else ()
         early = [
             torch.empty_like(given[name], dtype=early_dtype(given, name))
-            for name in self._early(given, expected)
+            for name in self._early(given, likely_wanted)
         ]
         factor = [hidden.new_empty((), dtype=torch.float64)] if early else []
         return [hidden.new_empty(shape, dtype=layer_dtype(given)), *early, *factor]

@@ -19,7 +19,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from cyloss._interface import Arguments, Function, WideNormalizer, in_whole_array, values_shape
+from cyloss._api.function import Function
+from cyloss._api.signature import Arguments
+from cyloss._plan.errors import in_whole_array
+from cyloss._plan.plan import WideNormalizer, values_shape
 from cyloss.torch._eager import run
 from cyloss.torch._rules import Rule, Tensors
 from cyloss.torch._tensors import without_data
@@ -208,11 +211,11 @@ class ShardedRule(Rule):
             local["normalizer"] = math.prod(values_shape(tuple(shards.shape), dropped))
         return shards.added_to(local)
 
-    def forward(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        return self.forward_and_keep(given, expected, ())
+    def forward(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
+        return self.forward_and_keep(given, likely_wanted, ())
 
     def forward_and_keep(
-        self, given: Arguments, expected: Sequence[str], kept: Sequence[str]
+        self, given: Arguments, likely_wanted: Sequence[str], kept: Sequence[str]
     ) -> Tensors:
         shards, forward = Shards(given), self.inner.forward
         of_inner = [name for name in kept if name != "divisor"]
@@ -220,7 +223,7 @@ class ShardedRule(Rule):
             forward = functools.partial(self.inner.forward_and_keep, kept=of_inner)
         with shards.locating_errors():
             local = self._local_call(given, shards, checks_labels=True)
-            step = functools.partial(forward, local, expected)
+            step = functools.partial(forward, local, likely_wanted)
             if given.get("reduction", "none") == "none" or not shards.of_samples:
                 results = step()
             else:
@@ -230,8 +233,8 @@ class ShardedRule(Rule):
             given["divisor"] = self.empty_kept(given, "divisor")
         return results
 
-    def empty_results(self, given: Arguments, expected: Sequence[str]) -> Tensors:
-        return self.inner.empty_results(Shards(given).added_to(given), expected)
+    def empty_results(self, given: Arguments, likely_wanted: Sequence[str]) -> Tensors:
+        return self.inner.empty_results(Shards(given).added_to(given), likely_wanted)
 
     def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
         local = self._local_call(given, Shards(given), checks_labels=False)

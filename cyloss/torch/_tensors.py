@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cyloss._interface import ARRAY_PARAMETERS, Arguments, host_array, placeholder
+from cyloss._api.function import placeholder
+from cyloss._api.signature import ARRAY_PARAMETERS, Arguments
+from cyloss._plan.view import host_array
 
 NUMBER_TYPES = int, float
 _LABELS = "ignore_index", "background"  # these options must stay integers
@@ -46,7 +48,7 @@ def tensor_of_array(name: str, value: Any) -> Tensor:
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
-    """The precision in which cyloss computes on these tensors."""
+    """The precision in which cyloss computes on these tensors, in a form that compilers trace."""
     for each in tensors:
         if not (each.dtype.is_floating_point and each.dtype.itemsize <= 4):
             return torch.float64

@@ -7,7 +7,7 @@ from support.catalog import FLOATS, GEOMETRIES, PRECISIONS, call, each_dtype, si
 from support.checks import assert_between, check, permitted
 
 import cyloss
-from cyloss._interface import FUNCTIONS
+from cyloss._api.function import FUNCTIONS
 
 LONG = [((2, 9000), -1), ((1, 70_001), -1), ((700, 40), 0), ((1, 7), -1)]
 

@@ -24,7 +24,8 @@ from support.catalog import (
 from support.checks import assert_same_bits, check
 
 import cyloss
-from cyloss._interface import FUNCTIONS, Function, values_shape
+from cyloss._api.function import FUNCTIONS, Function
+from cyloss._plan.plan import values_shape
 
 RUN = Function.run
 SOFTMAXES = "softmax", "log_softmax", "softmax_grad", "log_softmax_grad", "logsumexp"

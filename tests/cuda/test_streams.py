@@ -23,7 +23,7 @@ from support.catalog import (
 from support.checks import assert_between, assert_same_bits, expected
 
 import cyloss
-from cyloss._interface import FUNCTIONS
+from cyloss._api.function import FUNCTIONS
 from cyloss.cuda import _device, _execute, _memory
 
 CALL = VARIANT["sce"].make((9, 131))

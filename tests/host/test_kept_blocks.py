@@ -15,7 +15,7 @@ from isolation import run_function, run_script, status_bytes
 
 import cyloss
 import cyloss.special
-from cyloss import _cpu
+from cyloss._host import large_results
 
 pytestmark = pytest.mark.skipif(
     np.lib.NumpyVersion(np.__version__) < "1.22.0", reason="needs NumPy's hook for allocators"
@@ -32,9 +32,9 @@ MAKERS = {
 
 @pytest.fixture(autouse=True)
 def nothing_kept():
-    _cpu._free_kept_blocks()
+    large_results.free_kept_blocks()
     yield
-    _cpu._free_kept_blocks()
+    large_results.free_kept_blocks()
 
 
 def zeros(rows=ROWS):
@@ -58,7 +58,7 @@ def test_a_block_is_reused_only_after_its_last_view_has_gone(name):
 
 def test_batches_of_other_sizes_share_a_block():
     addresses = {cyloss.softmax(zeros(rows)).ctypes.data for rows in (9000, 8200, 11_000, 9001)}
-    assert len(addresses) == _cpu._free_kept_blocks() == 1
+    assert len(addresses) == large_results.free_kept_blocks() == 1
 
 
 @pytest.mark.parametrize("lost_row", [None, 10, ROWS - 50])
@@ -68,9 +68,9 @@ def test_a_block_that_has_lost_a_page_is_replaced(lost_row):
     if lost_row is not None:
         lost = ctypes.c_void_p((start + 4 * CLASSES * lost_row) // page * page + page)
         assert ctypes.CDLL(None).madvise(lost, ctypes.c_size_t(page), mmap.MADV_DONTNEED) == 0
-    blank = _cpu._empty_result((ROWS - 100, CLASSES), np.float32)
+    blank = large_results.empty_result((ROWS - 100, CLASSES), np.float32)
     assert (blank[200, 0] == 1 / CLASSES) == (lost_row is None)
-    assert _cpu._free_kept_blocks() == 0
+    assert large_results.free_kept_blocks() == 0
 
 
 def test_a_result_is_an_ordinary_array():
@@ -91,7 +91,7 @@ def test_other_arrays_keep_numpys_allocator():
     for make, _ in MAKERS.values():
         make(zeros())
     with pytest.raises(MemoryError):
-        _cpu._empty_result((2**60,), np.uint8)
+        large_results.empty_result((2**60,), np.uint8)
     assert numpy_core().multiarray.get_handler_name(np.empty(3)) == "default_allocator"
 
 
@@ -129,11 +129,11 @@ def test_only_one_calls_blocks_are_kept_and_the_system_may_take_them():
     size, before = results[0].nbytes, lazily_freed_bytes()  # other libraries free lazily too
     results.clear()
     assert 0.8 * size < lazily_freed_bytes() - before < 1.3 * size
-    assert _cpu._free_kept_blocks() == 1
+    assert large_results.free_kept_blocks() == 1
     results = [pair(zeros()), cyloss.softmax(zeros()), pair(zeros())]
     while results:
         del results[0]
-    assert _cpu._free_kept_blocks() == 2
+    assert large_results.free_kept_blocks() == 2
 
 
 def test_a_gradient_and_its_hessian_both_reuse_blocks():
@@ -149,13 +149,13 @@ def test_a_gradient_and_its_hessian_both_reuse_blocks():
 def test_a_request_that_no_block_suits_frees_them_all(kept, wanted):
     pair(zeros(kept))
     held = cyloss.softmax(zeros(wanted))
-    assert _cpu._free_kept_blocks() == 0 and held.shape[0] == wanted
+    assert large_results.free_kept_blocks() == 0 and held.shape[0] == wanted
 
 
 def blocks_kept_of_a_pair(megabytes):
-    blocks = [_cpu._empty_result((megabytes << 20,), np.uint8) for _ in range(2)]
+    blocks = [large_results.empty_result((megabytes << 20,), np.uint8) for _ in range(2)]
     blocks.clear()
-    return _cpu._free_kept_blocks()
+    return large_results.free_kept_blocks()
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def after_a_limit_is_set(rows):
     pair(zeros())
     resource.setrlimit(resource.RLIMIT_AS, (status_bytes("VmSize") + 2**20, -1))
     last = float(cyloss.softmax(x)[-1, -1])
-    return last, _cpu._free_kept_blocks()
+    return last, large_results.free_kept_blocks()
 
 
 @pytest.mark.parametrize("rows", [ROWS // 2, 2 * ROWS])
@@ -201,7 +201,7 @@ def results_around_a_fork():
     held = cyloss.softmax(zeros())
     cyloss.softmax(zeros())
     if os.fork() == 0:
-        is_intact = (held == 1 / CLASSES).all() and _cpu._free_kept_blocks() == 0
+        is_intact = (held == 1 / CLASSES).all() and large_results.free_kept_blocks() == 0
         del held
         os._exit(not (is_intact and (cyloss.sigmoid(zeros()) == 0.5).all()))
     return os.wait()[1], bool((held == 1 / CLASSES).all())

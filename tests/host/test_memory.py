@@ -12,7 +12,7 @@ from outcomes import BEST, checksum, fused_methods, parts, threads
 from pages import sink, untouched
 from support.catalog import VARIANT, VARIANTS, bfloat16, without
 
-from cyloss import _cpu
+from cyloss._host import large_results
 
 pytestmark = pytest.mark.slow
 LIMIT = 16_000_000
@@ -71,7 +71,7 @@ def zeros_call(id, shape, axis, layout, dtype, dense_dtype):
 
 
 def bytes_beyond_results(call, method):
-    _cpu._free_kept_blocks()
+    large_results.free_kept_blocks()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
     result = call.run(BEST, method)

@@ -32,6 +32,7 @@ from support.optional import import_or_skip
 
 import cyloss
 from cyloss import _cpu
+from cyloss._host import large_results
 
 dask, da = import_or_skip("dask"), import_or_skip("dask.array")
 distributed, layer = import_or_skip("distributed"), import_or_skip("cyloss.dask")
@@ -442,10 +443,10 @@ def test_a_wrong_call_fails_at_once():
 
 
 def test_a_task_keeps_no_memory():
-    _cpu._free_kept_blocks()
+    large_results.free_kept_blocks()
     total = layer.softmax(da.zeros((9000, 1024), np.float32, chunks=-1)).sum()
     assert total.compute() == 9000
-    assert _cpu._free_kept_blocks() == 0
+    assert large_results.free_kept_blocks() == 0
 
 
 def test_an_idle_worker_holds_no_results():

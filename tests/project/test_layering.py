@@ -19,8 +19,7 @@ LAYERS = [
     ["_host", "cuda"],
     ["_cpu.pyx", "_cpu.pyi"],
     ["_api"],
-    ["_interface.py", "boosting", "ctypes.py", "special.py"],
-    ["_linear"],
+    ["_linear", "boosting", "ctypes.py", "special.py"],
     ["dask", "torch"],
     ["__init__.py", "__init__.pxd"],
 ]
@@ -52,7 +51,7 @@ def imports_of(path, text):
     """The files of the package that a file imports, cimports or includes."""
     if path.suffix not in (".py", ".pyi"):
         found = [file_of(name, [".pxd"]) for name in re.findall(r"^from (\S+) cimport", text, re.M)]
-        found += [PACKAGE / name for name in re.findall(r'^include "(.+/.+)"', text, re.M)]
+        found += [PACKAGE / name for name in re.findall(r'^include "cyloss/(.+)"', text, re.M)]
         imports = re.findall(r"^(?:from \S+ )?import (?:\([^)]*\)|.*)", text, re.M)
         return {*found, *python_imports("\n".join(imports))} - {None}
     return set(python_imports(text)) - {None}
@@ -70,7 +69,7 @@ EDGES = [(importer, imported) for importer, files in GRAPH.items() for imported 
 
 def test_every_kind_of_import_is_seen():
     assert {
-        (Path("_cpu.pyx"), Path("_host/threads.pxi")),
+        (Path("_host/c_api.pxi"), Path("_host/threads.pxi")),
         (Path("_cpu.pyx"), Path("_plan/plan.pxd")),
         (Path("_plan/view.pyx"), Path("_plan/dlpack.pyx")),
         (Path("_api/function.py"), Path("_cpu.pyx")),
@@ -93,9 +92,9 @@ def test_there_is_no_cycle():
 
 
 @pytest.mark.parametrize("part", ["_linear", "dask", "torch"])
-def test_what_is_built_on_the_interface_uses_nothing_else(part):
+def test_what_is_built_on_functions_runs_no_kernel_itself(part):
     imported = {b.parts[0] for a, b in EDGES if a.parts[0] == part}
-    assert imported == {part, "_interface.py", *["_linear"] * (part == "torch")}
+    assert not imported & {"_core", "_kernels"}
 
 
 def test_loops_tiling_and_io_know_no_formula():

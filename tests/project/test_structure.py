@@ -10,7 +10,8 @@ from support.catalog import LOSS_NAMES, VARIANTS, function_named
 
 import cyloss
 from cyloss._api import losses
-from cyloss._interface import ARRAY_PARAMETERS, FUNCTIONS, SCORE_UPSTREAMS, STORED_SUMS
+from cyloss._api.function import FUNCTIONS
+from cyloss._api.signature import ARRAY_PARAMETERS, SCORE_UPSTREAMS, STORED_SUMS
 from cyloss._plan.plan import OPERATIONS
 from cyloss.cuda._kernel_index import INDEX
 

@@ -15,9 +15,10 @@ OTHER_FILES = {"py.typed", "__init__.pxd", "_cpu.pxd", "include/cyloss.h", "_cor
 
 def extension_modules(instruction_sets):
     kernels = [f"_kernels/{name}_f{bits}" for name in instruction_sets for bits in (32, 64)]
-    planner = [f"_plan/{name}" for name in ("dlpack", "plan", "view")]
+    planner = [f"_plan/{name}" for name in ("conversion", "dlpack", "plan", "view")]
+    host = ["_cpu", "_host/large_results", "_host/ufuncs"]
     gpu = [f"cuda/_{name}" for name in ("context", "execute", "memory")]
-    return {f"{name}.so" for name in ["_cpu", *planner, *gpu, "torch/_eager", *kernels]}
+    return {f"{name}.so" for name in [*host, *planner, *gpu, "torch/_eager", *kernels]}
 
 
 def untagged(name):

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import to_dlpack
 
-from cyloss._interface import ARRAY_PARAMETERS
+from cyloss._api.signature import ARRAY_PARAMETERS
 from cyloss.torch import _eager, _functions, _layer, _modules
 from support import gpu
 

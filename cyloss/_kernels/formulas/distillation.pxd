@@ -18,7 +18,7 @@ from cyloss._kernels.vector cimport (
 )
 from cyloss._core.lowering cimport Constants
 from cyloss._core.operations cimport (
-    DISTILLATION_LOSS, GENERAL, LOPSIDED, MIXED, REVERSED, TEACHER_LOGITS,
+    DISTILLATION_LOSS, GENERAL, BARELY_MIXED, MIXED, REVERSED, TEACHER_LOGITS,
 )
 
 
@@ -216,5 +216,5 @@ cdef inline void find_distillation_kernel(int code, Kernel* kernel) noexcept nog
         kernel.prepass, kernel.run_phase = prepass_kernel, forward_kernel
     elif code == DISTILLATION_LOSS | REVERSED:
         kernel.prepass, kernel.run_phase = prepass_kernel, reverse_kernel
-    elif code == DISTILLATION_LOSS | MIXED or code == DISTILLATION_LOSS | LOPSIDED:
+    elif code == DISTILLATION_LOSS | MIXED or code == DISTILLATION_LOSS | BARELY_MIXED:
         kernel.prepass, kernel.run_phase = prepass_kernel, mixed_kernel

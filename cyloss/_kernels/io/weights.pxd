@@ -12,7 +12,7 @@ from cyloss._kernels.vector cimport (
     no_lanes, nonzero, only, outside, real, round_up, splat, store, term, unless, vec,
 )
 from cyloss._core.problem cimport (
-    BAD_LABEL, FLOAT32, IGNORED, Axis, Operand, Problem, stored_weight, whole_classes,
+    BAD_LABEL, IGNORED, Axis, Operand, Problem, is_double, stored_weight, whole_classes,
 )
 from cyloss._core.scales cimport WeightRange, rescaled_class_weight, rescaled_weight, tiny_weight
 
@@ -70,7 +70,8 @@ cdef inline bint scan_class_weights(const Problem* problem, WeightRange* found) 
     cdef Operand operand = Operand(
         problem.class_weight.data, problem.class_weight.dtype, 1, &axis, 0
     )
-    cdef vec largest = splat(0), tiny = splat(<real>tiny_weight(problem.prediction.dtype > FLOAT32))
+    cdef vec largest = splat(0)
+    cdef vec tiny = splat(<real>tiny_weight(is_double(problem.prediction.dtype)))
     cdef Py_ssize_t i, at, count, first = 0
     cdef double stored
     while first < axis.length:

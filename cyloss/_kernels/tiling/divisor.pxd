@@ -16,7 +16,7 @@ from cyloss._kernels.vector cimport (
 )
 from cyloss._core.lowering cimport set_class_weight_scale
 from cyloss._core.problem cimport (
-    BAD_INPUT, DONE, EXTREME_WEIGHTS, FLOAT32, THREAD_ELEMENTS, Problem, Settings, Status,
+    BAD_INPUT, DONE, EXTREME_WEIGHTS, THREAD_ELEMENTS, Problem, Settings, Status, is_double,
 )
 from cyloss._core.scales cimport (
     ELEMENTS_OF_ROWS, ELEMENT_WEIGHTS, KEPT_ELEMENTS, Scales, WeightRange, WeightSum,
@@ -123,7 +123,7 @@ cdef inline Status set_scales(Job* job, double* divisor) noexcept nogil:
         return BAD_INPUT
     if needs_rescaling(
         settings, weight_sum, classes, job.constants.class_weight_scale,
-        problem.prediction.dtype > FLOAT32,
+        is_double(problem.prediction.dtype),
     ):
         return EXTREME_WEIGHTS
     if settings.only_divisor:

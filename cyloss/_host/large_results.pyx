@@ -1,22 +1,32 @@
-# Reuses the memory of large results. _cpu.pyx includes this file.
-#
-# glibc maps each allocation of over 32 MB afresh, and the system clears its pages as they are first
-# written, which takes as long as a loss. So the freed blocks of one call are kept. They are marked
-# as unused, which lets the system take their pages back whenever it is short of memory.
-#
-# The blocks come from NumPy's default allocator, through an allocator of ours that is active only
-# while a large result is made. NumPy frees such a result like any other, after its last view has
-# gone.
+"""Reuses the memory of large results.
+
+glibc maps each allocation of over 32 MB afresh, and the system clears its pages as they are first
+written, which takes as long as a loss. So the freed blocks of one call are kept. They are marked as
+unused, which lets the system take their pages back whenever it is short of memory.
+
+The blocks come from NumPy's default allocator, through an allocator of ours that is active only
+while a large result is made. NumPy frees such a result like any other, after its last view is gone.
+"""
 from cpython.object cimport PyObject
-from cpython.pycapsule cimport PyCapsule_New
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from libc.stdint cimport uint8_t
 from libc.string cimport memcpy, memset
 
-from cyloss._core.platform cimport IS_LINUX, has_memory_limit, is_resident, mark_unused
+from cyloss._core.platform cimport (
+    IS_LINUX, has_memory_limit, is_resident, mark_unused, pthread_mutex_init, pthread_mutex_t,
+    pthread_mutex_trylock, pthread_mutex_unlock,
+)
 
+import importlib
+import math
+import os
 
-cdef extern from "<pthread.h>" nogil:
-    int pthread_mutex_trylock(pthread_mutex_t* mutex)
+import numpy as np
+
+NUMPY_CORE = importlib.import_module(
+    f"numpy.{'core' if np.__version__.startswith('1.') else '_core'}._multiarray_umath"
+)
+LEAST_BYTES = LARGE_BYTES
 
 # NumPy's PyDataMem_Handler, which it has had since 1.22.
 ctypedef struct Allocator:
@@ -170,7 +180,7 @@ cdef void* resize_block(void* context, void* data, size_t size) noexcept nogil:
     return resized
 
 
-def _free_kept_blocks():
+def free_kept_blocks():
     """Gives the kept blocks back to the system, and returns how many there were."""
     if reusing_capsule is None or pthread_mutex_trylock(&kept_lock):
         return 0
@@ -184,7 +194,7 @@ cdef object default_capsule():
     return <object>(<PyObject**>numpy_api[<int>DEFAULT_ALLOCATOR])[0]
 
 
-def _empty_result(tuple shape, dtype):
+def empty_result(tuple shape, dtype):
     """Like `np.empty`, but a large array may get a kept block.
 
     A program that has installed an allocator of its own gets its results from that.
@@ -202,28 +212,20 @@ def _empty_result(tuple shape, dtype):
         set_allocator(default_capsule())
 
 
-cpdef object _begin_large_call():
+def begin_large_call():
     """Returns the function that allocates the results of a call whose arrays may be large."""
     global latest_call
     latest_call += 1
-    return _empty_result
+    return empty_result
 
 
-cdef size_t kept_bytes_setting() except? 0:
-    text = os.environ.get("CYLOSS_KEPT_MB") or "1024"
-    if not text.isdecimal():
-        raise ValueError(f"CYLOSS_KEPT_MB is {text!r}; expected a whole number of megabytes")
-    return min(int(text), 1 << 40) << 20
-
-
-cdef set_up_large_results(multiarray):
-    """Builds the reusing allocator, if NumPy and the system support it."""
-    global default_allocator, most_kept_bytes, numpy_api, reusing_allocator, reusing_capsule
-    most_kept_bytes = kept_bytes_setting()
-    if not (IS_LINUX and most_kept_bytes and hasattr(multiarray, "get_handler_name")):
-        return
+setting = os.environ.get("CYLOSS_KEPT_MB") or "1024"
+if not setting.isdecimal():
+    raise ValueError(f"CYLOSS_KEPT_MB is {setting!r}; expected a whole number of megabytes")
+most_kept_bytes = min(int(setting), 1 << 40) << 20
+if IS_LINUX and most_kept_bytes and hasattr(NUMPY_CORE, "get_handler_name"):
     pthread_mutex_init(&kept_lock, NULL)
-    numpy_api = <void**>PyCapsule_GetPointer(multiarray._ARRAY_API, NULL)
+    numpy_api = <void**>PyCapsule_GetPointer(NUMPY_CORE._ARRAY_API, NULL)
     default_allocator = <Allocator*>PyCapsule_GetPointer(default_capsule(), "mem_handler")
     memcpy(reusing_allocator.name, b"cyloss", 7)
     reusing_allocator.version = 1
@@ -231,4 +233,4 @@ cdef set_up_large_results(multiarray):
     reusing_allocator.realloc, reusing_allocator.free = resize_block, release_block
     reusing_capsule = PyCapsule_New(&reusing_allocator, "mem_handler", NULL)
     # After a fork, the first write to each page of a kept block would copy it.
-    os.register_at_fork(before=_free_kept_blocks)
+    os.register_at_fork(before=free_kept_blocks)

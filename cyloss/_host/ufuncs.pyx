@@ -1,11 +1,18 @@
-# Builds the NumPy ufuncs `expit` and `log_expit` of cyloss.special. _cpu.pyx includes this file.
+"""Builds the NumPy ufuncs `expit` and `log_expit` of cyloss.special."""
 from cpython.exc cimport PyErr_NoMemory
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdlib cimport llabs
 
 from cyloss._core.lowering cimport set_defaults
-from cyloss._core.operations cimport LOG_SIGMOID, OPERATION_COUNT, SIGMOID
-from cyloss._core.problem cimport FLOAT32, FLOAT64, Operand, Settings
-from cyloss._host.from_pointers cimport overlap
+from cyloss._core.operations cimport LOG_SIGMOID, OPERATION_COUNT, SIGMOID, Operation
+from cyloss._core.problem cimport (
+    DONE, FLOAT32, FLOAT64, OPERANDS, Axis, Dtype, Operand, Problem, Settings, Status, operands_of,
+    overlap,
+)
+
+import numpy as np
+
+from cyloss._host.large_results import NUMPY_CORE
 
 
 cdef extern from "<fenv.h>" nogil:
@@ -28,6 +35,8 @@ ctypedef object (*FromFuncAndData)(
     int identity, const char* name, const char* doc, int unused,
 )
 
+ctypedef Status (*Runner)(const Problem* problem, bint may_use_threads) noexcept nogil
+
 cdef enum:
     FROM_FUNC_AND_DATA = 1  # the index of PyUFunc_FromFuncAndData in that API's table
     NO_IDENTITY = -1
@@ -42,6 +51,7 @@ cdef char[6] ufunc_types = [
 cdef UfuncLoop[3] ufunc_loops = [float64_loop, float32_loop, longdouble_loop]
 cdef void* ufunc_operations[OPERATION_COUNT][3]  # each loop's `data`
 cdef Settings[OPERATION_COUNT] ufunc_settings
+cdef Runner run
 
 cdef const char* EXPIT_DOC = b"""The logistic sigmoid of each element: `1 / (1 + exp(-x))`.
 
@@ -86,22 +96,17 @@ cdef void kernel_loop(
 
     `run` restores the floating-point flags, so NumPy finds nothing to warn of.
     """
-    cdef Resources resources = Resources(1, spread, NULL, 0)
     cdef Axis source = Axis(count, strides[0]), target = Axis(count, strides[1])
     cdef Problem problem
-    cdef double unused
+    cdef int i
     problem.settings = ufunc_settings[<int>operation]
     problem.count, problem.classes, problem.inner, problem.found_zero = count, 1, 1, NULL
-    problem.target.data = problem.weight.data = problem.class_weight.data = NULL
-    problem.pos_weight.data = problem.grad_output.data = problem.second_grad_output.data = NULL
-    problem.values.data = problem.hessian.data = problem.second.data = problem.rank.data = NULL
-    problem.sums.data = problem.sums_out.data = NULL
+    for i in range(OPERANDS):
+        operands_of(&problem)[i].data = NULL
     problem.prediction = Operand(arrays[0], dtype, 1, &source, 0)
     problem.result = Operand(arrays[1], dtype, 1, &target, 0)
     # NumPy may pass an output that lags behind its input in one buffer. Threads would race there.
-    if not partly_overlap(arrays, count, strides):
-        choose_threads(&resources, count, 0)
-    if run(&problem, &resources, &unused) != DONE:
+    if run(&problem, not partly_overlap(arrays, count, strides)) != DONE:
         with gil:
             PyErr_NoMemory()
 
@@ -149,7 +154,7 @@ cdef void longdouble_loop(
 
 
 cdef object new_ufunc(Operation operation, const char* name, const char* doc):
-    cdef void** table = <void**>PyCapsule_GetPointer(numpy_core._UFUNC_API, NULL)
+    cdef void** table = <void**>PyCapsule_GetPointer(NUMPY_CORE._UFUNC_API, NULL)
     cdef int i
     if np.dtype(np.longdouble).itemsize == 8:  # as on Windows, where MinGW's long double is wider
         ufunc_loops[2] = float64_loop
@@ -166,7 +171,10 @@ cdef object new_ufunc(Operation operation, const char* name, const char* doc):
     )
 
 
-def _new_expit_and_log_expit():
+def new_expit_and_log_expit(runner):
+    """Returns the two ufuncs. `runner` is the capsule through which they reach the CPU backend."""
+    global run
+    run = <Runner>PyCapsule_GetPointer(runner, NULL)
     return (
         new_ufunc(SIGMOID, "expit", EXPIT_DOC),
         new_ufunc(LOG_SIGMOID, "log_expit", LOG_EXPIT_DOC),

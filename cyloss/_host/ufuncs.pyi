@@ -1,0 +1,3 @@
+import numpy as np
+
+def new_expit_and_log_expit(runner: object) -> tuple[np.ufunc, np.ufunc]: ...
