@@ -59,7 +59,7 @@ def _backward(ctx: Any, wanted: list[str], upstreams: Tensors) -> Sequence[Tenso
     if (cause or is_recorded) and isinstance(rule, ModuleLoss):
         return rule.pytorchs_gradients(given, upstreams[0])
     if is_recorded and isinstance(getattr(rule, "inner", None), ModuleLoss):
-        return [None]  # on shards, `_TwiceDifferentiable` in _dtensors.py has given the gradient
+        return [None]  # on shards, `_OnWholes` in _dtensors.py has given the gradient
     if cause:
         raise unsupported(rule.name, cause)
     if len(saved) > len(names) and likely_wanted == wanted and not is_recorded:

@@ -51,7 +51,7 @@ def pitch_of(classes: int, dtype: torch.dtype) -> int:
 
 
 def needs_no_sum(given: Arguments) -> bool:
-    """Whether a single product can write d_weight. In float16 it would have to be scaled back."""
+    """Whether one product can write d_weight. A scaled one in float16 could overflow there."""
     return given["weight"].dtype == product_dtype(given) != torch.float16
 
 

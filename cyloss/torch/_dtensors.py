@@ -35,23 +35,34 @@ def _sharded_operators(name: str) -> Operators:
     return operators
 
 
-class _TwiceDifferentiable(torch.autograd.Function):
-    """Passes a module's loss on. If the backward pass is recorded, PyTorch's own loss gives it."""
+class _OnWholes(torch.autograd.Function):
+    """Passes a call's results on, and does for its `DTensor`s what their shards cannot.
+
+    It saves them, since autograd sees an in-place change to a `DTensor` but not to its shard. And
+    if the backward pass of a module is recorded, PyTorch's own loss gives it here.
+    """
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, rule: ModuleLoss, given: Arguments, logits: Tensor) -> Any:
-        tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
-        ctx.call = rule, given | dict.fromkeys(tensors), list(tensors)
-        ctx.save_for_backward(*tensors.values())
-        return loss.clone()
+    def forward(ctx: Any, rule: Rule, given: Arguments, x: Tensor, *results: Tensor) -> Any:
+        results = tuple(each.detach() for each in results)
+        given = given | {rule.prediction: x if rule.keeps_prediction else results[0]}
+        saved = {k: v for k, v in given.items() if _is_array(v) and not v.is_inference()}
+        ctx.call = rule, given | dict.fromkeys(saved), list(saved)
+        ctx.save_for_backward(*saved.values())
+        ctx.set_materialize_grads(False)
+        return results
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        if not torch.is_grad_enabled():
-            return upstream, None, None, None
+    def backward(ctx: Any, *upstreams: Tensor) -> Any:
         rule, options, names = ctx.call
-        given = options | dict(zip(names, ctx.saved_tensors))
-        return None, None, None, *rule.pytorchs_gradients(given, upstream)
+        given = options | dict(zip(names, ctx.saved_tensors))  # which raises if one has changed
+        if isinstance(rule, ModuleLoss) and torch.is_grad_enabled():
+            return None, None, *rule.pytorchs_gradients(given, upstreams[0]), None
+        return None, None, None, *upstreams
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
 
 
 def _matched_axes(lined_up: Sequence[int], own: Sequence[int]) -> dict[int, int]:
@@ -78,17 +89,15 @@ class _Cuts(NamedTuple):
         ]
 
     def shard_of(self, tensor: Tensor, own_axes: dict[int, int]) -> Tensor:
-        """This rank's part of an argument. A plain tensor stands for the whole."""
+        """This rank's part of an argument."""
         placements = self.placements(own_axes)
-        if not isinstance(tensor, DTensor):
-            if not own_axes:
-                return tensor
-            tensor = DTensor.from_local(tensor, self.mesh, self.placements({}), run_check=False)
+        if not isinstance(tensor, DTensor):  # a number
+            return tensor
         if list(tensor.placements) != placements:
             tensor = tensor.redistribute(self.mesh, placements)
         return tensor.to_local(grad_placements=self.placements(own_axes, Partial))
 
-    def whole(self, shard: Tensor, shape: Sequence[Any], own_axes: dict[int, int]) -> Tensor:
+    def joined(self, shard: Tensor, shape: Sequence[Any], own_axes: dict[int, int]) -> Tensor:
         """A result of this shape, from this rank's part."""
         return DTensor.from_local(
             shard.contiguous(), self.mesh, self.placements(own_axes), run_check=False,
@@ -126,9 +135,14 @@ def _common_mesh(rule: Rule, given: Arguments) -> Any:
 def _outline_of_wholes(rule: Rule, given: Arguments) -> Outline:
     """Checks and outlines the shapes. It leaves out numeric options, which a tracer cannot read."""
     arguments = {name: each for name, each in given.items() if name in STRUCTURAL}
+    lengths: dict[int, Any] = {}
     for name, each in given.items():
         if isinstance(each, Tensor) and name in ARRAY_PARAMETERS:
             arguments[name] = placeholder_of(each)
+            # Comparing symbolic lengths guards them, so that a later mismatch is checked here too,
+            # on every rank. In the shards it might show on only one.
+            for present, length in zip(arguments[name].shape, each.shape):
+                bool(lengths.setdefault(present, length) == length)
     if given.get("background") is not None:
         arguments["background"] = 0
     return rule.function.outline(arguments)
@@ -193,6 +207,9 @@ def call_on_shards(name: str, *values: Any) -> list[Tensor]:
     """Runs the rule of this name on `DTensor`s. The `values` are those that its operators take."""
     rule, given = OPERATORS[name].rule, OPERATORS[name].named(values)
     mesh, outline = _common_mesh(rule, given), _outline_of_wholes(rule, given)
+    for key, each in given.items():  # a plain tensor stands for the whole
+        if _is_array(each) and not isinstance(each, DTensor):
+            given[key] = DTensor.from_local(each, mesh, run_check=False)
     shape = list(given[rule.prediction].shape)
     if rule.prediction == "hidden":
         shape[-1] = given["weight"].shape[0]
@@ -208,10 +225,11 @@ def call_on_shards(name: str, *values: Any) -> list[Tensor]:
     lined_up, own = _result_shape(rule, given, outline, shape)
     own_axes = _matched_axes(lined_up, own)
     lengths = {own_axis: shape[axis] for axis, own_axis in own_axes.items()}
-    whole = [lengths.get(axis, 1) for axis in range(len(own))]
-    if results[0].ndim < len(whole):  # the labels had a class axis of length 1
+    result_shape = [lengths.get(axis, 1) for axis in range(len(own))]
+    if results[0].ndim < len(own):  # the labels had a class axis of length 1
         results = [each.unsqueeze(outline.class_axes[0]) for each in results]
-    results = [cuts.whole(each, whole, own_axes) for each in results]
-    if isinstance(rule, ModuleLoss):
-        return [_TwiceDifferentiable.apply(*results, rule, given, given["logits"])]
+    results = [cuts.joined(each, result_shape, own_axes) for each in results]
+    if results[0].requires_grad:
+        tracked = slice(rule.differentiable_results)
+        results[tracked] = _OnWholes.apply(rule, given, given[rule.prediction], *results[tracked])
     return results

@@ -60,7 +60,7 @@ cpdef save(ctx, operators, dict given, list likely_wanted, results, int kept=0):
     """Keeps what the backward pass needs in autograd's context, and takes over `given`.
 
     A checkpoint may run a call traced, and recompute it directly. So both ways save the same
-    tensors in the same order. Neither saves a number, which an operator gets as a 0-d tensor.
+    tensors in the same order. Only an operator gets numbers as 0-d tensors, so none is saved.
     The last `kept` of an operator's results are in `given` already.
     """
     cdef list names = [], tensors = []

@@ -129,15 +129,16 @@ def _gradient_size(call: LinearCall) -> Tensor:
     """Roughly the largest size that the gradient of a logit can have."""
     options, rows = call.options, {k: _flat_doubles(each) for k, each in call.per_sample.items()}
     sizes: Any = sum(rows[name].abs() for name in UPSTREAMS if name in rows)
-    sizes = sizes * rows.get("sample_weight", 1)
     if options["ignore_index"] is not None:
         sizes = sizes * (rows["labels"] != options["ignore_index"])
-    size = sizes.nan_to_num(0, 0, 0).amax() / options["temperature"]
-    if options.get("class_weight") is not None:
-        size *= _flat_doubles(options["class_weight"]).amax() + options["z_loss"]
-    if not isinstance(options.get("normalizer"), (type(None), WideNormalizer)):
-        size = (size / options["normalizer"]).reshape(())
-    return size
+    normalizer = options.get("normalizer")
+    if not isinstance(normalizer, WideNormalizer):  # which a mean's extreme weights cancel
+        sizes = sizes * rows.get("sample_weight", 1) / (1 if normalizer is None else normalizer)
+        if options.get("class_weight") is not None:
+            weights = _flat_doubles(options["class_weight"])
+            of_labels = weights[rows["labels"].nan_to_num().clamp(0, len(weights) - 1).long()]
+            sizes *= of_labels + options["label_smoothing"] * weights.mean() + options["z_loss"]
+    return sizes.nan_to_num(0, 0, 0).amax() / options["temperature"]
 
 
 def _scale_for_float16(call: LinearCall) -> Tensor:

@@ -84,7 +84,7 @@ def _as_normalizer(divisor: Tensor) -> Any:
     if not divisor.is_cpu:
         return divisor[0]
     fraction, exponent = divisor.tolist()
-    return WideNormalizer(fraction, int(exponent))
+    return WideNormalizer(fraction, int(exponent)) if exponent else fraction
 
 
 def _wide_sum(terms: Sequence[Wide]) -> Wide:
@@ -186,23 +186,22 @@ class ShardedRule(Rule):
         def of_own_block() -> Wide:
             return _as_wide(self.inner.mean_divisor(local))
 
-        def of_own_samples() -> Wide:  # for which every block has the same
+        def of_own_samples() -> Wide:  # all blocks of the classes have the same divisor
             return _from_each_rank(of_own_block, shards.of_classes)[0]
 
         return divisor.new_tensor(_wide_sum(_from_each_rank(of_own_samples, shards.of_samples)))
 
-    def _local_call(self, given: Arguments, shards: Shards, checks_labels: bool) -> Arguments:
+    def _local_call(self, given: Arguments, shards: Shards, is_forward: bool) -> Arguments:
         """The arguments with which `inner` gives this rank's share of the whole results."""
         local = {name: each for name, each in given.items() if name not in _OF_SHARDS}
         if shards.of_classes:
             local["block"] = shards.origin()[shards.class_axes[0]], shards.classes
         outline = self.function.outline(without_data(local))
         shares_divisor = bool(outline.divisor_inputs and shards.of_samples)
-        # A rank that raised later, while it sums its block, would leave the others waiting.
-        checks_labels &= (
-            bool(outline.labels and shards.of_classes) and local[self.prediction].is_cpu
-        )
-        if given["divisor"] is None and (shares_divisor or checks_labels):
+        # Summing the divisor also checks the labels on all ranks. One that raised later, while it
+        # sums its block, would leave the others waiting.
+        may_raise = is_forward and outline.labels and local[self.prediction].is_cpu
+        if given["divisor"] is None and (shares_divisor or may_raise and shards.of_classes):
             given["divisor"] = self._divisor(local, shards)
         if shares_divisor:
             local["normalizer"] = _as_normalizer(given["divisor"])
@@ -219,10 +218,11 @@ class ShardedRule(Rule):
     ) -> Tensors:
         shards, forward = Shards(given), self.inner.forward
         of_inner = [name for name in kept if name != "divisor"]
-        if of_inner and not (shards.of_classes and "sums" in kept):  # which the exchange leaves
+        is_exchanged = shards.of_classes and "sums" in kept  # `exchange_sums` then keeps them
+        if of_inner and not is_exchanged:
             forward = functools.partial(self.inner.forward_and_keep, kept=of_inner)
         with shards.locating_errors():
-            local = self._local_call(given, shards, checks_labels=True)
+            local = self._local_call(given, shards, is_forward=True)
             step = functools.partial(forward, local, likely_wanted)
             if given.get("reduction", "none") == "none" or not shards.of_samples:
                 results = step()
@@ -237,7 +237,7 @@ class ShardedRule(Rule):
         return self.inner.empty_results(Shards(given).added_to(given), likely_wanted)
 
     def backward(self, given: Arguments, wanted: Sequence[str], *upstreams: Tensor) -> Tensors:
-        local = self._local_call(given, Shards(given), checks_labels=False)
+        local = self._local_call(given, Shards(given), is_forward=False)
         return self.inner.backward(local, wanted, *upstreams)
 
     def returned(self, results: Tensors) -> Any:

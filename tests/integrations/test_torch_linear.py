@@ -215,6 +215,16 @@ def test_a_loss_scale_under_autocast(dtype, on_gpu, monkeypatch):
     check("tiny", make(), on_gpu, scale=2.0**30, autocast=torch.float16)
 
 
+@each_dtype(["float16"])
+def test_the_weight_of_an_absent_class_leaves_the_scale_for_float16_alone(
+    dtype, on_gpu, monkeypatch
+):
+    arrays = make()
+    class_weight = np.where(np.isin(np.arange(CLASSES), arrays[2]), 1, 1e12)
+    monkeypatch.setitem(CASES, "balanced", (LOSS, {"class_weight": class_weight}))
+    check("balanced", arrays, on_gpu, autocast=torch.float16)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @each_dtype(["bfloat16"])
 def test_the_gradient_of_the_weight_is_summed_in_float32(dtype, autocast):

@@ -1,6 +1,7 @@
 """cyloss.torch on `DTensor`s: the results of the whole tensors, and what the ranks exchange."""
 
 # ruff: noqa: E402
+import contextlib
 import itertools
 import math
 
@@ -230,6 +231,52 @@ def test_a_gradient_penalty_through_a_module(mesh, name):
 
 @on_meshes("2")
 @on_each_rank
+def test_a_gradient_penalty_beside_plain_labels_and_weights(mesh):
+    whole, labels = torch.tensor(signed((4, 6)), requires_grad=True), torch.tensor([0, 5, 1, 3])
+    x, weight = placed(whole, mesh, [0]).requires_grad_(), torch.tensor(weights(6))
+    for library, each in (layer, x), (torch.nn, whole):
+        loss = library.CrossEntropyLoss(weight)(each, labels)
+        torch.autograd.grad(loss, each, create_graph=True)[0].square().sum().backward()
+    torch.testing.assert_close(x.grad.full_tensor(), whole.grad, rtol=1e-11, atol=0)
+
+
+@on_meshes("2")
+@on_each_rank
+def test_an_in_place_change_raises_where_the_backward_pass_needs_the_tensor(mesh):
+    hidden, weight, _, labels = placed_layer(mesh, ["classes"], *output_layer())
+    x = 1 * placed(torch.tensor(signed((5, 2, 7))), mesh, [2]).requires_grad_()
+    probabilities = layer.softmax(x)
+    for result, changed in [
+        (probabilities, probabilities),
+        (layer.linear_label_scores(hidden, weight, labels).entropy, weight),
+        (layer.softmax_cross_entropy(x, labels), labels),
+        (layer.logsumexp(x), x),
+    ]:
+        with torch.no_grad():
+            changed.mul_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+    probabilities, loss = layer.softmax(x), layer.softmax_cross_entropy(x.clone(), labels)
+    x.mul_(2)
+    loss /= 4
+    (probabilities.sum() + loss).backward()
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1e8])
+@on_meshes("2")
+@on_each_rank
+def test_weights_cancel_in_a_mean_under_float16_autocast(mesh, scale):
+    *wholes, labels = output_layer(dtype=torch.float32)
+    hidden, weight, _, _ = placed_layer(mesh, ["rows"], *wholes, labels)
+    with torch.autocast("cpu", torch.float16):
+        loss = layer.linear_cross_entropy(hidden, weight, labels, sample_weight=[[scale]])
+    right = torch_formulas.linear_cross_entropy(wholes[0].double(), wholes[1].double(), labels)
+    (ours,), (right,) = torch.autograd.grad(loss, weight), torch.autograd.grad(right, wholes[1])
+    assert (ours.full_tensor() - right).norm() < 2e-3 * right.norm()
+
+
+@on_meshes("2")
+@on_each_rank
 def test_equal_logits_give_the_logarithm_of_their_count(mesh):
     labels = torch.tensor([0, 1])
     loss = layer.CrossEntropyLoss()(placed(torch.zeros(2, 4), mesh, [0]), placed(labels, mesh, [0]))
@@ -320,6 +367,11 @@ def test_a_compiled_function_takes_other_sizes_and_options(mesh):
     for rows, temperature in (4, 1.0), (6, 0.5), (9, 2.0), (12, 3.0):
         each = VARIANT["sce"].make((rows, 7), temperature=temperature)
         check(mesh, each, [1], wrap=lambda _: function)
+    for rows, labels in (4, 4), (6, 6), (10, 9):  # the last differ only in the second rank's shards
+        arrays = torch.zeros(rows, 5), torch.zeros(labels, dtype=torch.int64)
+        refusal = pytest.raises(Exception, match=r"shape \(9,\), but logits has shape \(10, 5\)")
+        with refusal if rows != labels else contextlib.nullcontext():
+            function(*(placed(each, mesh, [0]) for each in arrays))
 
 
 SAMPLES, SUMS, STATUS = 10, 7, 3  # a number from the CPU travels with its exponent and a flag
