@@ -7,9 +7,9 @@ from libc.stdint cimport int64_t
 
 from cyloss._core.caps cimport Cap, set_cap
 from cyloss._core.operations cimport (
-    CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, BARELY_MIXED, MIXED, NORMALIZER, OPTION_COUNT,
-    PROBABILITIES, RANKS, REVERSED, SHIFT_FLOOR, TEMPERED, WEIGHTED, Description, Numbers,
-    Operation, Option, OptionSpec, Variant, bounds_of, description_of, spec_of,
+    BARELY_MIXED, CAPPED, DENSE_TARGETS, GENERAL, HESSIAN, LABELLED, MIXED, NORMALIZER,
+    OPTION_COUNT, PROBABILITIES, RANKS, REVERSED, SHIFT_FLOOR, TEMPERED, WEIGHTED, Description,
+    Numbers, Operation, Option, OptionSpec, Variant, bounds_of, description_of, spec_of,
 )
 from cyloss._core.problem cimport (
     NONE, Problem, Rescaling, Settings, is_double, is_elementwise, is_loss, whole_classes,

@@ -50,7 +50,7 @@ cdef void before_fork() noexcept nogil:
 
 
 cdef void note_fork() noexcept nogil:
-    """Resets the state in a forked child, whose default is one thread."""
+    """Resets the state in a forked child, whose default is one thread: each core has a worker."""
     global is_forked, may_have_lost_helpers, requested_threads
     cdef Helpers* helpers = <Helpers*>pthread_getspecific(helpers_key)
     is_forked, requested_threads = True, 0

@@ -20,16 +20,17 @@ from cyloss._kernels.loops.class_formulas cimport MAX_SUMS
 from cyloss._kernels.loops.elementwise cimport ELEMENT_TILE
 from cyloss._kernels.tiling.divisor cimport set_scales, sum_of_weights
 from cyloss._kernels.tiling.element_tiles cimport (
-    ElementBuffers, element_loop, map_loop, run_as_lone_batch,
+    ElementBuffers, element_loop, map_lone_batch, map_loop,
 )
 from cyloss._kernels.tiling.lone_row cimport run_as_lone_row
 from cyloss._kernels.tiling.sample_tiles cimport sample_loop
 from cyloss._kernels.tiling.tasks cimport MAX_TASKS, PartialSum, run_ranges, task_size_for
 from cyloss._kernels.tiling.tile_sizes cimport Tiling, choose_tiling, should_bypass_cache
-from cyloss._kernels.vector cimport CACHE_LINE, real, round_up
+from cyloss._kernels.vector cimport BATCH, CACHE_LINE, real, round_up
 from cyloss._core.lowering cimport (
     Constants, constants_of, has_plain_labels, labels_decide_validity, variant_of,
 )
+from cyloss._core.operations cimport ELEMENTWISE_MAP
 from cyloss._core.problem cimport (
     BAD_INPUT, DONE, NO_KERNEL, NO_MEMORY, Problem, Resources, Status, is_elementwise, is_loss,
 )
@@ -156,7 +157,10 @@ cdef Status run(const Problem* problem, const Resources* resources, double* loss
         return NO_KERNEL
     if run_as_lone_row(&job, loss, &bad):
         return BAD_INPUT if bad else DONE
-    if run_as_lone_batch(&job):
+    if problem.settings.kind == ELEMENTWISE_MAP and problem.result.data == NULL:
+        return DONE  # a C caller may leave out any output
+    if problem.settings.kind == ELEMENTWISE_MAP and 0 < problem.count <= BATCH:
+        map_lone_batch(&job)
         return DONE
     return run_tiled(&job, resources, loss)
 

@@ -99,8 +99,6 @@ cdef extern from "vector_convert.h" nogil:
     void nontemporal_fence()
     void rows_to_vectors(real* vectors, Py_ssize_t step, const real* rows, Py_ssize_t pitch)
     void vectors_to_rows(const real* vectors, Py_ssize_t step, real* rows, Py_ssize_t pitch)
-    void two_pieces_to_vectors(real* vectors, Py_ssize_t step, const real* rows, Py_ssize_t pitch)
-    void vectors_to_two_pieces(const real* vectors, Py_ssize_t step, real* rows, Py_ssize_t pitch)
     void short_rows_to_vectors(real* vectors, Py_ssize_t step, const real* rows, int width)
     void vectors_to_short_rows(const real* vectors, Py_ssize_t step, real* rows, int width)
 

@@ -196,56 +196,6 @@ PRIMITIVE void vectors_to_rows(const real *vectors, ptrdiff_t step, real *rows, 
         PIECE_AT(rows, pitch, row) = (split_vec){v[row % PIECE_LANES]}.pieces[row / PIECE_LANES];
 }
 
-/* These transpose twice as many columns, which with AVX-512 halves the rows' loads and stores. */
-#if defined(X86) && PIECES == 4
-#define TWO_PIECES(row) ((float *)(rows + (i + (row) * PIECE_LANES) * pitch))
-#define JOIN_ROWS(row)                                                           \
-    _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_loadu_ps(TWO_PIECES(row))), \
-                       _mm256_loadu_ps(TWO_PIECES(row + 1)), 1)
-
-PRIMITIVE void two_pieces_to_vectors(real *vectors, ptrdiff_t step, const real *rows,
-                                     ptrdiff_t pitch) {
-    vec v[2 * PIECE_LANES];
-#pragma GCC unroll 4
-    for (int i = 0; i < PIECE_LANES; i++) {
-        v[i] = (vec)_mm512_shuffle_f32x4(JOIN_ROWS(0), JOIN_ROWS(2), 0x88);
-        v[i + PIECE_LANES] = (vec)_mm512_shuffle_f32x4(JOIN_ROWS(0), JOIN_ROWS(2), 0xdd);
-    }
-    transpose_pieces(v), transpose_pieces(v + PIECE_LANES);
-#pragma GCC unroll 8
-    for (int i = 0; i < 2 * PIECE_LANES; i++) store(vectors + i * step, v[i]);
-}
-
-PRIMITIVE void vectors_to_two_pieces(const real *vectors, ptrdiff_t step, real *rows,
-                                     ptrdiff_t pitch) {
-    vec v[2 * PIECE_LANES];
-#pragma GCC unroll 8
-    for (int i = 0; i < 2 * PIECE_LANES; i++) v[i] = load(vectors + i * step);
-    transpose_pieces(v), transpose_pieces(v + PIECE_LANES);
-#pragma GCC unroll 8
-    for (int pair = 0; pair < 2 * PIECE_LANES; pair++) {
-        int i = pair % PIECE_LANES, row = pair / PIECE_LANES * 2;
-        __m512i picks = _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11) + 2 * row;
-        __m512 two_rows =
-            (__m512)_mm512_permutex2var_pd((__m512d)v[i], picks, (__m512d)v[i + PIECE_LANES]);
-        _mm256_storeu_ps(TWO_PIECES(row), _mm512_castps512_ps256(two_rows));
-        _mm256_storeu_ps(TWO_PIECES(row + 1), _mm512_extractf32x8_ps(two_rows, 1));
-    }
-}
-#else
-PRIMITIVE void two_pieces_to_vectors(real *vectors, ptrdiff_t step, const real *rows,
-                                     ptrdiff_t pitch) {
-    rows_to_vectors(vectors, step, rows, pitch);
-    rows_to_vectors(vectors + PIECE_LANES * step, step, rows + PIECE_LANES, pitch);
-}
-
-PRIMITIVE void vectors_to_two_pieces(const real *vectors, ptrdiff_t step, real *rows,
-                                     ptrdiff_t pitch) {
-    vectors_to_rows(vectors, step, rows, pitch);
-    vectors_to_rows(vectors + PIECE_LANES * step, step, rows + PIECE_LANES, pitch);
-}
-#endif
-
 /* In each piece, PICK takes lanes a and b from `low`, and lanes c and d from `high`. */
 #define PICKED(lane, from) \
     ((lane / 4 * 4 + (from >> 2 * (lane % 4) & 3) + (lane % 4 > 1) * LANES) % (2 * LANES))

@@ -146,6 +146,7 @@ cdef inline line_up_dense_elements(Plan plan):
 
 
 cdef inline line_up_focal_labels(Plan plan, background):
+    """`background` has no default, for a wrong guess would shift every label by one class."""
     cdef View target = plan.target, prediction = plan.prediction
     require_class_axis(prediction)
     plan.axis, target.name = prediction.ndim - 1, "labels"

@@ -28,11 +28,14 @@ CASES = {
 each_case = pytest.mark.parametrize("id", CASES)
 
 
-def training_step(id, device="cpu"):
+def training_step(id, device="cpu", library=layer):
     """A function that returns a loss and a parameter's gradient, and that parameter."""
 
     def held(item):
-        return torch.tensor(item, device=device) if isinstance(item, np.ndarray) else item
+        if not isinstance(item, np.ndarray):
+            return item
+        is_widened = library is formulas and item.dtype.kind == "f"
+        return torch.tensor(item.astype(float) if is_widened else item, device=device)
 
     variant, options = CASES[id]
     call = variant.make((9, 131), **options)
@@ -41,7 +44,9 @@ def training_step(id, device="cpu"):
     if call.name.startswith("linear"):
         others.insert(0, held((signed((131, 131)) / 20).astype(np.float32)))
         del options["axis"]
-    function = getattr(layer, {"cross_entropy": "probability_"}.get(call.name, "") + call.name)
+    if library is formulas and "pos_weight" in options:
+        options["pos_weight"] = torch.as_tensor(options["pos_weight"])
+    function = getattr(library, call.name, None) or getattr(library, f"probability_{call.name}")
 
     def step():
         result = function(x, *others, **options)
@@ -51,10 +56,10 @@ def training_step(id, device="cpu"):
     return step, x.requires_grad_()
 
 
-def assert_close(results, on_cpu):
-    for result, right in zip(results, on_cpu):
+def assert_close(results, rights):
+    for result, right in zip(results, rights):
         floor = 1e-5 * right.abs().max().item()
-        torch.testing.assert_close(result.cpu(), right, rtol=1e-4, atol=floor)
+        torch.testing.assert_close(result.cpu().double(), right.double(), rtol=1e-4, atol=floor)
 
 
 @pytest.mark.standin
@@ -65,7 +70,7 @@ def test_a_step_can_be_captured(id):
         step()
     with on_gpu.gpu_branch(is_capturing=True):
         results = step()
-    assert_close(results, step())
+    assert_close(results, training_step(id, library=formulas)[0]())
 
 
 @pytest.mark.standin
@@ -168,7 +173,7 @@ def test_a_wait_would_show(monkeypatch):
 @pytest.mark.real_gpu
 @each_case
 def test_pytorch_captures_a_step_and_replays_it_on_new_data(id):
-    (step, x), (on_cpu, cpu_x) = training_step(id, "cuda"), training_step(id)
+    (step, x), (on_cpu, cpu_x) = training_step(id, "cuda"), training_step(id, library=formulas)
     step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

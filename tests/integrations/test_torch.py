@@ -347,3 +347,9 @@ def test_an_older_pytorch_is_named(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0+cu124"))
     with pytest.raises(ImportError, match=r"needs PyTorch 2.8 or later, but this is 2.6.0\+cu124"):
         runpy.run_path(layer.__file__)
+
+
+@each_dtype([*FLOATS, np.int8, np.int64, np.bool_])
+def test_a_tracer_is_told_the_planners_precision(dtype):
+    x = tensor(np.zeros((2, 3), dtype))
+    assert layer.logsumexp(x.to("meta")).dtype is layer.logsumexp(x).dtype

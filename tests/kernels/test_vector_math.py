@@ -185,13 +185,6 @@ def test_transposing(probe, name):
     np.testing.assert_array_equal(probe(name, x.ravel()), x.transpose(0, 2, 1).ravel())
 
 
-@pytest.mark.parametrize("name", ["two_pieces_to_vectors", "vectors_to_two_pieces"])
-def test_transposing_two_pieces(probe, name):
-    if probe.lanes * probe.dtype.itemsize == 16:
-        pytest.skip("a vector of 16 bytes has no two pieces")
-    test_transposing(probe, name)
-
-
 def test_transposing_rows_narrower_than_16_bytes(probe):
     for width in range(1, 16 // probe.dtype.itemsize):
         rows = np.arange(probe.lanes * width).reshape(-1, width)

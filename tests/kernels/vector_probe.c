@@ -48,12 +48,6 @@ int main(int count, char **arguments) {
                 short_rows_to_vectors(out, LANES, in, width);
             else if (IS(vectors_to_short_rows))
                 vectors_to_short_rows(in, LANES, out, width);
-            else if (PIECES > 1 && IS(two_pieces_to_vectors) && i % (2 * PIECE_LANES) == 0)
-                two_pieces_to_vectors(out + i * LANES, LANES, in + i, LANES);
-            else if (PIECES > 1 && IS(vectors_to_two_pieces) && i % (2 * PIECE_LANES) == 0)
-                vectors_to_two_pieces(in + i * LANES, LANES, out + i, LANES);
-            else if (strstr(name, "two_pieces"))
-                continue;
             else if (!IS(rows_to_vectors) && !IS(vectors_to_rows))
                 store(out + i * LANES, apply(name, load(in + i * LANES), high, low));
             else if (i % PIECE_LANES == 0 && IS(rows_to_vectors))

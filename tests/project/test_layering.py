@@ -86,7 +86,8 @@ def test_there_is_no_cycle():
     """An import that only type checkers see cannot cause one."""
     graph = {}
     for path in GRAPH:
-        text = re.sub(r"if TYPE_CHECKING:\n(\n|    .*\n)+", "", (PACKAGE / path).read_text("utf-8"))
+        source = (PACKAGE / path).read_text("utf-8")
+        text = re.sub(r"(?<=TYPE_CHECKING:\n)(\n|    .*\n)+", "    pass\n", source)
         graph[PACKAGE / path] = imports_of(path, text)
     assert {*graphlib.TopologicalSorter(graph).static_order()} == {*graph}
 

@@ -42,7 +42,10 @@ cdef inline void dense_rebase(const vec* lone, vec own_top, vec top, vec* sums) 
 
 
 cdef inline vec dense_gradient(vec e, vec target, const vec* factors) noexcept nogil:
-    """Returns scale (mass p - target), arranged to stay accurate at a one-hot row's top class."""
+    """Returns scale (mass p - target), arranged to stay accurate at a one-hot row's top class.
+
+    With the mass in it, the gradient is right even for targets that do not sum to 1.
+    """
     cdef vec residual = mul_add(factors[WHOLE_MASS], e, -target)
     return mul_add(residual, factors[SCALE_OVER_TOTAL], target * factors[PER_TARGET])
 

@@ -34,6 +34,7 @@ cdef inline vec least_probability(const Constants* k) noexcept nogil:
 
 
 cdef inline mask not_probability(vec p) noexcept nogil:
+    """Allows for rounding above 1. A value further out is usually a logit."""
     return less(p, splat(0)) | less(splat(1.01), p)
 
 

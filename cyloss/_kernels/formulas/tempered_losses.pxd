@@ -11,7 +11,7 @@ from cyloss._kernels.formulas.logits cimport (
 )
 from cyloss._kernels.formulas.small_caps cimport has_small_cap, small_cap_terms
 from cyloss._kernels.job cimport Kernel
-from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Traits
+from cyloss._kernels.loops.class_formulas cimport SHIFT, Entry, Sample, Terms, Traits
 from cyloss._kernels.loops.phases cimport run_phase
 from cyloss._kernels.loops.sample_state cimport Phase, Sweep
 from cyloss._kernels.vector cimport (
@@ -82,19 +82,20 @@ cdef inline bint tempered_label_kernel(const Sweep* sweep, Phase phase) noexcept
     )
 
 
-cdef inline bint capped_label_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+cdef inline bint run_capped_labels(const Sweep* sweep, Phase phase, Terms terms) noexcept nogil:
     # `dense` makes a float32 along sweep take half a batch at a time, all that the registers hold.
     return run_phase(
         sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=True, features=0),
-        capped_label_terms, capped_label_finish, targetless_emit,
+        terms, capped_label_finish, targetless_emit,
     )
+
+
+cdef inline bint capped_label_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
+    return run_capped_labels(sweep, phase, capped_label_terms)
 
 
 cdef inline bint small_cap_label_kernel(const Sweep* sweep, Phase phase) noexcept nogil:
-    return run_phase(
-        sweep, phase, Traits(needs_top=True, sums=2, keeps=True, dense=True, features=0),
-        small_cap_terms, capped_label_finish, targetless_emit,
-    )
+    return run_capped_labels(sweep, phase, small_cap_terms)
 
 
 cdef inline bint tempered_kernel(const Sweep* sweep, Phase phase) noexcept nogil:

@@ -7,8 +7,7 @@ from cyloss._kernels.io.conversion cimport (
 )
 from cyloss._kernels.vector cimport (
     BATCH, IN_FLIGHT, LANES, PIECE_LANES, SIDE_BY_SIDE, load, prefetch_batch, real, round_up,
-    rows_to_vectors, short_rows_to_vectors, store, two_pieces_to_vectors, vectors_to_rows,
-    vectors_to_short_rows, vectors_to_two_pieces,
+    rows_to_vectors, short_rows_to_vectors, store, vectors_to_rows, vectors_to_short_rows,
 )
 from cyloss._core.problem cimport Axis, Operand, address_of
 
@@ -113,7 +112,7 @@ cdef inline Panel rows_to_transpose(
 cdef inline void transpose_piece(
     Panel rows, Panel columns, Py_ssize_t samples, int width, bint to_columns
 ) noexcept nogil:
-    """Transposes `width` classes: one or two 16-byte pieces, or whole narrower, packed rows."""
+    """Transposes `width` classes: a 16-byte piece, or whole narrower, packed rows."""
     cdef real* end = columns.data + round_up(samples, BATCH)
     cdef int _vector
     while columns.data < end:
@@ -122,10 +121,6 @@ cdef inline void transpose_piece(
                 short_rows_to_vectors(columns.data, columns.pitch, rows.data, width)
             elif width < PIECE_LANES:
                 vectors_to_short_rows(columns.data, columns.pitch, rows.data, width)
-            elif width > PIECE_LANES and to_columns:
-                two_pieces_to_vectors(columns.data, columns.pitch, rows.data, rows.pitch)
-            elif width > PIECE_LANES:
-                vectors_to_two_pieces(columns.data, columns.pitch, rows.data, rows.pitch)
             elif to_columns:
                 rows_to_vectors(columns.data, columns.pitch, rows.data, rows.pitch)
             else:
@@ -141,13 +136,6 @@ cdef inline void transpose(
     cdef Py_ssize_t column = 0
     # Each call passes a constant width, so that the compiler can specialise the loop.
     if window.classes >= PIECE_LANES:
-        while column + 2 * PIECE_LANES <= window.classes:
-            transpose_piece(
-                Panel(rows.data + column, rows.pitch),
-                Panel(columns.data + column * columns.pitch, columns.pitch),
-                window.samples, 2 * PIECE_LANES, to_columns,
-            )
-            column += 2 * PIECE_LANES
         while column < window.classes:
             column = min(column, window.classes - PIECE_LANES)
             transpose_piece(

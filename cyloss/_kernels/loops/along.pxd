@@ -14,9 +14,9 @@ from cyloss._kernels.loops.sample_state cimport (
     load_backlog, load_stats, save_backlog, state_row,
 )
 from cyloss._kernels.vector cimport (
-    BATCH, CACHE_LINE, IN_FLIGHT, LANES, PIECE_LANES, any_lane, assume, divide_up, first_lane,
-    items_to_boundary, lane_numbers, last_lanes, less, load, max_of_lanes, maximum, only, prefetch,
-    real, splat, store, sum_in_order, sum_of_lanes, vec,
+    BATCH, CACHE_LINE, IN_FLIGHT, LANES, any_lane, assume, divide_up, first_lane, lane_numbers,
+    last_lanes, less, load, max_of_lanes, maximum, only, prefetch, real, splat, store, sum_in_order,
+    sum_of_lanes, vec,
 )
 from cyloss._core.lowering cimport Constants
 from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
@@ -24,13 +24,6 @@ from cyloss._core.operations cimport RANKS, TEACHER_LOGITS
 
 cdef enum:
     BLOCK_VECTORS = 32  # vectors summed as one block; adding up the blocks' sums limits rounding
-    # From this length, it pays to start at an aligned address, so that no vector straddles two
-    # cache lines. Sums never do so, since their rounding must not depend on an array's address.
-    LONG_ROW = 4 * LANES
-    ALIGNING_PAYS = LANES > PIECE_LANES  # a 16-byte vector seldom straddles
-    # The lanes of so many rows' sums are added up in a loop of their own. At the end of each short
-    # row, the core would sit waiting for that chain of additions.
-    ROW_GROUP = 16
 
 
 cdef inline vec splat_state(const Sweep* sweep, int row, Py_ssize_t sample) noexcept nogil:
@@ -81,9 +74,7 @@ cdef inline vec top_of(const real* x, Py_ssize_t length) noexcept nogil:
     cdef Py_ssize_t at = 0
     cdef vec[4] tops
     cdef int i
-    if length >= LONG_ROW:
-        if ALIGNING_PAYS:
-            top, at = maximum(load(x), top), items_to_boundary(x)
+    if length >= 4 * LANES:
         for i in range(4):
             tops[i] = top
         while at + 4 * LANES <= length:
@@ -211,28 +202,19 @@ cdef inline void add_terms_along(const Sweep* sweep, Traits traits, Terms formul
     cdef Constants k = sweep.constants[0]
     cdef Backlog backlog = load_backlog(sweep)
     cdef const char* ahead[3]
-    cdef vec[ROW_GROUP][MAX_SUMS] totals
     cdef vec[MAX_SUMS] total
     cdef vec[STATS] stats
-    cdef Py_ssize_t sample, last, first = 0
+    cdef Py_ssize_t sample
     cdef int i
-    while first < sweep.samples:
-        last = min(first + ROW_GROUP, sweep.samples)
-        for sample in range(first, last):
-            look_ahead(sweep, sample, ahead)
-            sum_row(
-                &k, row_at(sweep, traits, sample, stats),
-                splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
-                traits, formula, ahead, &backlog, total,
-            )
-            for i in range(traits.sums):
-                totals[sample - first][i] = total[i]
-        for sample in range(first, last):
-            for i in range(traits.sums):
-                sweep.partial[i * sweep.state_pitch + sample] = sum_of_lanes(
-                    totals[sample - first][i]
-                )
-        first = last
+    for sample in range(sweep.samples):
+        look_ahead(sweep, sample, ahead)
+        sum_row(
+            &k, row_at(sweep, traits, sample, stats),
+            splat_state(sweep, TOP, sample) if traits.needs_top else splat(0),
+            traits, formula, ahead, &backlog, total,
+        )
+        for i in range(traits.sums):
+            sweep.partial[i * sweep.state_pitch + sample] = sum_of_lanes(total[i])
     save_backlog(sweep, backlog)
 
 
@@ -281,25 +263,21 @@ cdef inline void emit_row(
     const Constants* k, Row row, bint active, const vec* factors, Traits traits, Terms terms,
     Emit formula, const char** ahead,
 ) noexcept nogil:
-    """Writes a row's results. Vectors that overlap others are read first, as `out` may be `x`."""
+    """Writes a row's results. The overlapping last vector is read first, as `out` may be `x`."""
     cdef bint reads_kept = traits.keeps and terms == NULL
     cdef const real* x = <const real*>row.out if reads_kept or not traits.sums else row.x
     cdef Py_ssize_t at = 0, last = row.length - LANES
     cdef Backlog no_backlog = Backlog(NULL, NULL, 0)
     cdef Entry entry
-    cdef bint starts_aligned = ALIGNING_PAYS and row.length >= LONG_ROW
     # A batch of dense entries overflows the 16 registers of SSE2 and AVX2. Where `terms` has kept
     # the exponentials, the formula is too short for batching to repay those spills.
     cdef bint spills = sizeof(vec) < 64 and traits.dense and reads_kept and not traits.features
-    cdef vec tail, head = splat(0)
+    cdef vec tail
     if not active:
         memset(row.out, 0, row.length * sizeof(real))
         return
     load_entries(k, &row, x, last, 1, &entry)
     tail = emitted(k, entry, factors, terms, formula)
-    if starts_aligned:
-        load_entries(k, &row, x, 0, 1, &entry)
-        head, at = emitted(k, entry, factors, terms, formula), items_to_boundary(row.out)
     while not spills and at + BATCH - LANES < last:
         move_memory(ahead, &no_backlog, traits, at, IN_FLIGHT)
         emit_vectors(k, &row, x, at, IN_FLIGHT, factors, terms, formula)
@@ -308,8 +286,6 @@ cdef inline void emit_row(
         emit_vectors(k, &row, x, at, 1, factors, terms, formula)
         at += LANES
     store(row.out + last, tail)
-    if starts_aligned:
-        store(row.out, head)
 
 
 cdef inline void emit_along(

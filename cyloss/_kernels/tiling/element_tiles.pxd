@@ -15,7 +15,6 @@ from cyloss._kernels.tiling.tasks cimport PartialSum, accumulate
 from cyloss._kernels.vector cimport (
     BATCH, IN_FLIGHT, LANES, load, real, round_up, vec, wide_add, wide_clear, wide_sum, wide_total,
 )
-from cyloss._core.operations cimport ELEMENTWISE_MAP
 from cyloss._core.problem cimport Operand, Problem, address_of
 
 
@@ -165,26 +164,30 @@ cdef inline void element_loop(
     flush_backlog(&backlog)
 
 
+cdef inline void start_map(
+    const Job* job, Py_ssize_t first, Py_ssize_t count, real* buffer, ElementTile* tile
+) noexcept nogil:
+    """Gives a tile the input of a plain function, which reads no targets or weights."""
+    cdef const Operand* x = &job.problem.prediction
+    tile.length, tile.pos_weight_mask = round_up(count, BATCH), 0
+    tile.upcoming[0] = tile.upcoming[1] = tile.upcoming[2] = next_tile(x, first)
+    tile.x = tile.t = tile.pos_weights = view_positions(x, first, count, ANY_NUMBER, buffer)
+
+
 cdef inline void map_loop(
     const Job* job, Py_ssize_t first, Py_ssize_t last, char* workspace, PartialSum* partial_sum
 ) noexcept nogil:
     """Runs a plain elementwise function, such as the sigmoid, on the positions in [first, last)."""
-    cdef const Problem* problem = job.problem
     cdef ElementBuffers* buffers = <ElementBuffers*>workspace
     cdef Backlog backlog = Backlog(NULL, NULL, 0)
     cdef ElementTile tile
     cdef Py_ssize_t i, count
-    tile.pos_weight_mask = 0
     tile.backlog = &backlog
     for i in range(STAGES):
         tile.staged[i] = buffers.staged[i]
-    while first < last and problem.result.data != NULL:
+    while first < last:
         count = min(<Py_ssize_t>ELEMENT_TILE, last - first)
-        tile.length = round_up(count, BATCH)
-        tile.upcoming[0] = tile.upcoming[1] = next_tile(&problem.prediction, first)
-        tile.upcoming[2] = tile.upcoming[0]
-        tile.x = view_positions(&problem.prediction, first, count, ANY_NUMBER, buffers.x)
-        tile.t = tile.pos_weights = tile.x  # never used
+        start_map(job, first, count, buffers.x, &tile)
         place_result(job, first, count, buffers, &tile)
         job.kernel.evaluate_tile(&job.constants, &tile, False)
         deliver_result(job, first, count, buffers, &tile)
@@ -192,24 +195,13 @@ cdef inline void map_loop(
     flush_backlog(&backlog)
 
 
-cdef inline bint run_as_lone_batch(const Job* job) noexcept nogil:
-    """Runs a plain function of a few elements without a workspace. Returns whether it did."""
-    cdef const Problem* problem = job.problem
+cdef inline void map_lone_batch(const Job* job) noexcept nogil:
+    """Runs a plain function of at most a batch of elements, which needs no workspace."""
     cdef real[BATCH + 2 * LANES] x, staged
     cdef Backlog backlog = Backlog(NULL, NULL, 0)
     cdef ElementTile tile
-    cdef int i
-    if not (
-        problem.settings.kind == ELEMENTWISE_MAP and 0 < problem.count <= BATCH
-        and problem.result.data != NULL
-    ):
-        return False
-    tile.length, tile.pos_weight_mask, tile.gradient, tile.backlog = BATCH, 0, x, &backlog
-    for i in range(STAGES):
-        tile.staged[i], tile.upcoming[i] = staged, <char*>x
-    tile.x = tile.t = tile.pos_weights = view_positions(
-        &problem.prediction, 0, problem.count, ANY_NUMBER, x
-    )
+    tile.staged[0] = tile.staged[1] = tile.staged[2] = staged
+    tile.gradient, tile.backlog = x, &backlog
+    start_map(job, 0, job.problem.count, x, &tile)
     job.kernel.evaluate_tile(&job.constants, &tile, False)
-    write_positions(&problem.result, 0, problem.count, x)
-    return True
+    write_positions(&job.problem.result, 0, job.problem.count, x)

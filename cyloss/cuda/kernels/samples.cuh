@@ -152,7 +152,7 @@ template <class Op> INLINE void store_sums(const Problem &p, index_t sample, con
     }
 }
 
-// Reads the prediction at the sample's label. `x` points to the sample's first class. If that
+// Reads the prediction at the sample's label. `x` points to the sample's first class. With
 // `may_be_block`, the label may lie in another block, whose stored sums then have its logit.
 template <class Op, bool may_be_block = Op::ranks>
 INLINE void pick_label(const Problem &p, const Stored *x, index_t inner, index_t sample,
