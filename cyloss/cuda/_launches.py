@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections import namedtuple
-from typing import Any
+from typing import Any, cast
 
 from cyloss._plan.plan import INPUTS, OUTPUTS, Plan
 from cyloss.cuda import _tiling
@@ -29,7 +29,7 @@ _SETTINGS = (
 # or else the result of a call that only sums it.
 _NUMBERS = "loss", "divisor", "call_state"
 # One entry for each array of a call: a `View` or a `Strided`, or None if it is absent.
-Arrays: Any = namedtuple("Arrays", [*INPUTS, *OUTPUTS, *_NUMBERS])  # type: ignore[misc,no-redef]
+Arrays: Any = cast(Any, namedtuple)("Arrays", [*INPUTS, *OUTPUTS, *_NUMBERS])
 
 
 class Recorder:
