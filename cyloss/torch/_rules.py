@@ -284,6 +284,7 @@ class OnLayer(Rule):
         self, given: Arguments, likely_wanted: Sequence[str], kept: Sequence[str]
     ) -> Tensors:
         given[KEPT] = self.empty_kept(given, KEPT)
+        given[KEPT][:, len(given["weight"]) :].zero_()  # no kernel writes the padding
         if "sums" in kept:
             return super().forward_and_keep(given, (), kept)
         return self.forward(given, ())
