@@ -49,7 +49,10 @@ class Counts(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, function.overloadpacket.__name__
-        result = function(*args, **kwargs)
+        # Older versions of PyTorch have no meta kernel for a product with an `out_dtype`.
+        result = (
+            kwargs["out"] if name in PRODUCTS and "out" in kwargs else function(*args, **kwargs)
+        )
         read, written = _on_device(args), _on_device(result)
         known = [each.untyped_storage() for each in read + _on_device(kwargs)]
         for storage in (each.untyped_storage() for each in written):

@@ -35,6 +35,24 @@ def _sharded_operators(name: str) -> Operators:
     return operators
 
 
+class _ToShard(torch.autograd.Function):
+    """Like `to_local`, which up to PyTorch 2.11 gives an uneven shard's gradient wrong strides.
+
+    Autograd would then gather that gradient, to copy it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, whole: DTensor, gradient_placements: Any) -> Tensor:
+        like = torch.empty_strided(whole.shape, whole.stride(), device="meta")
+        ctx.layout = {"shape": whole.shape, "stride": torch.empty_like(like).stride()}
+        ctx.mesh, ctx.placements = whole.device_mesh, gradient_placements
+        return whole.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, shard: Tensor) -> Any:
+        return DTensor.from_local(shard, ctx.mesh, ctx.placements, **ctx.layout), None
+
+
 class _OnWholes(torch.autograd.Function):
     """Passes a call's results on, and does for its `DTensor`s what their shards cannot.
 
@@ -56,8 +74,12 @@ class _OnWholes(torch.autograd.Function):
     def backward(ctx: Any, *upstreams: Tensor) -> Any:
         rule, options, names = ctx.call
         given = options | dict(zip(names, ctx.saved_tensors))  # which raises if one has changed
-        if isinstance(rule, ModuleLoss) and torch.is_grad_enabled():
-            return None, None, *rule.pytorchs_gradients(given, upstreams[0]), None
+        # For None, PyTorch 2.8 would hand `from_local` a plain tensor of zeros, which it refuses.
+        used = next((each for each in upstreams if each is not None), None)
+        if isinstance(rule, ModuleLoss) and torch.is_grad_enabled() and used is not None:
+            return None, None, *rule.pytorchs_gradients(given, used), torch.zeros_like(used)
+        if used is not None:
+            upstreams = tuple(torch.zeros_like(used) if x is None else x for x in upstreams)
         return None, None, None, *upstreams
 
 
@@ -77,25 +99,19 @@ class _Cuts(NamedTuple):
     mesh: Any
     axes: list[int | None]
 
-    def placements(self, own_axes: dict[int, int], otherwise: Any = Replicate) -> list[Any]:
+    def placements(self, own_axes: dict[int, int], otherwise: Any = Replicate) -> tuple[Any, ...]:
         """The placements of an array. It is `otherwise` where it lacks the axis that is cut."""
-        return [
-            Replicate()
-            if axis is None
-            else Shard(own_axes[axis])
-            if axis in own_axes
-            else otherwise()
-            for axis in self.axes
-        ]
+        by_axis = {axis: Shard(own) for axis, own in own_axes.items()} | {None: Replicate()}
+        return tuple(by_axis.get(axis) or otherwise() for axis in self.axes)
 
     def shard_of(self, tensor: Tensor, own_axes: dict[int, int]) -> Tensor:
         """This rank's part of an argument."""
         placements = self.placements(own_axes)
         if not isinstance(tensor, DTensor):  # a number
             return tensor
-        if list(tensor.placements) != placements:
+        if tensor.placements != placements:
             tensor = tensor.redistribute(self.mesh, placements)
-        return tensor.to_local(grad_placements=self.placements(own_axes, Partial))
+        return _ToShard.apply(tensor, self.placements(own_axes, Partial))
 
     def joined(self, shard: Tensor, shape: Sequence[Any], own_axes: dict[int, int]) -> Tensor:
         """A result of this shape, from this rank's part."""

@@ -34,6 +34,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing that class would take a second
 
 
+@torch.compiler.assume_constant_result  # or PyTorch 2.8 would say yes in every compilation
 def is_exported() -> bool:
     """Whether the call is being recorded in a graph that may be saved, and run elsewhere."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()

@@ -429,7 +429,7 @@ def test_a_layer_sends_no_weights_or_logits(mesh, cut, sent):
 def test_a_bad_label_on_one_rank_leaves_none_waiting(mesh, reduction, is_linear):
     """The ranks that raise with it are those that would exchange anything with it."""
     *wholes, labels = output_layer(rows=6)
-    labels[5, 1], is_last = 7, mesh.get_coordinate() == tuple(n - 1 for n in mesh.shape)
+    labels[5, 1], is_last = 7, [*mesh.get_coordinate()] == [n - 1 for n in mesh.shape]
     for cuts in cuts_of(mesh, "rows", "classes"):
         hidden, weight, _, own = placed_layer(mesh, cuts, *wholes, labels)
         if not is_last:  # so that a replica differs too

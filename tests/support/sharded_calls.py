@@ -78,7 +78,7 @@ def check(mesh, each, axes, **options):
     assert_within(result, ends, what)
     if gradients:
         result.backward(upstream_of(result, each.options.get("grad_output", 1.0)))
-        assert x.grad.placements == x.placements
+        assert x.grad.placements == x.placements, what
         assert_within(x.grad, gradients, f"gradient of {what}")
 
 
