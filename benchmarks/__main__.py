@@ -42,6 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     is_narrowed = arguments.toy or arguments.cases or arguments.peers is not None
     if arguments.publish and (is_narrowed or arguments.suite != CHARTED_SUITE):
         parser.error(f"--publish needs the whole suite {CHARTED_SUITE}, at its full size")
+    if arguments.publish and arguments.tuned_allocator:
+        parser.error("--publish needs the default allocator")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.peers is None:
@@ -106,11 +108,7 @@ def main() -> None:
     ]
     if disagreements:
         sys.exit("\n".join(disagreements))
-    if arguments.publish and arguments.tuned_allocator:
-        brief = suite._replace(columns=[suite.subject, "speed-up"])
-        text, _ = report.markdown(brief, cases, timings, scratch_bytes, command)
-        report.replace_section(DOCS / "performance.md", "tuned", text)
-    elif arguments.publish:
+    if arguments.publish:
         report.replace_section(DOCS / "performance.md", name, text)
         shutil.copy(OUTPUT / "benchmark.svg", DOCS)
 
