@@ -1,4 +1,4 @@
-"""Time cyloss beside its peers. docs/performance.md describes the method and the suites."""
+"""Time cyloss beside its peers. docs/performance.md has the method, and suites/ the cases."""
 
 from __future__ import annotations
 
