@@ -63,7 +63,7 @@ def empty_like(x: Tensor) -> Tensor:
 def with_memory_from(empty: Any, tensor: Tensor) -> Tensor:
     """Gives a new tensor on the CPU the memory of `empty`, which is like `np.empty`."""
     # A Python object for the storage would keep autograd from adding to a gradient in place.
-    memory = torch.from_numpy(empty((tensor.nbytes,), np.uint8)).view(tensor.dtype)
+    memory: Any = torch.from_numpy(empty((tensor.nbytes,), np.uint8)).view(tensor.dtype)
     return tensor.set_(memory, 0, tensor.shape, tensor.stride())
 
 

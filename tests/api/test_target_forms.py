@@ -26,7 +26,7 @@ from support.reference import evaluate
 
 import cyloss
 
-BINARY = [variant for variant in DENSE_ELEMENTWISE if variant.name != FOCAL]
+BINARY = [variant for variant in DENSE_ELEMENTWISE if variant.takes("label_smoothing")]
 FOCALS = [variant for variant in VARIANT.values() if variant.name == FOCAL]
 
 
