@@ -301,7 +301,8 @@ cdef inline void emit_along(
     for sample in range(sweep.samples):
         for i in range(FACTORS):
             factors[i] = splat_state(sweep, FIRST_FACTOR + i, sample)
-        look_ahead(sweep, sample, ahead)
+        if prefetches:
+            look_ahead(sweep, sample, ahead)
         emit_row(
             &k, row_at(sweep, traits, sample, stats), is_active(sweep, sample), factors, traits,
             terms, formula, &ahead[0] if prefetches else NULL,
