@@ -52,7 +52,7 @@ def test_make_dist_builds_it_too_if_it_can(checkout):
 
 def test_it_needs_no_library_of_mingw_and_has_their_licences(wheel, windows):
     modules = list(windows.site.glob("cyloss/**/*.pyd"))
-    assert len(modules) == 14
+    assert len(modules) == 17
     headers = run(OBJDUMP, "--private-headers", *modules, cwd=windows.folder)
     python = "python{}{}.dll".format(*sys.version_info)
     assert {*re.findall(r"DLL Name: (\S+)", headers)} == {"KERNEL32.dll", "msvcrt.dll", python}
