@@ -225,14 +225,6 @@ def test_the_weight_of_an_absent_class_leaves_the_scale_for_float16_alone(
     check("balanced", arrays, on_gpu, autocast=torch.float16)
 
 
-def test_autograd_adds_to_the_gradient_of_a_tied_weight_in_place():
-    weight, tokens = torch.randn(CLASSES, 4, requires_grad=True), torch.tensor([0, 2, 1])
-    loss, addresses = layer.linear_cross_entropy(weight[tokens], weight, tokens), []
-    loss.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[-1].data_ptr()))
-    loss.backward()
-    assert [weight.grad.data_ptr()] == addresses
-
-
 @pytest.mark.parametrize("autocast", [False, True])
 @each_dtype(["bfloat16"])
 def test_the_gradient_of_the_weight_is_summed_in_float32(dtype, autocast):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
+layer = pytest.importorskip("cyloss.torch")
 pytestmark = [
     pytest.mark.large,
     pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
@@ -50,3 +51,11 @@ def test_one_gradient_and_100_mb(dtype, is_trained, bytes_per_weight):
 def test_a_compiled_step_holds_one_gradient_too():
     (peak,) = peaks(16, "float32", True, "compiled")
     assert 1 < peak / (4 * CLASSES * WIDTH) < 1.2
+
+
+def test_autograd_adds_to_the_gradient_of_a_tied_weight_in_place():
+    weight, tokens = torch.randn(CLASSES, 4, requires_grad=True), torch.tensor([0, 2, 1])
+    loss, addresses = layer.linear_cross_entropy(weight[tokens], weight, tokens), []
+    loss.grad_fn.register_hook(lambda gradients, _: addresses.append(gradients[-1].data_ptr()))
+    loss.backward()
+    assert [weight.grad.data_ptr()] == addresses
