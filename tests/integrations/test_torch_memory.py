@@ -40,7 +40,11 @@ def test_it_needs_no_more_than_the_unfused_layer(rows, dtype, is_trained):
 
 @pytest.mark.parametrize(
     ("dtype", "is_trained", "bytes_per_weight"),
-    [("float32", True, 4), ("bfloat16", True, 6), ("float16", False, 0)],
+    [
+        ("float32", True, 4),
+        pytest.param("bfloat16", True, 6, marks=pytest.mark.slow),
+        pytest.param("float16", False, 0, marks=pytest.mark.slow),
+    ],
 )
 def test_one_gradient_and_100_mb(dtype, is_trained, bytes_per_weight):
     ours = peaks(400, dtype, is_trained, "loss", "scores", classes=3 * CLASSES)
